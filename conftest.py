@@ -1,0 +1,53 @@
+"""Settings and fixtures shared by the tests and the docstring examples."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import matplotlib
+import pytest
+
+matplotlib.use("Agg")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of third-party models and data sets, which is not part of the repository."""
+    default = Path(__file__).resolve().parent.parent / "shared" / "data"
+    folder = Path(os.environ.get("JAXTRUST_DATA", default))
+    if not folder.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"the reference data is not at {folder}; set JAXTRUST_DATA to its folder")
+    return folder
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def kernel_form(request, monkeypatch):
+    """Runs a test on both forms of the kernels."""
+    monkeypatch.setenv("JAXTRUST_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def traces():
+    """A list that grows by a function's name whenever JAX traces one for compilation."""
+    seen = []
+
+    def listen(event, _seconds, **details):
+        if event == "/jax/core/compile/jaxpr_trace_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,1 @@
+"""Converters from other frameworks and file formats, registered through entry points."""

@@ -1,0 +1,60 @@
+"""Can I trust this model? Robustness, privacy and verification on one JAX form.
+
+Names are imported on first use, so that `import jaxtrust` loads no engine.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxtrust import attacks, dp, models, privacy, train
+    from jaxtrust._stored import load_result
+    from jaxtrust.auditing import audit
+    from jaxtrust.certification import certify
+    from jaxtrust.core import InputError, JaxtrustWarning, SoundnessError, Status, UnsupportedError
+    from jaxtrust.models import convert, load
+
+__all__ = [
+    "InputError",
+    "JaxtrustWarning",
+    "SoundnessError",
+    "Status",
+    "UnsupportedError",
+    "attacks",
+    "audit",
+    "certify",
+    "convert",
+    "dp",
+    "load",
+    "load_result",
+    "models",
+    "privacy",
+    "train",
+]
+
+_HOMES = {
+    "InputError": "core",
+    "JaxtrustWarning": "core",
+    "SoundnessError": "core",
+    "Status": "core",
+    "UnsupportedError": "core",
+    "audit": "auditing",
+    "certify": "certification",
+    "convert": "models",
+    "load": "models",
+    "load_result": "_stored",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxtrust")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxtrust.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"jaxtrust.{name}")
+    raise AttributeError(f"module 'jaxtrust' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

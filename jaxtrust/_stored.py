@@ -1,0 +1,36 @@
+"""Opens stored results. It sits above the engines, because it must know all of their classes."""
+
+import importlib
+from os import PathLike
+
+from jaxtrust.core import InputError, Result, read_result
+
+_CLASSES = {
+    "attack": ("attacks", "AttackResult"),
+    "audit": ("auditing", "AuditResult"),
+    "certification": ("certification", "CertificationResult"),
+    "dp": ("dp", "DPResult"),
+    "membership": ("privacy", "MembershipResult"),
+}
+
+
+def load_result(path: str | PathLike[str]) -> Result:
+    """Gives back the result that `save()` wrote as JSON. Nothing in the file is executed.
+
+    Args:
+        path: The file, gzipped or not.
+
+    Returns:
+        A result of the class that was saved, with all of its arrays.
+
+    Raises:
+        InputError: The file is not a result, is damaged, or comes from a newer jaxtrust.
+    """
+    return read_result(path, _find_class)
+
+
+def _find_class(kind: str) -> type[Result]:
+    if kind not in _CLASSES:
+        raise InputError(f"The result is of an unknown kind, {kind!r}. Upgrade jaxtrust.")
+    package, name = _CLASSES[kind]
+    return getattr(importlib.import_module(f"jaxtrust.{package}"), name)

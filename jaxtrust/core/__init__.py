@@ -1,0 +1,69 @@
+"""What every engine shares. Internal: users import from `jaxtrust` itself."""
+
+from jaxtrust.core._batching import (
+    Workers,
+    batch_size_for,
+    map_batches,
+    map_items,
+    on_accelerator,
+    pad_rows,
+    precision_scope,
+)
+from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed
+from jaxtrust.core._errors import (
+    InputError,
+    JaxtrustWarning,
+    SoundnessError,
+    UnsupportedError,
+    warn,
+)
+from jaxtrust.core._files import (
+    check_size,
+    check_writable,
+    discard_unfinished_writes,
+    read_bytes,
+    size_limit,
+    write_atomically,
+)
+from jaxtrust.core._plots import COLOURS, new_axes
+from jaxtrust.core._progress import progress, stop_progress
+from jaxtrust.core._provenance import Provenance, digest, provenance
+from jaxtrust.core._results import Result, Status, read_result
+from jaxtrust.core._statistics import clopper_pearson, describe_share
+
+__all__ = [
+    "COLOURS",
+    "InputError",
+    "JaxtrustWarning",
+    "Provenance",
+    "Result",
+    "SoundnessError",
+    "Status",
+    "UnsupportedError",
+    "Workers",
+    "batch_size_for",
+    "check_choice",
+    "check_count",
+    "check_number",
+    "check_seed",
+    "check_size",
+    "check_writable",
+    "clopper_pearson",
+    "describe_share",
+    "digest",
+    "discard_unfinished_writes",
+    "map_batches",
+    "map_items",
+    "new_axes",
+    "on_accelerator",
+    "pad_rows",
+    "precision_scope",
+    "progress",
+    "provenance",
+    "read_bytes",
+    "read_result",
+    "size_limit",
+    "stop_progress",
+    "warn",
+    "write_atomically",
+]

@@ -1,0 +1,95 @@
+"""Dataclasses and arrays as strict JSON, and back. Type hints alone decide what is built."""
+
+import base64
+import dataclasses
+import enum
+import math
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jaxtyping
+import numpy as np
+
+_LONGEST_LIST = 4096
+_NOT_FINITE = ("nan", "inf", "-inf")
+
+
+def encode(value: Any) -> Any:
+    """Gives `value` as JSON values, without loss."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)
+        }
+    if isinstance(value, np.ndarray | jax.Array):
+        return _encode_array(np.asarray(value))
+    if isinstance(value, np.generic):
+        return encode(value.item())
+    if isinstance(value, Mapping):
+        return {str(key): encode(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [encode(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
+
+
+def decode(hint: Any, data: Any) -> Any:
+    """Builds a value of the type `hint` from what `encode` gave."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return data
+    if origin in (typing.Union, types.UnionType):
+        (present,) = (option for option in arguments if option is not types.NoneType)
+        return None if data is None else decode(present, data)
+    if origin is tuple:
+        items = _expect(list, data)
+        hints = arguments[:1] * len(items) if arguments[-1] is Ellipsis else arguments
+        return tuple(decode(*pair) for pair in zip(hints, items, strict=True))
+    if origin in (dict, Mapping):
+        return {key: decode(arguments[1], item) for key, item in _expect(dict, data).items()}
+    if hint is np.ndarray or issubclass(hint, jaxtyping.AbstractArray):
+        return _decode_array(_expect(dict, data))
+    if dataclasses.is_dataclass(hint):
+        return _decode_dataclass(hint, _expect(dict, data))
+    if issubclass(hint, enum.Enum):
+        return hint(data)
+    if hint is float:
+        return float(data if data in _NOT_FINITE else _expect(int | float, data))
+    return _expect(hint, data)
+
+
+def _expect(kind: Any, data: Any) -> Any:
+    if not isinstance(data, kind):
+        raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {type(data).__name__}")
+    return data
+
+
+def _decode_dataclass(cls: Any, data: dict[str, Any]) -> Any:
+    # A field that is absent takes its default, which is how later releases add fields.
+    hints = typing.get_type_hints(cls)
+    names = [field.name for field in dataclasses.fields(cls) if field.name in data]
+    return cls(**{name: decode(hints[name], data[name]) for name in names})
+
+
+def _encode_array(array: np.ndarray) -> dict[str, Any]:
+    header = {"dtype": array.dtype.name, "shape": list(array.shape)}
+    if array.size <= _LONGEST_LIST:
+        return {**header, "values": encode(array.ravel().tolist())}
+    raw = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return {**header, "base64": base64.b64encode(raw).decode()}
+
+
+def _decode_array(data: dict[str, Any]) -> np.ndarray:
+    dtype = np.dtype(_expect(str, data["dtype"]))
+    if dtype.kind not in "biuf":
+        raise ValueError(f"arrays hold numbers, not {dtype}")
+    if "values" in data:
+        values = [float(item) if item in _NOT_FINITE else item for item in data["values"]]
+        return np.array(values, dtype).reshape(data["shape"])
+    raw = base64.b64decode(data["base64"], validate=True)
+    return np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype).reshape(data["shape"])

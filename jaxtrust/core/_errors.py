@@ -1,0 +1,29 @@
+"""The errors and the warning that jaxtrust raises."""
+
+import inspect
+import warnings
+
+
+class InputError(ValueError):
+    """A model, data set, file or option cannot be used. The message names the cause and the fix."""
+
+
+class UnsupportedError(InputError):
+    """The model is valid, but uses something that a converter or an engine does not handle."""
+
+
+class SoundnessError(RuntimeError):
+    """A proof and an attack contradict each other. That is a bug in jaxtrust: please report it."""
+
+
+class JaxtrustWarning(UserWarning):
+    """The job ran, but its result may mislead."""
+
+
+def warn(message: str) -> str:
+    """Warns at the user's own line, and returns `message` to be kept in the result's notes."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxtrust"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxtrustWarning, stacklevel=level)
+    return message

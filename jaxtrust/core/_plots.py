@@ -1,0 +1,27 @@
+"""The look that all plots share."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# From Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+COLOURS = {
+    "proof": "#0072b2",
+    "attack": "#d55e00",
+    "unknown": "#e69f00",
+    "other": "#009e73",
+    "chance": "#767676",
+}
+
+
+def new_axes(ax: "Axes | None" = None) -> "Axes":
+    """Gives `ax`, or the axes of a new pyplot figure, in the shared style."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=(5.6, 3.8), layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color="#e6e6e6", linewidth=0.6)
+    ax.set_axisbelow(True)
+    return ax

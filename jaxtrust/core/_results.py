@@ -1,0 +1,105 @@
+"""What every engine returns, and how it is stored."""
+
+import abc
+import dataclasses
+import enum
+import html
+import json
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from jaxtrust.core._encoding import decode, encode
+from jaxtrust.core._errors import InputError
+from jaxtrust.core._files import read_bytes, write_atomically
+from jaxtrust.core._provenance import Provenance
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_FORMAT = "jaxtrust-result"
+_VERSION = 1
+
+
+class Status(enum.Enum):
+    """The verdict on one property or point. Only `SAFE` is a guarantee."""
+
+    SAFE = "safe"
+    """Proved to hold."""
+    UNSAFE = "unsafe"
+    """Shown to fail, by a counterexample."""
+    UNDECIDED = "undecided"
+    """Neither proved nor broken, by the methods tried in the time given."""
+    UNDERFLOW = "underflow"
+    """The arithmetic could not decide."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Result(abc.ABC):
+    """The base of all results.
+
+    Attributes:
+        provenance: Hashes, settings, seed, versions and device.
+        notes: What was adapted, assumed or warned about on the way, a sentence each.
+    """
+
+    kind: ClassVar[str]
+    figure_names: ClassVar[tuple[str, ...]]
+    """The properties that hold headline figures. Gates and tables use these names."""
+
+    provenance: Provenance
+    notes: tuple[str, ...] = ()
+
+    @abc.abstractmethod
+    def _describe(self) -> str:
+        """Words the finding, without the notes."""
+
+    @abc.abstractmethod
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the result on `ax`, or on a new figure, and returns the axes."""
+
+    def summary(self) -> str:
+        """Gives the result in plain words."""
+        return "\n".join([self._describe(), *(f"Note: {note}" for note in self.notes)])
+
+    def figures(self) -> dict[str, float | None]:
+        """Gives the headline figures by name; None for one that could not be measured."""
+        return {name: getattr(self, name) for name in self.figure_names}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Gives everything as strict JSON values: the summary and figures, then `data`."""
+        header = {"format": _FORMAT, "version": _VERSION, "kind": self.kind}
+        return {**header, "summary": self.summary(), **encode(self.figures()), "data": encode(self)}
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes the result as JSON, atomically, for `jaxtrust.load_result` to open."""
+        return write_atomically(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
+
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name}={value!r}" for name, value in self.figures().items())
+        return f"{type(self).__name__}({figures})"
+
+    def _repr_html_(self) -> str:
+        return "".join(f"<p>{html.escape(line)}</p>" for line in self.summary().splitlines())
+
+
+def read_result(path: str | PathLike[str], find_class_fn: Callable[[str], type[Result]]) -> Result:
+    """Opens a stored result as the class that `find_class_fn` gives for its kind."""
+    content = read_bytes(path)
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError):
+        stored = None
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a whole jaxtrust result. Name a .json from `save()`.")
+    if stored.get("version") != _VERSION:
+        raise InputError(
+            f"{path} has format version {stored.get('version')!r}, and this jaxtrust reads version "
+            f"{_VERSION}. Upgrade jaxtrust."
+        )
+    cls = find_class_fn(str(stored.get("kind")))
+    try:
+        return decode(cls, stored["data"])
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} is a damaged result ({error!r}). Save it again.") from None

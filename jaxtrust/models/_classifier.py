@@ -1,0 +1,133 @@
+"""What the engines need of a model, and bare JAX functions dressed to provide it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxtrust.core import InputError, batch_size_for, map_batches, precision_scope
+
+
+class Classifier(abc.ABC):
+    """A pytree that scores batches of inputs.
+
+    Attributes:
+        clip: The range of valid inputs, if the model has one.
+        classes: The label of each output, if the model names them.
+        notes: What results must say about how the model was converted.
+    """
+
+    clip: tuple[float, float] | None = None
+    classes: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    @abc.abstractmethod
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype:
+        """The dtype of inputs."""
+
+    @property
+    @abc.abstractmethod
+    def num_classes(self) -> int:
+        """The number of outputs, or 2 for a model with a single one."""
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str | None:
+        """Gives the SHA-256 of the structure and weights, where they are known."""
+
+    @abc.abstractmethod
+    def _logits(self, x: Float[Array, " batch *shape"]) -> Float[Array, "batch outputs"]:
+        """Traces the logits, in a form that only needs to allow reverse mode."""
+
+    def _bytes_per_example(self) -> int:
+        return 100 * self.dtype.itemsize * int(np.prod(self.input_shape))
+
+    def batch_size(self, *, cpu: int, accelerator: int) -> int:
+        """Gives the platform's preferred batch size, lowered until a gradient fits in memory."""
+        return batch_size_for(2 * self._bytes_per_example(), cpu=cpu, accelerator=accelerator)
+
+    def scores(self, x: Float[Array, " batch *shape"]) -> Float[Array, "batch classes"]:
+        """Traces one logit a class, for use inside an engine's compiled step."""
+        return as_class_scores(self._logits(x))
+
+    def host_scores(
+        self, x: Float[np.ndarray, " rows *shape"]
+    ) -> Float[np.ndarray, "rows classes"]:
+        """Gives `scores` of any number of rows, with one compilation and bounded memory."""
+        size = self.batch_size(cpu=32, accelerator=1024)
+        with precision_scope(self.dtype):
+            return map_batches(lambda batch: _scores(self, batch), [x], batch_size=size)
+
+
+def as_class_scores(logits: Float[Array, "*batch outputs"]) -> Float[Array, "*batch classes"]:
+    """Reads a single logit as the score of class 1, against 0 for class 0."""
+    if logits.shape[-1] == 1:
+        return jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+    return logits
+
+
+@jax.jit
+def _scores(model: Classifier, x: Array) -> Array:
+    return model.scores(x)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Function(Classifier):
+    """A JAX function from a batch to its logits. The same function shares its compilations."""
+
+    fn: Callable[[Array], Array]
+    example: jax.ShapeDtypeStruct
+    num_outputs: int
+
+    @classmethod
+    def traced(cls, fn: Callable[[Array], Array], example: Any) -> "Function":
+        """Wraps `fn`, learning its shapes from the batch `example`."""
+        double = example.dtype == np.float64 and jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        one = jax.ShapeDtypeStruct(example.shape[1:], np.float64 if double else np.float32)
+        try:
+            out = jax.eval_shape(fn, jax.ShapeDtypeStruct((2, *one.shape), one.dtype))
+        except Exception as error:
+            raise InputError(
+                f"The model must be a JAX function of a batch, but tracing it on examples of shape "
+                f"{one.shape} failed ({type(error).__name__}: {str(error).partition(chr(10))[0]}). "
+                "For another framework's model, export ONNX and use `jaxtrust.load`."
+            ) from error
+        shape = getattr(out, "shape", ())
+        if shape[:1] != (2,):
+            raise InputError(f"The model must give one array with a row for each input, got {out}.")
+        return cls(fn, one, int(np.prod(shape[1:])))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Function) and (self.fn, self.example) == (other.fn, other.example)
+
+    def __hash__(self) -> int:
+        return hash(self.example)  # `fn` need not be hashable
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.example.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.example.dtype
+
+    @property
+    def num_classes(self) -> int:
+        return max(2, self.num_outputs)
+
+    def fingerprint(self) -> None:
+        return None
+
+    def _logits(self, x: Array) -> Array:
+        return self.fn(x).reshape(len(x), -1)

@@ -1,0 +1,131 @@
+"""Convolution of channels-last arrays with `(*window, in / groups, out)` kernels, in three forms.
+
+Inside a compiled loop, XLA's CPU back end is fast only on this layout, and the backward
+convolutions that autodiff builds are not in it: they take 4 to 10 times as long.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxtrust.core import on_accelerator
+from jaxtrust.models._windows import Padding, Sizes, windows
+
+Images = Float[Array, "n ... channels"]
+
+
+class _Geometry(NamedTuple):
+    strides: Sizes
+    padding: Padding
+    dilation: Sizes
+    input_dilation: Sizes
+    groups: int
+
+
+def conv(x: Images, kernel: Array, bias: Array | None = None, **geometry: Any) -> Images:
+    """The plain form, which every JAX transformation accepts."""
+    return add_bias(_convolve(x, kernel, _Geometry(**geometry)), bias)
+
+
+def conv_for_gradients(
+    x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
+) -> Images:
+    """The form with a fast input gradient. It allows reverse mode only."""
+    convolve_fn = _convolve if on_accelerator() else _convolve_both_ways
+    return add_bias(convolve_fn(x, kernel, _Geometry(**geometry)), bias)
+
+
+def conv_for_training(
+    x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
+) -> Images:
+    """The form with a fast kernel gradient: on a CPU, patches times a matrix."""
+    shape = _Geometry(**geometry)
+    if on_accelerator() or not _has_patches(shape):
+        return add_bias(_convolve(x, kernel, shape, precision=None), bias)
+    return add_bias(_multiply_patches(x, kernel, shape), bias)
+
+
+def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> Array:
+    """Adds `bias` along the last axis."""
+    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+
+
+def _convolve(
+    x: Images, kernel: Array, shape: _Geometry, precision: Any = lax.Precision.HIGHEST
+) -> Images:
+    if x.dtype == jnp.float64 and _has_patches(shape) and not on_accelerator():
+        return _multiply_patches(x, kernel, shape)  # XLA has no tuned float64 convolution
+    last, spatial = x.ndim - 1, range(1, x.ndim - 1)
+    layout = (0, last, *spatial)
+    numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        shape.strides,
+        shape.padding,
+        shape.input_dilation,
+        shape.dilation,
+        numbers,
+        shape.groups,
+        precision=precision,
+    )
+
+
+def _has_patches(shape: _Geometry) -> bool:
+    return shape.groups == 1 and set(shape.input_dilation) == {1}
+
+
+def _multiply_patches(x: Images, kernel: Array, shape: _Geometry) -> Images:
+    views = windows(
+        x,
+        window=kernel.shape[:-2],
+        strides=shape.strides,
+        padding=shape.padding,
+        dilation=shape.dilation,
+    )
+    matrix = kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])
+    return jnp.matmul(jnp.concatenate(views, axis=-1), matrix, precision=lax.Precision.HIGHEST)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve_both_ways(x: Images, kernel: Array, shape: _Geometry) -> Images:
+    return _convolve(x, kernel, shape)
+
+
+def _forward(x: Images, kernel: Array, shape: _Geometry) -> tuple[Images, tuple[Array, Array]]:
+    return _convolve(x, kernel, shape), (x, kernel)
+
+
+def _backward(shape: _Geometry, saved: tuple[Array, Array], dy: Images) -> tuple[Images, Array]:
+    x, kernel = saved
+    dx, dkernel = jax.vjp(functools.partial(_convolve, shape=shape), x, kernel)[1](dy)
+    if x.dtype != jnp.float64:
+        dx = _convolve(dy, _mirror(kernel, shape.groups), _transposed(shape, x, kernel, dy))
+    return dx, dkernel
+
+
+def _mirror(kernel: Array, groups: int) -> Array:
+    *window, num_in, num_out = kernel.shape
+    flipped = jnp.flip(kernel, tuple(range(len(window))))
+    by_group = flipped.reshape(*window, num_in, groups, num_out // groups)
+    return jnp.swapaxes(by_group, -1, -3).reshape(*window, num_out // groups, groups * num_in)
+
+
+def _transposed(shape: _Geometry, x: Images, kernel: Array, dy: Images) -> _Geometry:
+    padding = []
+    for axis, (before, _) in enumerate(shape.padding):
+        reach = (kernel.shape[axis] - 1) * shape.dilation[axis]
+        wanted = (x.shape[axis + 1] - 1) * shape.input_dilation[axis]
+        given = (dy.shape[axis + 1] - 1) * shape.strides[axis]
+        padding.append((reach - before, wanted - given + before))
+    return shape._replace(
+        strides=shape.input_dilation, input_dilation=shape.strides, padding=tuple(padding)
+    )
+
+
+_convolve_both_ways.defvjp(_forward, _backward)

@@ -1,0 +1,194 @@
+"""`Network`: a graph of ops with its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxtrust.core import InputError, digest, precision_scope
+from jaxtrust.core.data import to_numpy
+from jaxtrust.models._classifier import Classifier, as_class_scores
+from jaxtrust.models._graph import Graph, Node
+from jaxtrust.models._initialisers import INITIALISERS
+from jaxtrust.models._ops import OPS, Training
+
+Weights = tuple[Array, ...]
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Network(Classifier):
+    """A neural network in the form that every engine runs on. Get one from `load` or `convert`.
+
+    It is a pytree whose leaves are the weights, so models of one architecture share their
+    compilations, and calls can be traced and differentiated.
+
+    Attributes:
+        clip: The range of valid inputs, if the model has one.
+        classes: The label of each output, if the model names them.
+        notes: What results must say about how the model was converted.
+    """
+
+    graph: Graph = dataclasses.field(metadata=_STATIC)
+    weights: Weights
+    clip: tuple[float, float] | None = dataclasses.field(default=None, metadata=_STATIC)
+    classes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    notes: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+        return self.graph.nodes[0].shape
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one example's output."""
+        return self.graph.nodes[-1].shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of inputs."""
+        return np.dtype(self.graph.nodes[0].dtype)
+
+    @property
+    def num_classes(self) -> int:
+        """The number of outputs, or 2 for a model with a single one."""
+        return max(2, self.graph.nodes[self.graph.logits].size)
+
+    @property
+    def num_parameters(self) -> int:
+        """The number of values that training sets by gradient."""
+        nodes = self.graph.weight_nodes
+        return sum(node.size for node in nodes if node.attrs["role"] == "parameter")
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Gives the outputs as the source model gives them, for a batch or a single example."""
+        return self._apply(x, len(self.graph.nodes) - 1, flatten=False)
+
+    def logits(self, x: ArrayLike) -> Float[Array, "*batch outputs"]:
+        """Gives the outputs before any final softmax, flattened for each example."""
+        return self._apply(x, self.graph.logits, flatten=True)
+
+    def predict(self, x: ArrayLike) -> np.ndarray:
+        """Gives the label of each example: its name in `classes`, or else its index."""
+        batch, single = self._as_batch(x)
+        scores = self.host_scores(np.asarray(batch)) if len(batch) else np.zeros((0, 1))
+        labels = scores.argmax(axis=-1)
+        named = labels if self.classes is None else np.asarray(self.classes)[labels]
+        return named[0] if single else named
+
+    def fingerprint(self) -> str:
+        """Gives the SHA-256 of the structure and weights."""
+        return digest(repr([tuple(node) for node in self.graph.nodes]), *self.weights)
+
+    def trainable(self) -> tuple[bool, ...]:
+        """Says of each weight whether training sets it by gradient."""
+        return tuple(node.attrs["role"] == "parameter" for node in self.graph.weight_nodes)
+
+    def with_weights(self, weights: Sequence[Any]) -> "Network":
+        """Gives the same architecture with other weights."""
+        return dataclasses.replace(self, weights=tuple(weights))
+
+    def fresh_weights(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """Draws untrained weights. Constants, such as an input normalisation, are kept."""
+
+        def draw(node: Node, old: np.ndarray) -> np.ndarray:
+            new = INITIALISERS[node.attrs["init"]](rng, old, node.attrs["fan_in"])
+            return np.asarray(new, old.dtype)
+
+        return tuple(map(draw, self.graph.weight_nodes, map(np.asarray, self.weights)))
+
+    def train_scores(
+        self, key: PRNGKeyArray, x: Float[Array, " batch *shape"]
+    ) -> tuple[Float[Array, "batch classes"], Weights]:
+        """Traces train mode: dropout is on, and batch norm uses the statistics of `x`.
+
+        Returns:
+            One logit a class, and the weights with their running statistics updated.
+        """
+        keys = jax.random.split(key, len(x))
+        train_fn = jax.vmap(self._train_one, out_axes=(0, None), axis_name="batch")
+        logits, weights = train_fn(keys, x)
+        return as_class_scores(logits), weights
+
+    def __repr__(self) -> str:
+        shapes = f"{self.input_shape} -> {self.output_shape}"
+        return f"Network({shapes}, {self.num_parameters:,} parameters)"
+
+    def _train_one(self, key: PRNGKeyArray, x: Array) -> tuple[Array, Weights]:
+        weights = list(self.weights)
+
+        def step(position: int, node: Node, inputs: list[Array]) -> Array:
+            train_fn = OPS[node.op].train
+            if train_fn is None:
+                return _evaluate(position, node, inputs)
+            training = Training(jax.random.fold_in(key, position), "batch")
+            output, updates = train_fn(training, *inputs, **node.attrs)
+            for place, value in updates.items():
+                stored = self.graph.nodes[node.inputs[place]].attrs
+                if stored.get("role") == "statistic":
+                    weights[stored["slot"]] = jax.lax.stop_gradient(value)
+            return output
+
+        return self._run(x, self.graph.logits, step).ravel(), tuple(weights)
+
+    def _logits(self, x: Array) -> Array:
+        run_fn = functools.partial(
+            self._run, last=self.graph.logits, step_fn=_evaluate_for_gradients
+        )
+        return jax.vmap(run_fn)(x).reshape(len(x), -1)
+
+    def _bytes_per_example(self) -> int:
+        pairs = zip(self.graph.nodes, self.graph.computed, strict=True)
+        return self.dtype.itemsize * sum(node.size for node, computed in pairs if computed)
+
+    def _run(
+        self, x: Array, last: int, step_fn: Callable[[int, Node, list[Array]], Array]
+    ) -> Array:
+        values = [x]
+        for position, node in enumerate(self.graph.nodes[1 : last + 1], start=1):
+            if node.op == "weight":
+                values.append(self.weights[node.attrs["slot"]])
+            else:
+                values.append(step_fn(position, node, [values[index] for index in node.inputs]))
+        return values[last]
+
+    def _apply(self, x: ArrayLike, last: int, *, flatten: bool) -> Array:
+        batch, single = self._as_batch(x)
+        double = any(node.dtype == "float64" for node in self.graph.nodes)
+        with precision_scope(np.float64 if double else np.float32):
+            outputs = _outputs(self, jnp.asarray(batch, self.dtype), last, flatten)
+            return outputs[0] if single else outputs
+
+    def _as_batch(self, x: Any) -> tuple[Any, bool]:
+        x = x if isinstance(x, jax.Array) else to_numpy(x)
+        if x.shape == self.input_shape:
+            return x[None].astype(self.dtype), True
+        if x.ndim == 0 or x.shape[1:] != self.input_shape:
+            raise InputError(
+                f"The model takes examples of shape {self.input_shape}, in a batch or singly, but "
+                f"got an array of shape {x.shape}. Reshape or transpose it."
+            )
+        return x if isinstance(x, jax.Array) else x.astype(self.dtype, copy=False), False
+
+
+def _evaluate(_: int, node: Node, inputs: list[Array]) -> Array:
+    return OPS[node.op].evaluate(*inputs, **node.attrs)
+
+
+def _evaluate_for_gradients(_: int, node: Node, inputs: list[Array]) -> Array:
+    op = OPS[node.op]
+    return (op.for_gradients or op.evaluate)(*inputs, **node.attrs)
+
+
+@functools.partial(jax.jit, static_argnames=("last", "flatten"))
+def _outputs(model: Network, x: Array, last: int, flatten: bool) -> Array:
+    outputs = jax.vmap(functools.partial(model._run, last=last, step_fn=_evaluate))(x)
+    return outputs.reshape(len(x), model.graph.nodes[last].size) if flatten else outputs

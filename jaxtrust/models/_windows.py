@@ -1,0 +1,78 @@
+"""Sliding windows over channels-last arrays, and the pools built on them."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+Sizes = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
+
+_LARGEST_UNROLLED_WINDOW = 64
+
+
+def windows(
+    x: Float[Array, "n *spatial c"],
+    *,
+    window: Sizes,
+    strides: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    fill: float = 0.0,
+) -> list[Float[Array, "n ... c"]]:
+    """Gives, for each offset in the window in row-major order, what every window holds there."""
+    x = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *((*p, 0) for p in padding), (0, 0, 0)])
+    views = []
+    for offsets in itertools.product(*map(range, window)):
+        starts = [offset * step for offset, step in zip(offsets, dilation, strict=True)]
+        limits = [
+            start + size - (width - 1) * step
+            for start, size, width, step in zip(
+                starts, x.shape[1:-1], window, dilation, strict=True
+            )
+        ]
+        views.append(
+            lax.slice(x, (0, *starts, 0), (len(x), *limits, x.shape[-1]), (1, *strides, 1))
+        )
+    return views
+
+
+def sum_pool(x: Float[Array, "n *spatial c"], **geometry: Any) -> Float[Array, "n ... c"]:
+    """Adds up each window; padding counts as zero."""
+    if any(step > 1 for step in geometry["dilation"]):
+        return functools.reduce(jnp.add, windows(x, **geometry))
+    return _reduce(x, 0.0, lax.add, **geometry)
+
+
+def max_pool(x: Float[Array, "n *spatial c"], **geometry: Any) -> Float[Array, "n ... c"]:
+    """Takes the largest entry of each window; padding never wins."""
+    # Slices have a cheap gradient everywhere; `reduce_window` has none when dilated.
+    if math.prod(geometry["window"]) <= _LARGEST_UNROLLED_WINDOW or max(geometry["dilation"]) > 1:
+        return functools.reduce(jnp.maximum, windows(x, **geometry, fill=-np.inf))
+    return _reduce(x, -np.inf, lax.max, **geometry)
+
+
+def _reduce(
+    x: Array,
+    start: float,
+    combine_fn: Any,
+    *,
+    window: Sizes,
+    strides: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+) -> Array:
+    return lax.reduce_window(
+        x,
+        np.asarray(start, x.dtype),
+        combine_fn,
+        (1, *window, 1),
+        (1, *strides, 1),
+        ((0, 0), *padding, (0, 0)),
+        window_dilation=(1, *dilation, 1),
+    )
