@@ -1,5 +1,16 @@
 """Data as people have it, turned into the arrays that a model takes."""
 
 from jaxtrust.core.data._arrays import to_numpy
+from jaxtrust.core.data._chance import warn_if_near_chance
+from jaxtrust.core.data._dataset import Dataset
+from jaxtrust.core.data._memory import as_dataset, example_batch
+from jaxtrust.core.data._shapes import image_layout
 
-__all__ = ["to_numpy"]
+__all__ = [
+    "Dataset",
+    "as_dataset",
+    "example_batch",
+    "image_layout",
+    "to_numpy",
+    "warn_if_near_chance",
+]

@@ -1,0 +1,44 @@
+"""The warning for data that the model does no better on than a guess."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxtrust.core._errors import warn
+from jaxtrust.core._statistics import clopper_pearson
+from jaxtrust.core.data._dataset import Dataset
+
+_FEWEST_ROWS = 10
+# As shares of the way from chance to a perfect score.
+_NEAR_CHANCE = 0.1
+_WORKING = 0.5
+
+
+def warn_if_near_chance(data: Dataset, predictions: ArrayLike, num_classes: int) -> tuple[str, ...]:
+    """Warns if accuracy is near chance, on enough rows to rule out a working model.
+
+    Args:
+        data: The examples.
+        predictions: The class index that the model gives to each.
+        num_classes: The number of the model's classes.
+
+    Returns:
+        The warning, to be kept in a result's notes, or nothing.
+    """
+    predicted, total = np.asarray(predictions), len(data)
+    if total < _FEWEST_ROWS:
+        return ()
+    correct = int((predicted == data.y).sum())
+    # A model that always names the commonest class beats 1 / num_classes without looking.
+    guessed, true = (np.bincount(each, minlength=num_classes) for each in (predicted, data.y))
+    chance = max(1 / num_classes, float((guessed / total) @ (true / total)))
+    near = correct / total <= chance + _NEAR_CHANCE * (1 - chance)
+    if not near or clopper_pearson(correct, total)[1] >= chance + _WORKING * (1 - chance):
+        return ()
+    message = (
+        f"The model gets {correct:,} of {total:,} clean examples right ({correct / total:.0%}), "
+        f"and guessing would get {chance:.0%}: the preprocessing is probably wrong, and the "
+        f"results then say little about the model. Inputs run from {data.x.min():.3g} to "
+        f"{data.x.max():.3g}. Check their scale (--scale), the order of channels (--layout) and "
+        "the labels (--label-column, --classes)."
+    )
+    return (warn(message),)

@@ -1,0 +1,109 @@
+"""The one adaptation that arrays and files both go through."""
+
+import math
+
+import numpy as np
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core._files import check_size
+from jaxtrust.core.data._dataset import Dataset, Model
+from jaxtrust.core.data._labels import encode_labels
+from jaxtrust.core.data._raw import Raw, quote
+from jaxtrust.core.data._shapes import arrange, image_layout
+
+_BRIGHTEST = 255
+
+
+def fit(
+    raw: Raw,
+    model: Model,
+    *,
+    from_file: bool,
+    scale: float | None = None,
+    layout: str | None = None,
+    classes: tuple[str, ...] | None = None,
+    limit: int | None = None,
+) -> Dataset:
+    """Gives `raw` in the model's terms. Choices rest on all rows, whatever `limit` keeps."""
+    if raw.x.ndim == 0 or raw.x.size == 0:
+        raise InputError(f"{raw.name} holds no examples. Give at least one row.")
+    if raw.y is None:
+        raise InputError(f"{raw.name} holds no labels. Name a file of them with --labels-file.")
+    numbers = _as_numbers(raw)
+    x, moved = arrange(numbers[:limit], tuple(model.input_shape), layout=layout, name=raw.name)
+    order_fix = "list the model's classes in order with --classes"
+    labels = encode_labels(
+        raw.y,
+        raw,
+        num_classes=model.num_classes,
+        classes=classes or model.classes,
+        fix=order_fix if from_file else "give labels as class indices from 0",
+    )
+    if from_file:
+        check_size(x.size * model.dtype.itemsize, f"{raw.name}, as {model.dtype} with no --limit,")
+    divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
+    _check_values(numbers[:limit], divisor, model.dtype, raw)
+    scaled = None if divisor == 1 else f"divided values by {divisor:g}"
+    clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
+    notes = _note(raw, clauses, from_file=from_file)
+    names = None if moved and moved.startswith("moved") else raw.feature_names
+    x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
+    return Dataset(x, labels.indices[:limit], labels.classes, names, notes)
+
+
+def _as_numbers(raw: Raw) -> np.ndarray:
+    if raw.x.dtype.kind in "biuf":
+        return raw.x
+    if raw.x.dtype.kind != "O":
+        found = "text" if raw.x.dtype.kind in "SUT" else f"values of type {raw.x.dtype}"
+        raise InputError(f"{raw.name} holds {found}, and the model takes real numbers. Encode it.")
+    for index, value in enumerate(raw.x.flat):
+        if isinstance(value, str | bytes | complex) or not hasattr(value, "__float__"):
+            raise InputError(
+                f"{raw.cell(index)}: {quote(value)} is not a number. Fill in or encode the column "
+                "as in training."
+            )
+    try:
+        return raw.x.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{raw.name} must hold one number a cell ({error}).") from None
+
+
+def _holds_pixels(x: np.ndarray, model: Model) -> bool:
+    """Whether `x` is 8-bit pictures, for a model that is likely to want them in [0, 1]."""
+    clip = getattr(model, "clip", None)
+    if x.dtype.kind not in "iu" or model.dtype.kind != "f" or (clip and clip[1] >= _BRIGHTEST):
+        return False
+    if not (image_layout(x.shape[1:]) or image_layout(model.input_shape)):
+        return False
+    # Wider integers must use the top bit to count: scikit-learn's digits end at 16.
+    dimmest_peak = 2 if x.dtype == np.uint8 else 128
+    return bool(x.min() >= 0 and dimmest_peak <= x.max() <= _BRIGHTEST)
+
+
+def _convert(x: np.ndarray, divisor: float, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if divisor != 1:
+            # In the model's own precision, which is how training code scales pixels.
+            x = np.divide(x, divisor, dtype=np.result_type(x.dtype, dtype, np.float32))
+        return x.astype(dtype, copy=False)
+
+
+def _check_values(x: np.ndarray, divisor: float, dtype: np.dtype, raw: Raw) -> None:
+    converted = _convert(x, divisor, dtype)
+    valid = np.isfinite(converted) if dtype.kind == "f" else converted == x / divisor
+    if not valid.all():
+        index = int(valid.argmin())
+        value = float(x.flat[index])
+        cause = f"does not fit the model's {dtype}" if math.isfinite(value) else "is not finite"
+        raise InputError(
+            f"{raw.cell(index)}: {value} {cause}. Replace it as in training, or remove the row."
+        )
+
+
+def _note(raw: Raw, clauses: dict[str, str | None], *, from_file: bool) -> tuple[str, ...]:
+    made = {flag: clause for flag, clause in clauses.items() if clause}
+    if not made and not raw.remarks:
+        return ()
+    way_out = f" To override: {', '.join(made)}." if from_file and made else ""
+    return (f"In {raw.name}: {'; '.join([*raw.remarks, *made.values()])}.{way_out}",)

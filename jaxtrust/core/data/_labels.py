@@ -1,0 +1,154 @@
+"""Labels in any form, as class indices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core.data._raw import Raw, quote, quote_all
+
+_MISSING = ("", "nan", "<NA>", "NaT")
+
+
+class Labels(NamedTuple):
+    """Class indices, the names of the classes if known, and a clause on what was assumed."""
+
+    indices: Int[np.ndarray, " rows"]
+    classes: tuple[str, ...] | None
+    remark: str | None = None
+
+
+def encode_labels(
+    y: np.ndarray, raw: Raw, *, num_classes: int, classes: tuple[str, ...] | None, fix: str
+) -> Labels:
+    """Gives the labels `y` of `raw` as indices. `fix` says how the user can order the classes."""
+    name = raw.label_name or raw.name
+    if y.ndim == 0 or len(y) != len(raw.x):
+        found = f"{len(y):,}" if y.ndim else f"only {quote(y)}"
+        raise InputError(
+            f"{raw.name} has {len(raw.x):,} examples, but {name} has {found} for labels. "
+            "Give one label for each example."
+        )
+    if y[0:1].size != 1:
+        return Labels(_from_one_hot(y, raw, num_classes), classes)
+    names, codes = _distinct(y)
+
+    def place_fn(label: str) -> str:
+        return raw.label(int(np.argmax(codes == names.index(label))))
+
+    if "" in names:
+        raise InputError(f"{place_fn('')}: the label is missing. Fill it in or remove the row.")
+    others = [] if raw.other_labels is None else _distinct(raw.other_labels)[0]
+    seen = sorted({*names, *others} - {""})
+    remark = None
+    if classes is None and not all(map(_is_number, seen)):
+        classes = _alphabetical(seen, num_classes, place_fn, name=name, found=names, fix=fix)
+        remark = f"numbered the classes in sorted order ({quote_all(classes)})"
+    table = _table(names, classes, num_classes)
+    _check_known(names, table, classes, place_fn, fix)
+    return Labels(np.array([table[label] for label in names], np.int64)[codes], classes, remark)
+
+
+def check_classes(classes: Sequence[str], num_classes: int) -> tuple[str, ...]:
+    """Returns `classes` as a tuple if it names each of the model's classes once."""
+    names = tuple(str(name).strip() for name in classes)
+    distinct = set(map(_canonical, names)) - {""}
+    if isinstance(classes, str) or not len(distinct) == len(names) == num_classes:
+        raise InputError(
+            f"--classes must list {num_classes} different names, one for each of the model's "
+            f"classes in order; got {quote_all([classes] if isinstance(classes, str) else names)}."
+        )
+    return names
+
+
+def _distinct(y: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Gives the different labels as canonical text, and each row's place among them."""
+    if y.dtype.kind == "O":
+        y = np.array([_canonical(label) for label in y.ravel()], object)
+    values, codes = np.unique(y.ravel(), return_inverse=True)
+    names, merged = np.unique(np.array([*map(_canonical, values)], object), return_inverse=True)
+    return names.tolist(), merged[codes]
+
+
+def _canonical(label: Any) -> str:
+    """Spells a label so that 1, 1.0, "01" and True are equal, and a missing one is empty."""
+    if isinstance(label, bool | np.bool_):
+        return str(int(label))
+    text = (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip()
+    if label is None or text in _MISSING:
+        return ""
+    if _is_number(text) and float(text).is_integer() and abs(float(text)) < 2**53:
+        return str(int(float(text)))
+    return {"false": "0", "true": "1"}.get(text.lower(), text)
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return "_" not in text
+
+
+def _alphabetical(
+    seen: list[str],
+    num_classes: int,
+    place_fn: Callable[[str], str],
+    *,
+    name: str,
+    found: list[str],
+    fix: str,
+) -> tuple[str, ...]:
+    strays = [label for label in found if not _is_number(label)]
+    if strays and sum(map(_is_number, seen)) >= len(seen) / 2:
+        raise InputError(
+            f"{place_fn(strays[0])}: the label {quote(strays[0])} is text among numbers. "
+            f"Correct it, or {fix}."
+        )
+    if len(seen) != num_classes:
+        raise InputError(
+            f"The model has {num_classes} classes, but {name} has {len(seen):,} different labels "
+            f"({quote_all(seen)}), so which is which would be a guess. Check the labels, or {fix}."
+        )
+    return tuple(seen)
+
+
+def _table(names: list[str], classes: tuple[str, ...] | None, num_classes: int) -> dict[str, int]:
+    """Reads numbers as indices, unless the classes are themselves named by numbers."""
+    named = {_canonical(name): index for index, name in enumerate(classes or ())}
+    if all(map(_is_number, names)) and not any(map(_is_number, named)):
+        return {str(index): index for index in range(num_classes)}
+    return named
+
+
+def _check_known(
+    names: list[str],
+    table: dict[str, int],
+    classes: tuple[str, ...] | None,
+    place_fn: Callable[[str], str],
+    fix: str,
+) -> None:
+    for label in names:
+        if label not in table:
+            known = quote_all(classes) if classes else f"0 to {len(table) - 1}"
+            raise InputError(
+                f"{place_fn(label)}: the label {quote(label)} is none of the model's classes "
+                f"({known}). If they are numbered or named another way, {fix}."
+            )
+
+
+def _from_one_hot(y: np.ndarray, raw: Raw, num_classes: int) -> np.ndarray:
+    if y.shape[1:] != (num_classes,) or y.dtype.kind not in "biuf":
+        raise InputError(
+            f"Labels must be one column, or {num_classes} one-hot columns of numbers, but "
+            f"{raw.label_name or raw.name} has labels of shape {y.shape}. Give class indices."
+        )
+    valid = ((y == 1).sum(axis=1) == 1) & ((y == 0).sum(axis=1) == num_classes - 1)
+    if not valid.all():
+        raise InputError(
+            f"{raw.label(int(valid.argmin()))}: a one-hot label needs a single 1 among zeros. "
+            "For probabilities, give the index of the largest."
+        )
+    return y.argmax(axis=1).astype(np.int64)

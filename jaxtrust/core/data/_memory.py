@@ -1,0 +1,154 @@
+"""Data that is already in memory: arrays, DataFrames, and PyTorch's data sets and loaders."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core.data._arrays import to_numpy
+from jaxtrust.core.data._dataset import Dataset, Model
+from jaxtrust.core.data._fitting import fit
+from jaxtrust.core.data._raw import Raw
+
+_EXAMPLE_ROWS = 2
+_INPUT_KEYS = ("x", "image", "img", "pixel_values", "features", "input", "inputs")
+_LABEL_KEYS = ("y", "label", "labels", "target")
+
+
+def as_dataset(x: Any, y: Any, model: Model, *, name: str = "x") -> Dataset:
+    """Checks a user's data against a model and adapts it. The user's arrays are never changed.
+
+    Args:
+        x: Arrays of any framework, lists or a DataFrame. When `y` is None: an `(x, y)` pair, a
+            PyTorch Dataset or DataLoader, any other iterable of pairs, or a `Dataset`.
+        y: Labels as indices, names, a column or one-hot rows.
+        model: What the data must fit.
+        name: The argument's name, for messages.
+
+    Raises:
+        InputError: The data does not fit the model. The message gives the row and column.
+    """
+    if isinstance(x, Dataset) and y is None:
+        return _refitted(x, model, name)
+    remarks = _loader_remarks(x)
+    if y is None:
+        x, y = _unpack(x, name)
+    elif not _is_array(x):
+        raise InputError(
+            f"With labels given apart, `{name}` must be an array or a DataFrame, got a "
+            f"{type(x).__name__}. If it holds its own labels, leave `y` out."
+        )
+    names = tuple(map(str, x.columns)) if hasattr(x, "columns") else None
+    label_name = "`y`" if name == "x" else f"the second part of `{name}`"
+    raw = Raw(f"`{name}`", to_numpy(x), to_numpy(y), label_name, None, names, remarks=remarks)
+    return fit(raw, model, from_file=False)
+
+
+def example_batch(x: Any) -> np.ndarray:
+    """Gives a few leading rows of anything that `as_dataset` takes as `x`, without adapting them.
+
+    Raises:
+        InputError: `x` is an iterator, which would lose those rows, or holds no rows.
+    """
+    if isinstance(x, Iterator):
+        raise InputError(
+            "A bare function's input shape is learnt from the data, and looking at an iterator "
+            "would use it up. Pass `list(data)`, arrays or a DataLoader."
+        )
+    if isinstance(x, Dataset):
+        x = x.x
+    elif _is_pair(x) or _is_list_of_pairs(x) or not _is_array(x):
+        x, _ = _unpack(x, "x", at_most=_EXAMPLE_ROWS)
+    batch = to_numpy(x[:_EXAMPLE_ROWS] if isinstance(x, list | tuple) else x)
+    if batch.ndim == 0 or batch.size == 0:
+        raise InputError("`x` holds no examples. Give at least one row.")
+    return batch[:_EXAMPLE_ROWS]
+
+
+def _refitted(data: Dataset, model: Model, name: str) -> Dataset:
+    if len(data) and data.y.max() >= model.num_classes:
+        raise InputError(f"`{name}` has more classes than the model's {model.num_classes}.")
+    if len(data) and (data.x.shape[1:], data.x.dtype) == (tuple(model.input_shape), model.dtype):
+        return data
+    # One-hot, because a model may name its classes by numbers other than their indices.
+    one_hot = data.y[:, None] == np.arange(model.num_classes)[None]
+    again = as_dataset(data.x, one_hot, model, name=name)
+    return dataclasses.replace(data, x=again.x, notes=data.notes + again.notes)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, list | tuple | range) or hasattr(x, "__array__") or hasattr(x, "toarray")
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    """Gives the shape that the first entries suggest, without converting anything."""
+    if isinstance(x, list | tuple | range):
+        return (len(x), *(_shape(x[0]) if x else ()))
+    return tuple(getattr(x, "shape", ()))
+
+
+def _is_pair(x: Any) -> bool:
+    """Tells `(x, y)` from two rows, whose shapes would be equal."""
+    return isinstance(x, list | tuple) and len(x) == 2 and _shape(x[0]) != _shape(x[1])
+
+
+def _is_list_of_pairs(x: Any) -> bool:
+    return isinstance(x, list) and bool(x) and (_is_pair(x[0]) or isinstance(x[0], Mapping))
+
+
+def _unpack(data: Any, name: str, *, at_most: int | None = None) -> tuple[Any, Any]:
+    if isinstance(data, str | bytes | PathLike):
+        raise InputError(f"`{name}` must be data in memory, got the path {data!r}. Load it first.")
+    if isinstance(data, tuple | Mapping) or (_is_pair(data) and not _is_list_of_pairs(data)):
+        return _split(data, name)
+    stream = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if not stream or (_is_array(data) and not _is_list_of_pairs(data)):
+        raise InputError(f"`{name}` has no labels. Give them too, as `y` or in an `(x, y)` pair.")
+    parts = [_as_batch(data, item, name) for item in itertools.islice(_items(data), at_most)]
+    if not parts:
+        raise InputError(f"`{name}` holds no examples. Give at least one row.")
+    shapes = {(x.shape[1:], y.shape[1:]) for x, y in parts}
+    if len(shapes) > 1:
+        raise InputError(f"Examples in `{name}` differ in shape. Resize them as in training.")
+    return tuple(np.concatenate(side) for side in zip(*parts, strict=True))
+
+
+def _items(data: Any) -> Iterator[Any]:
+    if not isinstance(data, Iterable) and hasattr(data, "__len__"):
+        return (data[index] for index in range(len(data)))
+    return iter(data)
+
+
+def _split(item: Any, name: str) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        keys = [[key for key in known if key in item] for known in (_INPUT_KEYS, _LABEL_KEYS)]
+        if all(keys):
+            return item[keys[0][0]], item[keys[1][0]]
+    elif isinstance(item, list | tuple) and len(item) == 2 and item[1] is not None:
+        return item[0], item[1]
+    raise InputError(
+        f"`{name}` must be or give `(x, y)` pairs, got a {type(item).__name__} that is not one. "
+        "Give the examples together with their labels, and nothing else."
+    )
+
+
+def _as_batch(data: Any, item: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    x, y = map(to_numpy, _split(item, name))
+    indexed = hasattr(data, "__len__") and not isinstance(data, Iterable)
+    batched = not indexed and x.ndim > 1 and y.shape[:1] == x.shape[:1]
+    if hasattr(data, "batch_sampler"):
+        batched = data.batch_sampler is not None or batched
+    return (x, y) if batched else (x[None], y[None])
+
+
+def _loader_remarks(data: Any) -> tuple[str, ...]:
+    shuffles = "Random" in type(getattr(data, "sampler", None)).__name__
+    remarks = {
+        "the loader shuffles, so the order of rows will differ next time": shuffles,
+        "the loader drops a short last batch": getattr(data, "drop_last", None) is True,
+    }
+    return tuple(remark for remark, applies in remarks.items() if applies)
