@@ -1,0 +1,96 @@
+"""Ops on constants, in NumPy: shape arithmetic needs its results at once, and in 64 bits."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = Sequence[int]
+
+
+class Fold(NamedTuple):
+    """How to evaluate an op, and the shape that this allocates, or None for a view."""
+
+    evaluate: Callable[..., Any]
+    allocates: Callable[..., Shape | None]
+
+
+def _broadcast_shape(*arrays: np.ndarray, **_: Any) -> Shape:
+    rank = max(array.ndim for array in arrays)
+    padded = [(1,) * (rank - array.ndim) + array.shape for array in arrays]
+    return [max(sizes) for sizes in zip(*padded, strict=True)]
+
+
+def _concat_shape(*parts: np.ndarray, axis: int) -> Shape:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return shape
+
+
+def _pad_shape(x: np.ndarray, _: np.ndarray, *, padding: Sequence[Shape]) -> Shape:
+    return [size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)]
+
+
+def _reduction(fn: Callable[..., Any]) -> Fold:
+    return Fold(
+        lambda x, *, axes: fn(x, axis=tuple(axes), keepdims=True).astype(x.dtype),
+        lambda x, *, axes: [1 if axis in axes else size for axis, size in enumerate(x.shape)],
+    )
+
+
+def _max(x: np.ndarray, **options: Any) -> np.ndarray:
+    return np.max(x, initial=-np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min, **options)
+
+
+def _mean(x: np.ndarray, *, axis: tuple[int, ...], keepdims: bool) -> np.ndarray:
+    return np.sum(x, axis, keepdims=keepdims) / np.prod([x.shape[each] for each in axis])
+
+
+def _slice(x: np.ndarray, *, starts: Shape, limits: Shape, strides: Shape) -> np.ndarray:
+    return x[tuple(map(slice, starts, limits, strides))]
+
+
+def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if not b.all():
+        raise ValueError("it divides an integer by zero")
+    return (a - np.fmod(a, b)) // b
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in (
+            *("abs", "add", "ceil", "cos", "equal", "exp", "floor", "fmod", "less", "less_equal"),
+            *("log", "maximum", "minimum", "mod", "round", "sign", "sin", "sqrt", "tanh", "where"),
+        )
+    },
+    "cast": lambda x, *, dtype: x.astype(dtype),
+    "div": np.divide,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "pow": np.power,
+    "quotient": _quotient,
+    "relu": functools.partial(np.maximum, 0),
+    "sub": np.subtract,
+}
+
+FOLDS: dict[str, Fold] = {
+    **{name: Fold(fn, _broadcast_shape) for name, fn in _ELEMENTWISE.items()},
+    "broadcast": Fold(lambda x, *, shape: np.broadcast_to(x, shape), lambda x, *, shape: shape),
+    "concat": Fold(lambda *parts, axis: np.concatenate(parts, axis), _concat_shape),
+    "gather": Fold(
+        np.take, lambda x, places, *, axis: x.shape[:axis] + places.shape + x.shape[axis + 1 :]
+    ),
+    "max": _reduction(_max),
+    "mean": _reduction(_mean),
+    "pad": Fold(lambda x, fill, *, padding: np.pad(x, padding, constant_values=fill), _pad_shape),
+    "prod": _reduction(np.prod),
+    "reshape": Fold(
+        lambda x, *, shape: x.reshape(shape),
+        lambda x, *, shape: None if x.flags.c_contiguous else x.shape,
+    ),
+    "slice": Fold(_slice, lambda x, **_: None),
+    "sum": _reduction(np.sum),
+    "transpose": Fold(lambda x, *, order: x.transpose(order), lambda x, **_: None),
+}

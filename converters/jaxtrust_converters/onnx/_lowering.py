@@ -1,0 +1,74 @@
+"""Runs the rules over a graph, for an input of one fixed shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
+from jaxtrust_converters.onnx._messages import plain
+from jaxtrust_converters.onnx._rules import RULES
+from jaxtrust_converters.onnx._source import Source, Step
+from jaxtrust_converters.onnx._support import Gap, attribute_value, malformed, refusal
+from jaxtrust_converters.onnx._tensors import TensorReader
+
+_MASK_SIZE = 1e4
+"""An initializer with entries this large is a mask or a scale, not something that was trained."""
+
+
+def lower(
+    emit: Emitter, source: Source, reader: TensorReader, x: Tensor, gaps: Sequence[Gap]
+) -> Tensor:
+    """Gives the graph's output for the input `x`.
+
+    It goes on past an unsupported node wherever it can, to refuse them all together with `gaps`.
+    """
+    tensors: dict[str, Tensor] = {n: _initializer(reader.read(t)) for n, t in source.stored.items()}
+    tensors[source.sole_input().name] = x
+    found, skipped = list(gaps), {step.position for step, _ in gaps}
+    for step in source.steps:
+        if step.position in skipped or any(n and n not in tensors for n in step.node.input):
+            continue
+        try:
+            outputs = _apply(
+                emit, step, reader, [tensors[n] if n else None for n in step.node.input]
+            )
+        except UnsupportedError as error:
+            found.append((step, str(error)))
+        else:
+            tensors.update(zip(step.node.output, outputs, strict=False))
+    if found:
+        raise refusal(found)
+    return tensors[source.output]
+
+
+def _initializer(array: np.ndarray) -> Known:
+    # Many exporters store every literal as an initializer, so a single number proves nothing.
+    many_floats = array.dtype.kind == "f" and array.size > 1
+    return Known(array, many_floats and bool(-_MASK_SIZE < array.min() <= array.max() < _MASK_SIZE))
+
+
+def _apply(
+    emit: Emitter, step: Step, reader: TensorReader, inputs: list[Tensor | None]
+) -> list[Tensor]:
+    node = step.node
+    attributes = {each.name: _read(attribute_value(each), reader) for each in node.attribute}
+    emit.num_outputs = len(node.output) if node.op_type == "Split" else sum(map(bool, node.output))
+    try:
+        outputs = RULES[node.op_type](emit, *inputs, **attributes)
+    except UnsupportedError:
+        raise
+    except InputError as error:
+        raise InputError(
+            f"At the model's {node.op_type} {step.label}: {plain(error, 500)}"
+        ) from None
+    except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+        raise malformed(step, error) from error
+    return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _read(value: Any, reader: TensorReader) -> Any:
+    is_tensor = isinstance(value, onnx.TensorProto | onnx.SparseTensorProto)
+    return Known(reader.read(value)) if is_tensor else value

@@ -1,0 +1,18 @@
+"""How each ONNX op is lowered.
+
+A rule is `(emitter, *inputs, **attributes) -> output`, so its signature says what it supports:
+an attribute that it does not name is refused, and so is a value outside a `Literal`. An attribute
+that became an input in a later opset arrives through the same parameter. A rule raises
+`UnsupportedError` with a phrase that follows the op's name, and `ValueError` for an invalid node.
+"""
+
+from jaxtrust_converters.onnx._rules import _elementwise, _layers, _reductions, _shapes, _windows
+from jaxtrust_converters.onnx._rules._arguments import Rule
+
+RULES: dict[str, Rule] = {
+    **_elementwise.RULES,
+    **_layers.RULES,
+    **_reductions.RULES,
+    **_shapes.RULES,
+    **_windows.RULES,
+}

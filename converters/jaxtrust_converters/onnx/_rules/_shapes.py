@@ -1,0 +1,255 @@
+"""Ops that make constants, or that move entries without changing them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
+from jaxtrust_converters.onnx._rules._arguments import (
+    Integers,
+    Rule,
+    axes_of,
+    axis_of,
+    integers,
+    known,
+)
+
+
+def _constant(
+    emit: Emitter,
+    *,
+    value: Known | None = None,
+    sparse_value: Known | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Tensor:
+    given = [x for x in (value, sparse_value) if x is not None]
+    given += [Known(np.array(x, np.float32)) for x in (value_float, value_floats) if x is not None]
+    given += [Known(np.array(x, np.int64)) for x in (value_int, value_ints) if x is not None]
+    if len(given) != 1:
+        raise ValueError("it must have exactly one value")
+    return given[0]
+
+
+def _constant_of_shape(emit: Emitter, shape: Tensor, *, value: Known | None = None) -> Tensor:
+    fill = Known(np.zeros((), np.float32)) if value is None else emit.reshape(value, ())
+    return emit.op("broadcast", fill, shape=integers(shape, "shape"))
+
+
+def _range(
+    emit: Emitter, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
+    first, end, step = (known(x, "its range").item() for x in (start, limit, delta))
+    count = -((first - end) // step) if isinstance(step, int) else math.ceil((end - first) / step)
+    return Known((first + step * emit.arange(max(count, 0))).astype(start.dtype))
+
+
+def _shape(emit: Emitter, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return Known(np.array(x.shape[start:end], np.int64))
+
+
+def _identity(emit: Emitter, x: Tensor) -> Tensor:
+    # PyTorch stores weights that happen to be equal once, and copies them so. They are not tied.
+    return dataclasses.replace(x, transposes=None) if isinstance(x, Known) else x
+
+
+def _reshape(emit: Emitter, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    sizes = integers(shape, "shape")
+    if not allowzero:
+        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = math.prod(x.shape) // -math.prod(sizes)
+    return emit.reshape(x, sizes)
+
+
+def _flatten(emit: Emitter, x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == len(x.shape) else axis_of(axis, len(x.shape))
+    return emit.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _squeeze(emit: Emitter, x: Tensor, axes: Integers | None = None) -> Tensor:
+    gone = [] if axes is None else axes_of(axes, len(x.shape))
+    gone = gone or [axis for axis, size in enumerate(x.shape) if size == 1]
+    return emit.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+def _unsqueeze(emit: Emitter, x: Tensor, axes: Integers) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(axes_of(axes, len(shape) + len(integers(axes, "axes")))):
+        shape.insert(axis, 1)
+    return emit.reshape(x, shape)
+
+
+def _transpose(emit: Emitter, x: Tensor, *, perm: list[int] | None = None) -> Tensor:
+    return emit.transpose(x, range(len(x.shape))[::-1] if perm is None else perm)
+
+
+def _concat(emit: Emitter, *parts: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, len(parts[0].shape))
+    return parts[0] if len(parts) == 1 else emit.op("concat", *parts, axis=axis)
+
+
+def _expand(emit: Emitter, x: Tensor, shape: Tensor) -> Tensor:
+    pairs = itertools.zip_longest(x.shape[::-1], integers(shape, "shape")[::-1], fillvalue=1)
+    sizes = tuple(have if want == 1 else want for have, want in pairs)[::-1]
+    x = emit.reshape(x, (1,) * (len(sizes) - len(x.shape)) + x.shape)
+    return x if x.shape == sizes else emit.op("broadcast", x, shape=sizes)
+
+
+def _tile(emit: Emitter, x: Tensor, repeats: Tensor) -> Tensor:
+    pairs = list(zip(integers(repeats, "repeats"), x.shape, strict=True))
+    spaced = emit.reshape(x, [n for _, size in pairs for n in (1, size)])
+    copies = emit.op("broadcast", spaced, shape=[n for pair in pairs for n in pair])
+    return emit.reshape(copies, [count * size for count, size in pairs])
+
+
+def _gather(emit: Emitter, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, len(x.shape))
+    if not isinstance(indices, Known):
+        table = emit.weight(x) if isinstance(x, Known) and x.learned else x
+        return emit.op("gather", table, indices, axis=axis)
+    size, places = x.shape[axis], indices.array
+    if places.size and not -size <= places.min() <= places.max() < size:
+        raise ValueError(f"an index is outside an axis of size {size}")
+    return emit.op("gather", x, emit.op("mod", indices, max(size, 1)), axis=axis)
+
+
+def _select(emit: Emitter, x: Tensor, ranges: dict[int, range]) -> Tensor:
+    """Keeps a range of places along some of the axes."""
+    forward = [range(size) for size in x.shape]
+    for axis, places in ranges.items():
+        if len(places) > 1 and places.step < 0:
+            x = emit.take(x, places.start + places.step * emit.arange(len(places)), axis)
+            places = range(len(places))
+        forward[axis] = places
+    if tuple(map(len, forward)) == x.shape:
+        return x
+    return emit.op(
+        "slice",
+        x,
+        starts=[places[0] if places else 0 for places in forward],
+        limits=[places[-1] + 1 if places else 0 for places in forward],
+        strides=[places.step if len(places) > 1 else 1 for places in forward],
+    )
+
+
+def _slice(
+    emit: Emitter,
+    x: Tensor,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Tensor:
+    firsts, lasts = integers(starts, "starts"), integers(ends, "ends")
+    chosen = axes_of(range(len(firsts)) if axes is None else axes, len(x.shape))
+    strides = [1] * len(firsts) if steps is None else integers(steps, "steps")
+    ranges = {
+        # Going backwards from before the first entry, ONNX starts at it; Python gives nothing.
+        axis: range(x.shape[axis])[max(first, -x.shape[axis]) : last : step]
+        for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True)
+    }
+    return _select(emit, x, ranges)
+
+
+def _split(
+    emit: Emitter,
+    x: Tensor,
+    split: Integers | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> list[Tensor]:
+    axis, count = axis_of(axis, len(x.shape)), emit.num_outputs
+    total, even = x.shape[axis], -(-x.shape[axis] // count)
+    sizes = [] if split is None else integers(split, "split")
+    sizes = sizes or [even] * (count - 1) + [total - even * (count - 1)]
+    if sum(sizes) != total or min(sizes) < 0 or not len(sizes) == count == (num_outputs or count):
+        raise ValueError(f"an axis of size {total} does not split into {count} parts as {sizes}")
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [_select(emit, x, {axis: range(*pair)}) for pair in ends]
+
+
+def _pad(
+    emit: Emitter,
+    x: Tensor,
+    pads: Integers,
+    value: Tensor | float | None = None,
+    axes: Integers | None = None,
+    *,
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+) -> Tensor:
+    chosen, amounts = axes_of(axes, len(x.shape)), integers(pads, "pads")
+    padding, kept = [(0, 0)] * len(x.shape), {}
+    for axis, before, after in zip(
+        chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True
+    ):
+        kept[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
+        if kept[axis].stop < kept[axis].start:
+            raise ValueError(f"it crops more than the {x.shape[axis]} entries of an axis")
+        padding[axis] = max(before, 0), max(after, 0)
+    x = _select(emit, x, kept)
+    if mode == "constant":
+        fill = emit.reshape(value, ()) if isinstance(value, Tensor) else value or 0
+        return emit.op("pad", x, fill, padding=padding) if any(map(any, padding)) else x
+    for axis, pair in enumerate(padding):
+        if any(pair):
+            emit.constants.spend([sum(pair)], np.int64, "The padding")
+            x = emit.take(x, np.pad(emit.arange(x.shape[axis]), pair, mode), axis)
+    return x
+
+
+def _shuffle(
+    emit: Emitter, x: Tensor, split: Sequence[int], order: Sequence[int], shape: Sequence[int]
+) -> Tensor:
+    return emit.reshape(emit.transpose(emit.reshape(x, split), order), shape)
+
+
+def _depth_to_space(
+    emit: Emitter, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    (n, channels, height, width), b = x.shape, blocksize
+    depth = channels // b**2
+    shape = n, depth, height * b, width * b
+    if mode == "DCR":
+        return _shuffle(emit, x, (n, b, b, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+    return _shuffle(emit, x, (n, depth, b, b, height, width), (0, 1, 4, 2, 5, 3), shape)
+
+
+def _space_to_depth(
+    emit: Emitter, x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Tensor:
+    (n, channels, height, width), b = x.shape, blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    shape = n, channels * b**2, height // b, width // b
+    return _shuffle(emit, x, (n, channels, height // b, b, width // b, b), order, shape)
+
+
+RULES: dict[str, Rule] = {
+    "Concat": _concat,
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Identity": _identity,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda emit, x: Known(np.array(math.prod(x.shape), np.int64)),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,152 @@
+"""The part of an ONNX model that its one output needs, checked and in the order of evaluation."""
+
+import dataclasses
+import graphlib
+from typing import Any, NamedTuple
+
+import onnx
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust_converters.onnx._messages import listed, plain, quoted
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_OPSET = 7
+
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+
+
+class Step(NamedTuple):
+    """A node, with its position in the file."""
+
+    node: onnx.NodeProto
+    position: int
+
+    @property
+    def label(self) -> str:
+        """How messages name the node."""
+        return f"node {quoted(self.node.name) if self.node.name else f'#{self.position}'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A graph from one input to one output.
+
+    Attributes:
+        opset: The version of the standard ops.
+        steps: The nodes that the output needs, each after those that it reads.
+        stored: The initializers that they read, dense or sparse.
+        inputs: The graph inputs that they read and that are no initializers.
+        output: The name of the output.
+        notes: What results must say about the choice of output.
+    """
+
+    opset: int
+    steps: tuple[Step, ...]
+    stored: dict[str, Any]
+    inputs: tuple[onnx.ValueInfoProto, ...]
+    output: str
+    notes: tuple[str, ...]
+
+    def sole_input(self) -> onnx.ValueInfoProto:
+        """Gives the input, and refuses a model that has none or several."""
+        if not self.inputs:
+            raise InputError("The model's output does not depend on any input. Check the export.")
+        if len(self.inputs) > 1:
+            raise UnsupportedError(
+                f"The model has several inputs ({listed(quoted(i.name) for i in self.inputs)}), "
+                "and jaxtrust takes one. Export it with them joined, or the others as constants."
+            )
+        return self.inputs[0]
+
+
+def read_source(model: onnx.ModelProto) -> Source:
+    """Checks the model's structure, and drops what the output does not need."""
+    opset, graph = _opset(model), model.graph
+    output, notes = _choose_output(graph)
+    stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+    stored.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
+    if len(stored) < len(graph.initializer) + len(graph.sparse_initializer):
+        raise InputError("Two of the model's initializers share a name. Export it again.")
+    inputs = {info.name: info for info in graph.input if info.name not in stored}
+    steps = _needed_steps(graph, output, {*stored, *inputs})
+    read = {output, *(name for step in steps for name in step.node.input if name)}
+    return Source(
+        opset,
+        steps,
+        {name: tensor for name, tensor in stored.items() if name in read},
+        tuple(info for name, info in inputs.items() if name in read),
+        output,
+        notes,
+    )
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    if not model.HasField("graph") or not model.opset_import:
+        raise InputError(
+            "The ONNX model has no graph or no opset, so it is probably cut short. Copy it again."
+        )
+    versions = {each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS}
+    if not versions and all(node.domain not in STANDARD_DOMAINS for node in model.graph.node):
+        return OLDEST_OPSET
+    if len(versions) != 1:
+        raise InputError(
+            f"The model must import one version of ONNX's ops, but imports "
+            f"{listed(map(str, sorted(versions))) or 'none'}. Copy or export it again."
+        )
+    if (opset := versions.pop()) < OLDEST_OPSET:
+        raise UnsupportedError(
+            f"The model uses opset {opset}, and jaxtrust reads {OLDEST_OPSET} and later. Upgrade "
+            "it with `onnx.version_converter.convert_version`."
+        )
+    return opset
+
+
+def _choose_output(graph: onnx.GraphProto) -> tuple[str, tuple[str, ...]]:
+    types = {info.name: info.type.tensor_type.elem_type for info in graph.output}
+    if not types or "" in types:
+        raise InputError("The model names no output. Export it again.")
+    if len(types) == 1:
+        return next(iter(types)), ()
+    scores = [name for name, code in types.items() if code in _FLOATS]
+    names = listed(map(quoted, types))
+    if len(scores) != 1:
+        raise UnsupportedError(
+            f"The model has several outputs ({names}), and jaxtrust takes one. Keep the class "
+            "scores alone, for instance with `onnx.utils.extract_model`."
+        )
+    note = f"Of the model's outputs ({names}), only the scores {quoted(scores[0])} are analysed."
+    return scores[0], (note,)
+
+
+def _needed_steps(graph: onnx.GraphProto, output: str, given: set[str]) -> tuple[Step, ...]:
+    steps = [Step(node, position) for position, node in enumerate(graph.node)]
+    makers = _makers(steps, given)
+
+    def made_by(names: Any) -> set[int]:
+        for name in names:
+            if name and name not in makers and name not in given:
+                raise InputError(f"Nothing in the model defines {quoted(name)}. Export it again.")
+        return {makers[name] for name in names if name in makers}
+
+    reads = {step.position: made_by(step.node.input) for step in steps}
+    try:
+        order = list(graphlib.TopologicalSorter(reads).static_order())
+    except graphlib.CycleError as error:
+        cycle = (steps[position] for position in error.args[1][1:])
+        names = listed(f"{plain(step.node.op_type, 40)} {step.label}" for step in cycle)
+        raise InputError(f"The model's graph has a cycle: {names}. Export it again.") from None
+    needed = made_by([output])
+    for position in reversed(order):
+        if position in needed:
+            needed |= reads[position]
+    return tuple(steps[position] for position in order if position in needed)
+
+
+def _makers(steps: list[Step], given: set[str]) -> dict[str, int]:
+    makers: dict[str, int] = {}
+    for step in steps:
+        for name in filter(None, step.node.output):
+            if name in makers or name in given:
+                raise InputError(f"The model defines {quoted(name)} twice. Export it again.")
+            makers[name] = step.position
+    return makers

@@ -1,0 +1,134 @@
+"""Reads the tensors that a model stores, inside its file or beside it, within the size limit."""
+
+import math
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from jaxtrust.core import InputError, UnsupportedError, check_size
+from jaxtrust_converters.onnx._messages import plain, quoted
+
+_PLAIN_TYPES = (
+    "FLOAT",
+    "DOUBLE",
+    "BOOL",
+    *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64)),
+)
+DTYPES: dict[int, np.dtype] = {
+    code: helper.tensor_dtype_to_np_dtype(code)
+    for code in map(TensorProto.DataType.Value, _PLAIN_TYPES)
+}
+_TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+
+
+def dtype_of(code: int, what: str) -> np.dtype:
+    """Gives the NumPy dtype for one of ONNX's type codes."""
+    if code in DTYPES:
+        return DTYPES[code]
+    if not code or code not in _TYPE_NAMES:
+        raise InputError(f"{what} has no valid element type. Export the model again.")
+    raise UnsupportedError(
+        f"{what} is {_TYPE_NAMES[code]}, which jaxtrust does not compute in. Export the model in "
+        "float32 (in PyTorch, call `model.float()` first)."
+    )
+
+
+class Budget:
+    """A running total of bytes that must stay within the size limit."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._total = name, 0
+
+    def spend(self, shape: Iterable[int], dtype: DTypeLike, what: str) -> None:
+        """Counts an array. Call it before allocating."""
+        sizes = [int(size) for size in shape]
+        if len(sizes) > 32 or any(size < 0 for size in sizes):
+            raise InputError(f"{what} has the impossible shape {plain(sizes)}.")
+        # An empty array with a huge axis would still cost index arrays of that length.
+        num_bytes = math.prod(max(size, 1) for size in sizes) * np.dtype(dtype).itemsize
+        self._total += num_bytes
+        check_size(num_bytes, f"{what}, of shape {tuple(sizes)},")
+        check_size(self._total, f"The total of the model's {self._name}")
+
+
+class TensorReader:
+    """Turns stored tensors into arrays. `folder` holds the model file, if there is one."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self.budget = Budget("constants")
+
+    def read(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+        """Gives the tensor's value."""
+        if isinstance(tensor, SparseTensorProto):
+            return self._read_sparse(tensor)
+        what = f"The tensor {quoted(tensor.name)}"
+        dtype, shape = dtype_of(tensor.data_type, what), tuple(tensor.dims)
+        self.budget.spend(shape, dtype, what)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = self._read_external(tensor, math.prod(shape) * dtype.itemsize, what)
+            return np.frombuffer(data, dtype.newbyteorder("<")).reshape(shape)
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{what} does not hold the values that its shape {shape} declares. Export the "
+                "model again."
+            ) from None
+
+    def _read_sparse(self, tensor: SparseTensorProto) -> np.ndarray:
+        what, shape = f"The sparse tensor {quoted(tensor.values.name)}", tuple(tensor.dims)
+        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        self.budget.spend(shape, values.dtype, what)
+        dense = np.zeros(shape, values.dtype)
+        try:
+            places = (tuple(indices.T), shape) if indices.ndim == 2 else ((indices,), dense.size)
+            dense.reshape(-1)[np.ravel_multi_index(*places)] = values.reshape(len(indices))
+        except (ValueError, TypeError):
+            raise InputError(f"{what} has indices that do not fit it. Export it again.") from None
+        return dense
+
+    def _read_external(self, tensor: TensorProto, size: int, what: str) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        where = f"{what} is stored in {quoted(location)}"
+        path = self._locate(location, where)
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        except ValueError:
+            offset = length = -1
+        try:
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise InputError(f"{where}, which is not a regular file.")
+            if length != size or not 0 <= offset <= status.st_size - size:
+                raise InputError(
+                    f"{where}, but its offset and length do not give {size} bytes within that "
+                    "file. Copy the model and its data again."
+                )
+            with path.open("rb") as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise InputError(
+                f"{where}, which cannot be read: {error.strerror}. Keep it beside the model."
+            ) from None
+
+    def _locate(self, location: str, where: str) -> Path:
+        if self._folder is None:
+            raise InputError(f"{where}, which was not loaded. Give the model's path instead.")
+        try:
+            folder, relative = self._folder.resolve(), Path(location)
+            path = (folder / relative).resolve()
+        except (OSError, RuntimeError, TypeError, ValueError):
+            raise InputError(f"{where}, which is no valid path. Export the model again.") from None
+        if relative.is_absolute() or ".." in relative.parts or not path.is_relative_to(folder):
+            raise InputError(
+                f"{where}, which is not a plain path inside the model's folder. External data "
+                "must lie in that folder: absolute paths, `..` and links out of it are refused."
+            )
+        return path
