@@ -4,6 +4,7 @@ from jaxtrust.core.data._arrays import to_numpy
 from jaxtrust.core.data._chance import warn_if_near_chance
 from jaxtrust.core.data._dataset import Dataset
 from jaxtrust.core.data._memory import as_dataset, example_batch
+from jaxtrust.core.data._reading import read_dataset
 from jaxtrust.core.data._shapes import image_layout
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "as_dataset",
     "example_batch",
     "image_layout",
+    "read_dataset",
     "to_numpy",
     "warn_if_near_chance",
 ]

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtrust.core._errors import InputError
 
 _TORCH_FLOATS_IN_NUMPY = ("torch.float16", "torch.float32", "torch.float64")
-_NARROW_FLOATS = ("bfloat16", "float8", "float6", "float4")
+_NARROW_FLOATS = ("bfloat16", "float8_", "float6_", "float4_")
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -24,7 +24,7 @@ def to_numpy(array: Any) -> np.ndarray:
     if hasattr(array, "toarray"):
         return np.asarray(array.toarray())
     if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
-        return array.astype(float if array.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(array.astype(float if array.dtype.kind in "biuf" else object), np.nan)
     if isinstance(array, list | tuple) and array and hasattr(array[0], "detach"):
         array = [to_numpy(item) for item in array]
     try:

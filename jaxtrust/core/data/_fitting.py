@@ -42,12 +42,13 @@ def fit(
     if from_file:
         check_size(x.size * model.dtype.itemsize, f"{raw.name}, as {model.dtype} with no --limit,")
     divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
-    _check_values(numbers[:limit], divisor, model.dtype, raw)
+    x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
+    if x.dtype.kind != "f" or not np.isfinite(x).all():
+        _check_values(numbers[:limit], divisor, model.dtype, raw)
     scaled = None if divisor == 1 else f"divided values by {divisor:g}"
     clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
-    x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
     return Dataset(x, labels.indices[:limit], labels.classes, names, notes)
 
 

@@ -1,5 +1,6 @@
 """Labels in any form, as class indices."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jaxtyping import Int
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._raw import Raw, quote, quote_all
 
-_MISSING = ("", "nan", "<NA>", "NaT")
+_MISSING = ("", "?", "nan", "NaN", "<NA>", "NaT")
 
 
 class Labels(NamedTuple):
@@ -81,7 +82,7 @@ def _canonical(label: Any) -> str:
         return ""
     if _is_number(text) and float(text).is_integer() and abs(float(text)) < 2**53:
         return str(int(float(text)))
-    return {"false": "0", "true": "1"}.get(text.lower(), text)
+    return {"false": "0", "true": "1"}.get(text.lower(), unicodedata.normalize("NFC", text))
 
 
 def _is_number(text: str) -> bool:

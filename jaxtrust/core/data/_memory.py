@@ -114,7 +114,7 @@ def _unpack(data: Any, name: str, *, at_most: int | None = None) -> tuple[Any, A
     shapes = {(x.shape[1:], y.shape[1:]) for x, y in parts}
     if len(shapes) > 1:
         raise InputError(f"Examples in `{name}` differ in shape. Resize them as in training.")
-    return tuple(np.concatenate(side) for side in zip(*parts, strict=True))
+    return np.concatenate([x for x, _ in parts]), np.concatenate([y for _, y in parts])
 
 
 def _items(data: Any) -> Iterator[Any]:

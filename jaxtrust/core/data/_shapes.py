@@ -52,7 +52,9 @@ def arrange(
     if flat or flat_target:
         return reshaped, f"{'unflattened' if flat else 'flattened'} examples {change}, in order"
     for each in LAYOUTS:
-        if len(target) == 3 and layout in (None, each) and found == _shape_in(each, target):
+        if len(target) == 3 and found == _shape_in(each, target):
+            if layout not in (None, each):
+                raise _wrong_layout(layout, target, found, name)
             return _transposed_from(x, target, each, name)
     raise _misfit(x.shape, target, name)
 
@@ -62,10 +64,7 @@ def _transposed_from(
 ) -> tuple[np.ndarray, str]:
     stored, found = _shape_in(layout, target), x.shape[1:]
     if len(_squeezed(found)) > 1 and _squeezed(found) != _squeezed(stored):
-        raise InputError(
-            f"With --layout {layout}, examples in {name} must have shape {stored}, but they have "
-            f"{found}. The flag describes the file, not the model: leave it out or change it."
-        )
+        raise _wrong_layout(layout, stored, found, name)
     start, end, word = (3, 1, "first") if layout == "channels-last" else (1, 3, "last")
     moved = np.moveaxis(x.reshape(len(x), *stored), start, end)
     return moved, f"moved channels {word}, from {stored} to {target}"
@@ -89,4 +88,13 @@ def _misfit(shape: tuple[int, ...], target: tuple[int, ...], name: str) -> Input
     return InputError(
         f"The model takes examples of shape {target}, but {name} has {shape[0]:,} of shape "
         f"{found}. {fix}"
+    )
+
+
+def _wrong_layout(
+    layout: str, expected: tuple[int, ...], found: tuple[int, ...], name: str
+) -> InputError:
+    return InputError(
+        f"With --layout {layout}, examples in {name} must have shape {expected}, but they have "
+        f"{found}. The flag describes the file, not the model: leave it out or change it."
     )

@@ -1,0 +1,119 @@
+"""What each column of a table is for."""
+
+import math
+import re
+from typing import NamedTuple
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core.data._dataset import Model
+from jaxtrust.core.data._header import LABEL_NAMES, Table
+from jaxtrust.core.data._numbers import is_number, parse_number
+from jaxtrust.core.data._raw import quote, quote_all
+
+_INDEX_NAMES = ("", "unnamed: 0", "index", "id")
+
+
+class Columns(NamedTuple):
+    """The places of the features, the labels (several if one-hot) and the split."""
+
+    features: list[int]
+    labels: list[int]
+    split: int | None
+    remarks: tuple[str, ...]
+
+
+def find_column(wanted: str | int, names: tuple[str, ...] | None, width: int, source: str) -> int:
+    """Gives the place of the column that `--label-column` names, or indexes from 0."""
+    word = str(wanted).strip()
+    for spell_fn in (str, str.lower) if isinstance(wanted, str) else ():
+        places = [at for at, name in enumerate(names or ()) if spell_fn(name) == spell_fn(word)]
+        if len(places) > 1:
+            raise InputError(f"{source} has {len(places)} columns named {quote(word)}. Rename one.")
+        if places:
+            return places[0]
+    if re.fullmatch(r"-?[0-9]{1,18}", word) and -width <= int(word) < width:
+        return int(word) % width
+    known = f"one of {quote_all(names)}, or " if names else ""
+    raise InputError(
+        f"{source} has no column {quote(word)}. --label-column takes {known}an index from 0 to "
+        f"{width - 1}, or -1 for the last."
+    )
+
+
+def named_label(names: tuple[str, ...] | None, source: str) -> int | None:
+    """Gives the place of the column whose name says that it holds the labels."""
+    lower = [name.lower() for name in names or ()]
+    for word in LABEL_NAMES:
+        coordinate = word == "y" and "x" in lower
+        if word in lower and not coordinate:
+            return find_column(word, tuple(lower), len(lower), source)
+    return None
+
+
+def assign_columns(
+    table: Table, model: Model, *, label_column: str | int | None, labelled: bool
+) -> Columns:
+    """Finds the features and, if the table is `labelled`, the labels."""
+    size, source = math.prod(model.input_shape), table.text.name
+    first = next(table.rows(), None)
+    if first is None:
+        raise InputError(f"{source} has a header and no examples. Give at least one row.")
+    cells = first.cells + [""] * (table.width - len(first.cells))
+    names = [name.lower() for name in table.names or ()]
+    split = next((at for at, name in enumerate(names) if name == "split"), None)
+    split = None if split is None or is_number(cells[split]) else split
+    label = named_label(table.names, source) if label_column is None else None
+    if label_column is not None:
+        label = find_column(label_column, table.names, table.width, source)
+    rest = [at for at in range(table.width) if at not in (split, label)]
+    labels, remarks = [] if label is None else [label], []
+    if label is not None and label_column is None and label < max(rest, default=0):
+        remarks.append(f"took {table.column(label)} as the labels (--label-column)")
+    guess = labelled and label is None
+    while names and len(rest) > size + guess and names[rest[0]] in _INDEX_NAMES:
+        remarks.append(f"left out {table.column(rest.pop(0))} as an index")
+    if guess and len(rest) == size + 1:
+        labels = [_likely_label(table, rest[0], rest[-1], model.num_classes)]
+        remarks.append(f"took {table.column(labels[0])} as the labels (--label-column)")
+    elif guess and _is_one_hot([cells[at] for at in rest[size:]], model.num_classes):
+        labels = rest[size:]
+        remarks.append(f"took the last {len(labels)} columns as one-hot labels")
+    features = [at for at in rest if at not in labels]
+    if len(features) != size or (labelled and not labels):
+        raise _misfit(table, first.line, len(features), size, has_labels=bool(labels) or not guess)
+    return Columns(features, labels, split, tuple(remarks))
+
+
+def _likely_label(table: Table, first: int, last: int, num_classes: int) -> int:
+    """Takes the last column, unless only the first looks like labels, as in MNIST's CSV files."""
+    seen: dict[int, set[str]] = {first: set(), last: set()}
+    for _, cells in table.rows():
+        for at, values in seen.items():
+            if at < len(cells) and len(values) <= 2 * num_classes + 2:
+                values.add(cells[at].strip())
+
+    def rank(at: int) -> tuple[bool, bool]:
+        numbers = {parse_number(cell.replace(",", "."), ".") for cell in seen[at]}
+        words = numbers == {None}
+        indices = numbers <= {*range(-1, num_classes + 1)}
+        return words, indices and len(numbers) > 1
+
+    faulty = any(map(is_number, seen[last])) and not all(map(is_number, seen[last]))
+    return first if rank(first) > rank(last) and not faulty else last
+
+
+def _is_one_hot(cells: list[str], num_classes: int) -> bool:
+    numbers = [parse_number(cell.replace(",", "."), ".") for cell in cells]
+    return len(cells) == num_classes and (numbers.count(1), numbers.count(0)) == (1, len(cells) - 1)
+
+
+def _misfit(table: Table, line: int, found: int, size: int, *, has_labels: bool) -> InputError:
+    fix = "Keep the columns that it was trained on, in that order, and encode them as in training."
+    if found == size:
+        fix = "No column is left for the labels: add one, or name a file with --labels-file."
+    listed = f" (all: {quote_all(table.names)})" if table.names else ""
+    wanted = f"{size:,} values" if has_labels else f"{size:,} values and a label"
+    return InputError(
+        f"{table.text.name}, line {line}: the model needs {wanted} a row, but there are "
+        f"{found:,} columns{' besides the labels' if has_labels else ''}{listed}. {fix}"
+    )

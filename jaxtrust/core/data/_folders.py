@@ -1,0 +1,131 @@
+"""Pictures in a folder with one sub-folder for each class."""
+
+import math
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core._files import check_size
+from jaxtrust.core._progress import progress
+from jaxtrust.core.data._dataset import Model
+from jaxtrust.core.data._raw import Raw, quote
+from jaxtrust.core.data._shapes import image_layout
+from jaxtrust.core.data._splits import SPLITS, pick_split
+
+_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+# Pillow hands some other formats to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> Raw:
+    """Gives one split's pictures, with the classes mixed so that any leading rows are typical."""
+    try:
+        folder, names, remarks = _pick_folder(root, split)
+        files, labels, num_others = _list_pictures(folder)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    files, labels = files[:limit], labels[:limit]
+    size = math.prod(model.input_shape)
+    check_size(len(files) * size * model.dtype.itemsize, f"{folder}, decoded with no --limit,")
+    pictures, changes = [], set()
+    with progress("Reading pictures", len(files)) as advance:
+        for file in files:
+            picture, change = _read_picture(file, tuple(model.input_shape))
+            pictures.append(picture)
+            changes.add(change)
+            if picture.shape != pictures[0].shape:
+                raise InputError(f"{file} and {files[0]} differ in size. Resize them alike.")
+            advance(1)
+    if num_others:
+        remarks += (f"left out other files than pictures in a class's folder ({num_others:,})",)
+    return Raw(
+        str(folder),
+        np.stack(pictures),
+        np.array(labels, object),
+        other_labels=np.array(names, object),
+        row_fn=lambda row: quote(files[row].relative_to(folder)),
+        remarks=remarks + tuple(sorted(filter(None, changes))),
+    )
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith((".", "__MACOSX")) or part == "Thumbs.db" for part in path.parts)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(at for at in folder.iterdir() if at.is_dir() and not _is_hidden(Path(at.name)))
+
+
+def _pick_folder(root: Path, split: str) -> tuple[Path, list[str], tuple[str, ...]]:
+    """Gives the split's folder, the names of the classes in all splits, and remarks."""
+    inner = _subfolders(root)
+    parts = {SPLITS[at.name.lower()]: at for at in inner if at.name.lower() in SPLITS}
+    if not any(map(_subfolders, parts.values())):
+        if inner and len(parts) == len(inner):
+            raise _no_classes(inner[0])
+        return root, [at.name for at in inner], ()
+    part, remarks = pick_split(parts, split, str(root))
+    return parts[part], [at.name for each in parts.values() for at in _subfolders(each)], remarks
+
+
+def _natural(path: Path) -> list[str | int]:
+    parts = re.split(r"([0-9]+)", path.as_posix())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+
+def _list_pictures(folder: Path) -> tuple[list[Path], list[str], int]:
+    entries, num_others = [], 0
+    for home in _subfolders(folder):
+        found = (at for at in home.rglob("*") if not _is_hidden(at.relative_to(home)))
+        files = sorted(at for at in found if at.is_file())
+        pictures = sorted((at for at in files if at.suffix.lower() in _SUFFIXES), key=_natural)
+        entries += [(rank / len(pictures), home.name, at) for rank, at in enumerate(pictures)]
+        num_others += len(files) - len(pictures)
+    if not entries:
+        raise _no_classes(folder)
+    entries.sort()
+    return [entry[2] for entry in entries], [entry[1] for entry in entries], num_others
+
+
+def _no_classes(folder: Path) -> InputError:
+    return InputError(
+        f"{folder} has no pictures in sub-folders. Make one sub-folder for each class, as in "
+        "cat/1.png, or name a data file."
+    )
+
+
+def _read_picture(file: Path, target: tuple[int, ...]) -> tuple[np.ndarray, str | None]:
+    """Gives the pixels with channels last, and a clause if their colours were converted."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+            check_size(4 * image.width * image.height, f"{file}, decoded,")
+            channels = _channels(file, image.height, image.width, target)
+            if image.mode.startswith(("I", "F")) and channels == 1:
+                return np.asarray(image)[..., None], "found more than 8 bits a pixel (--scale)"
+            mode = _MODES[channels]
+            change = None if image.mode == mode else f"converted {image.mode} pictures to {mode}"
+            return np.atleast_3d(np.asarray(image.convert(mode))), change
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{file} declares too many pixels to open safely. Remove it.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InputError(f"{file} is a damaged picture ({quote(error)}). Replace it.") from None
+
+
+def _channels(file: Path, height: int, width: int, target: tuple[int, ...]) -> int:
+    layout = image_layout(target)
+    sides = None if layout is None else target[1:] if layout == "chw" else target[:2]
+    channels, left = divmod(math.prod(target), height * width)
+    if left or channels not in _MODES or sides not in (None, (height, width)):
+        raise InputError(
+            f"{file} is {height} pixels high and {width} wide, but the model takes examples of "
+            f"shape {target}. Resize and crop the pictures as in training."
+        )
+    return channels

@@ -1,0 +1,120 @@
+"""Delimited text as records: its encoding and delimiter are found, and `csv` does the parsing."""
+
+import codecs
+import csv
+import dataclasses
+import io
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxtrust.core._errors import InputError
+from jaxtrust.core.data._numbers import is_number
+
+# Ties go to the earlier one: in "1,5;2,5" the commas are decimal marks.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_SAMPLE_RECORDS = 40
+_SAMPLE_CELLS = 50
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_OTHER_FORMATS = {
+    b"\x80": "a pickle, which could run code when opened",
+    b"PAR1": "a Parquet file",
+    b"\x89HDF": "an HDF5 file",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x89PNG": "a single picture",
+    b"\xff\xd8\xff": "a single picture",
+    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
+}
+
+
+class Record(NamedTuple):
+    """One row of text, with the line that it starts on, and no empty cells at its end."""
+
+    line: int
+    cells: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """Delimited text that can be read more than once, a record at a time."""
+
+    name: str
+    content: bytes
+    encoding: str
+    longest_line: int
+    delimiter: str = ","
+
+    def records(self) -> Iterator[Record]:
+        """Gives the rows that are not blank."""
+        reader = csv.reader(self._lines(), delimiter=self.delimiter, skipinitialspace=True)
+        line = 1
+        try:
+            for cells in reader:
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                if cells:
+                    yield Record(line, cells)
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self.name}, line {line}: this is not CSV ({error}). Look for an unclosed quote."
+            ) from None
+
+    def sample(self) -> list[Record]:
+        """Gives the first few records."""
+        return list(itertools.islice(self.records(), _SAMPLE_RECORDS))
+
+    def _lines(self) -> Iterator[str]:
+        stream = io.TextIOWrapper(io.BytesIO(self.content), self.encoding, errors="replace")
+        for number, line in enumerate(iter(lambda: stream.readline(self.longest_line), ""), 1):
+            if len(line) == self.longest_line:
+                raise InputError(
+                    f"{self.name}, line {number}: it is far too long for one example. "
+                    "Put each example on a line of its own."
+                )
+            yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def open_text(content: bytes, name: str, *, num_cells: int, spaces: bool = True) -> Text:
+    """Gives text of about `num_cells` a row, with the delimiter that yields the most numbers."""
+    text = Text(name, content, _encoding(content, name), 2**20 + 64 * num_cells)
+    options = [dataclasses.replace(text, delimiter=each) for each in _DELIMITERS]
+    text = max(options if spaces else options[:-1], key=_score)
+    if not text.sample():
+        raise InputError(f"{name} is empty. Give at least one row.")
+    return text
+
+
+def _encoding(content: bytes, name: str) -> str:
+    for start, encoding in _BYTE_ORDER_MARKS.items():
+        if content.startswith(start):
+            return encoding
+    head = content[:4096]
+    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
+        if 0.9 * len(zeros) < zeros.count(0) == head.count(0):
+            return encoding
+    looks = [words for start, words in _OTHER_FORMATS.items() if content.startswith(start)]
+    if looks or b"\0" in head:
+        raise InputError(
+            f"{name} is {looks[0] if looks else 'not a data file that jaxtrust knows'}. Give "
+            ".npz, .npy, CSV or TSV, or a folder of pictures with a sub-folder for each class."
+        )
+    try:
+        return "ascii" if content.isascii() else content.decode() and "utf-8"
+    except UnicodeDecodeError:
+        return "cp1252"
+
+
+def _score(text: Text) -> tuple[int, int]:
+    try:
+        rows = [record.cells for record in text.sample()]
+    except InputError:
+        return -1, 0
+    numbers = sum(is_number(cell) for cells in rows for cell in cells[:_SAMPLE_CELLS])
+    return numbers, sum(len(cells) > 1 for cells in rows if text.delimiter != " ")
