@@ -1,0 +1,9 @@
+"""How a model was trained, so that many more like it can be trained at once."""
+
+from jaxtrust.train._many import fit as fit
+from jaxtrust.train._many import train_many as train_many
+from jaxtrust.train._recipe import Recipe
+from jaxtrust.train._recipe import as_recipe as as_recipe
+from jaxtrust.train._recipe import recipe_settings as recipe_settings
+
+__all__ = ["Recipe"]

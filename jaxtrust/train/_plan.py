@@ -1,0 +1,68 @@
+"""Cuts training into compiled calls, from the size of the model and never from a clock."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxtrust.core import batch_size_for, on_accelerator
+from jaxtrust.models import Network
+from jaxtrust.train._recipe import Recipe
+
+# Work is counted in multiply-adds of the forward pass.
+_WORK_A_CPU_CALL = 2**30
+_WORK_AN_ACCELERATOR_CALL = 2**37
+_WORK_TO_UPDATE_A_WEIGHT = 16
+_MOST_STEPS_A_CALL = 512
+_COPIES_OF_THE_WEIGHTS = 8  # with gradients and two moments, going in and coming out
+
+
+class Plan(NamedTuple):
+    """The sizes of one training job.
+
+    Attributes:
+        batch_size: Records a step.
+        num_steps: Steps a model, in all.
+        steps_per_call: The most steps that a model takes before the host has its turn.
+        width: The models in one compiled call.
+        wide: Whether they run side by side, rather than in turn.
+    """
+
+    batch_size: int
+    num_steps: int
+    steps_per_call: int
+    width: int
+    wide: bool
+
+
+def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: int) -> Plan:
+    """Gives sizes that keep a compiled call short and its memory within a worker's budget."""
+    graph, wide = model.graph, on_accelerator()
+    batch_size = min(recipe.batch_size, train_size)
+    num_steps = recipe.epochs * math.ceil(train_size / batch_size)
+    work = batch_size * graph.multiply_adds + _WORK_TO_UPDATE_A_WEIGHT * model.num_parameters
+    entries = _COPIES_OF_THE_WEIGHTS * sum(node.size for node in graph.weight_nodes)
+    if wide:
+        values = sum(n.size for n, flag in zip(graph.nodes, graph.computed, strict=True) if flag)
+        entries += 2 * batch_size * values
+    num_bytes = model.dtype.itemsize * entries + 4 * _MOST_STEPS_A_CALL * batch_size
+    width = batch_size_for(num_bytes, cpu=8, accelerator=256)
+    if wide:
+        width = min(width, 1 << (num_models - 1).bit_length())
+        steps_per_call = _WORK_AN_ACCELERATOR_CALL // (work * width)
+    else:
+        # Only models that are small enough to finish within a call gain from sharing it.
+        steps_per_call = _WORK_A_CPU_CALL // work
+        width = max(1, min(width, steps_per_call // _MOST_STEPS_A_CALL))
+    return Plan(batch_size, num_steps, max(1, min(steps_per_call, _MOST_STEPS_A_CALL)), width, wide)
+
+
+def batches(
+    rng: np.random.Generator, rows: Int[np.ndarray, " size"], batch_size: int
+) -> Iterator[Int[np.ndarray, " batch"]]:
+    """Gives the rows of each step, epoch after epoch without end."""
+    shape = math.ceil(len(rows) / batch_size), batch_size
+    while True:
+        yield from np.resize(rng.permutation(rows), shape)

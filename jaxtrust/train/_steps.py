@@ -1,0 +1,154 @@
+"""The compiled part of training: a run of steps, for a group of models."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from jaxtrust.core import InputError
+from jaxtrust.models import Graph, Network
+from jaxtrust.train._identity import identity
+from jaxtrust.train._recipe import Recipe
+
+Weights = tuple[Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """All that is static in a step. Equal methods share their compilations."""
+
+    graph: Graph
+    functions: Hashable
+    recipe: Recipe = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, model: Network, recipe: Recipe) -> "Method":
+        """Gives the method that trains `model`'s architecture by `recipe`."""
+        functions = identity((recipe.optimizer, recipe.loss_fn, recipe.augment_fn))
+        return cls(model.graph, functions, recipe)
+
+
+class State(NamedTuple):
+    """One model in training. The optimizer is never shown the `others`: statistics, constants."""
+
+    parameters: Weights
+    others: Weights
+    optimizer_state: optax.OptState
+    key_data: UInt32[Array, " 2"]
+    step: Int[Array, ""]
+
+
+@functools.partial(jax.jit, static_argnames="method")
+def start(method: Method, weights: Weights, key_data: UInt32[Array, "models 2"]) -> State:
+    """Gives the states of a group of models from their stacked initial weights."""
+
+    def start_one(weights: Weights, key_data: Array) -> State:
+        parameters, others = _split(method.graph, weights)
+        with _blaming("optimizer", "an optax optimizer that takes a flat tuple of weights"):
+            optimizer_state = method.recipe.optimizer.init(parameters)
+        return State(parameters, others, optimizer_state, key_data, jnp.zeros((), jnp.int32))
+
+    return jax.vmap(start_one)(weights, key_data)
+
+
+@functools.partial(jax.jit, static_argnames=("method", "wide"))
+def advance(
+    method: Method,
+    states: State,
+    x: Float[Array, " records *shape"],
+    y: Int[Array, " records"],
+    schedules: Int[Array, "models steps batch"],
+    num_steps: Int[Array, " models"],
+    *,
+    wide: bool,
+) -> State:
+    """Trains each model on the first `num_steps` batches of its schedule of rows.
+
+    The models run side by side if `wide`, all for the largest number of steps. Otherwise they run
+    in turn, which keeps one model in a CPU's cache and makes a model with no steps free.
+    """
+
+    def run(state: State, schedule: Array, count: Array) -> State:
+        def body(index: Array, state: State) -> State:
+            rows = schedule[index]
+            return _step(method, state, _take(x, rows), _take(y, rows))
+
+        return lax.fori_loop(0, count, body, state)
+
+    if wide:
+        return jax.vmap(run, in_axes=(0, 0, None))(states, schedules, num_steps.max())
+    return lax.map(lambda each: run(*each), (states, schedules, num_steps))
+
+
+def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:
+    """Gives all weights in the network's order."""
+    sources = {True: iter(parameters), False: iter(others)}
+    return tuple(next(sources[flag]) for flag in Network(graph, ()).trainable())
+
+
+def _split(graph: Graph, weights: Weights) -> tuple[Weights, Weights]:
+    pairs = list(zip(weights, Network(graph, ()).trainable(), strict=True))
+    return tuple(w for w, flag in pairs if flag), tuple(w for w, flag in pairs if not flag)
+
+
+def _take(array: Array, rows: Int[Array, " batch"]) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _step(method: Method, state: State, x: Array, y: Int[Array, " batch"]) -> State:
+    graph, recipe = method.graph, method.recipe
+    key = jax.random.wrap_key_data(state.key_data, impl="threefry2x32")
+    augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
+    x = _augment(recipe, augment_key, x)
+
+    def objective(parameters: Weights) -> tuple[Array, Weights]:
+        model = Network(graph, merge(graph, parameters, state.others))
+        logits, weights = model.train_scores(dropout_key, x)
+        return _loss(recipe, logits, y), _split(graph, weights)[1]
+
+    gradients, others = jax.grad(objective, has_aux=True)(state.parameters)
+    with _blaming("optimizer", "an optax optimizer that needs only gradients and weights"):
+        updates, optimizer_state = recipe.optimizer.update(
+            gradients, state.optimizer_state, state.parameters
+        )
+    parameters = optax.apply_updates(state.parameters, updates)
+    return State(parameters, others, optimizer_state, state.key_data, state.step + 1)
+
+
+def _augment(recipe: Recipe, key: PRNGKeyArray, x: Float[Array, " batch *shape"]) -> Array:
+    if recipe.augment_fn is None:
+        return x
+    with _blaming("augment_fn", "a JAX function `(key, example) -> example` that keeps the shape"):
+        altered = jax.vmap(recipe.augment_fn)(jax.random.split(key, len(x)), x)
+        if altered.shape != x.shape:
+            raise ValueError(f"it turned shape {x.shape[1:]} into {altered.shape[1:]}")
+    return altered.astype(x.dtype)
+
+
+def _loss(recipe: Recipe, logits: Float[Array, "batch classes"], y: Int[Array, " batch"]) -> Array:
+    if recipe.loss_fn is None:
+        # A mask has a cheaper gradient than indexing, whose transpose is a scatter.
+        is_label = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
+        return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum() / len(y)
+    with _blaming("loss_fn", "a JAX function `(logits, integer labels) -> losses` of a batch"):
+        return jnp.mean(recipe.loss_fn(logits, y))
+
+
+@contextlib.contextmanager
+def _blaming(field: str, wanted: str) -> Iterator[None]:
+    """Names the field of the recipe whose code could not be traced."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"The recipe's `{field}` must be {wanted}, but it failed "
+            f"({type(error).__name__}: {reason})."
+        ) from error
