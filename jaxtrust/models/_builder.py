@@ -83,13 +83,11 @@ class GraphBuilder:
         return self.transpose(self._infer(name, inner, moved), order)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        """Adds a reshape, merged with one that comes before it."""
-        node = self._nodes[x.position]
-        if node.op == "reshape":
-            x = self._value(node.inputs[0])
-        return (
-            x if x.shape == tuple(shape) else self._infer("reshape", [x], {"shape": tuple(shape)})
-        )
+        """Adds a reshape, merged with ops before it that only change the shape."""
+        shape = tuple(shape)
+        while x.shape != shape and _keeps_order(self._nodes[x.position]):
+            x = self._value(self._nodes[x.position].inputs[0])
+        return x if x.shape == shape else self._infer("reshape", [x], {"shape": shape})
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         """Adds a transpose, merged with one that comes before it."""
@@ -180,6 +178,14 @@ class GraphBuilder:
         return np.dtype(np.int32 if np.dtype(dtype) in (np.int64, np.uint64) else dtype)
 
 
+def _keeps_order(node: Node) -> bool:
+    """Whether `node` is a reshape, or a transpose that moves only axes of size 1."""
+    if node.op != "transpose":
+        return node.op == "reshape"
+    moved = [axis for axis, size in zip(node.attrs["order"], node.shape, strict=True) if size != 1]
+    return moved == sorted(moved)
+
+
 def _inverse(order: Order) -> Order:
     return tuple(order.index(axis) for axis in range(len(order)))
 
@@ -212,14 +218,14 @@ def _freeze(item: Any) -> Any:
 def _find_logits(nodes: list[Node]) -> int:
     """Looks behind a final softmax over all outputs, or behind the sigmoid of a single output."""
 
-    def behind(position: int, *ops: str) -> int:
-        while nodes[position].op in ops:
+    def maker(position: int) -> Node:
+        while _keeps_order(nodes[position]) or nodes[position].op == "dropout":
             position = nodes[position].inputs[0]
-        return position
+        return nodes[position]
 
     last = len(nodes) - 1
-    head = nodes[behind(behind(behind(last, "reshape"), "log"), "reshape")]
+    final = maker(last)
+    head = maker(final.inputs[0]) if final.op == "log" else final
     if head.op in ("softmax", "log_softmax") and head.shape[head.attrs["axis"]] == head.size > 1:
         return head.inputs[0]
-    head = nodes[behind(last, "reshape")]
-    return head.inputs[0] if head.op == "sigmoid" and head.size == 1 else last
+    return final.inputs[0] if final.op == "sigmoid" and final.size == 1 else last

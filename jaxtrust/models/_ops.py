@@ -3,7 +3,6 @@
 Convolutions, pools and batch norm are channels-last. Axes in settings are never negative.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +96,11 @@ def _gather(x: Array, indices: Array, *, axis: int) -> Array:
     return jnp.take(x, indices, axis=axis)
 
 
+def _max(x: Array, **options: Any) -> Array:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return jnp.max(x, initial=-jnp.inf if is_float else jnp.iinfo(x.dtype).min, **options)
+
+
 def _reduction(fn: Callable[..., Array]) -> Op:
     return Op(lambda x, *, axes: fn(x, axis=axes, keepdims=True))
 
@@ -123,6 +127,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "mul": jnp.multiply,
     "neg": jnp.negative,
     "pow": jnp.power,
+    "quotient": lambda a, b: lax.div(*jnp.broadcast_arrays(a, b)),
     "relu": jax.nn.relu,
     "round": jnp.round,
     "sigmoid": jax.nn.sigmoid,
@@ -146,7 +151,7 @@ OPS: dict[str, Op] = {
     "gather": Op(_gather),
     "log_softmax": Op(jax.nn.log_softmax),
     "matmul": Op(_matmul),
-    "max": _reduction(functools.partial(jnp.max, initial=-jnp.inf)),
+    "max": _reduction(_max),
     "max_pool": Op(max_pool),
     "mean": _reduction(jnp.mean),
     "pad": Op(_pad),

@@ -1,37 +1,114 @@
 """From an ONNX model to a checked `Network`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from jaxtrust.core import InputError
+from jaxtrust.core import InputError, check_size
+from jaxtrust.core.data import to_numpy
 from jaxtrust.models import GraphBuilder, Network
+from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
-from jaxtrust_converters.onnx._source import read_source
-from jaxtrust_converters.onnx._support import find_gaps
-from jaxtrust_converters.onnx._tensors import TensorReader, dtype_of
+from jaxtrust_converters.onnx._rows import one_row
+from jaxtrust_converters.onnx._signature import Signature, read_signature
+from jaxtrust_converters.onnx._source import Source, read_source
+from jaxtrust_converters.onnx._support import Gap, find_gaps, refusal
+from jaxtrust_converters.onnx._tensors import TensorReader
+
+_MIXED_PRECISIONS = "The file mixes float32 and float64; it is analysed in {} throughout."
 
 
 def load(content: bytes, path: Path, *, example: Any = None) -> Network:
     """Converts the content of the file at `path`."""
     try:
         model = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        raise InputError(f"{path} is not a whole ONNX file. Copy it again.") from None
+    except (DecodeError, MemoryError):
+        raise InputError(
+            f"{path} cannot be read as ONNX: it is cut short, damaged or of another format. Copy "
+            "or export it again."
+        ) from None
     return convert(model, example=example, folder=path.parent)
 
 
 def convert(model: onnx.ModelProto, *, example: Any = None, folder: Path | None = None) -> Network:
     """Converts a model, whose external data lies in `folder`."""
-    source, reader = read_source(model), TensorReader(folder)
-    declared = source.sole_input().type.tensor_type
-    shape = tuple(dim.dim_value or 1 for dim in declared.shape.dim)
-    batched = len(shape) > 1 and shape[0] == 1
-    builder = GraphBuilder(shape[batched:], dtype_of(declared.elem_type, "The input"))
+    # Overflow and NaN are results to compare here, not accidents to warn of.
+    with np.errstate(all="ignore"):
+        try:
+            return _convert(read_source(model), _as_example(example), folder)
+        except MemoryError:
+            raise InputError(
+                "The model does not fit in this machine's memory. Use a smaller one."
+            ) from None
+
+
+def _convert(source: Source, example: np.ndarray | None, folder: Path | None) -> Network:
+    gaps = find_gaps(source)
+    try:
+        signature = read_signature(source.sole_input(), example)
+        network, emit = _build(source, signature, TensorReader(folder), gaps)
+    except InputError:
+        if gaps:  # an unsupported op is the likelier cause, and must go first in any case
+            raise refusal(gaps) from None
+        raise
+    notes = source.notes + (_MIXED_PRECISIONS.format(emit.float),) * emit.mixes_precisions
+    if signature.rows and signature.rows > 1:
+        network, signature = _settle_fixed_batch(network, signature, example)
+    notes += check(
+        network,
+        source,
+        signature,
+        TensorReader(folder),
+        example=example,
+        mixes_precisions=emit.mixes_precisions,
+    )
+    return dataclasses.replace(network, notes=notes)
+
+
+def _build(
+    source: Source, signature: Signature, reader: TensorReader, gaps: list[Gap]
+) -> tuple[Network, Emitter]:
+    """Lowers the graph as written, except that a batch axis of 1 is dropped at both ends."""
+    single = signature.rows == 1
+    builder = GraphBuilder(signature.shape if single else signature.tensor_shape, signature.dtype)
     emit = Emitter(builder, source.opset, reader.budget)
-    y = lower(emit, source, reader, emit.reshape(builder.input, shape), find_gaps(source))
-    y = emit.reshape(y, y.shape[batched and y.shape[:1] == (1,) :])
-    return builder.build(emit.value(y), notes=source.notes)
+    y = lower(emit, source, reader, emit.reshape(builder.input, signature.tensor_shape), gaps)
+    if single and y.shape[:1] == (1,):
+        y = emit.reshape(y, y.shape[1:])
+    network = builder.build(emit.value(y))
+    # A reshape shares the memory of its input.
+    nodes = (node for node in network.graph.nodes if node.op not in ("reshape", "weight"))
+    total = sum(node.size * np.dtype(node.dtype).itemsize for node in nodes)
+    check_size(total, "The total of the values that the model computes in one run")
+    return network, emit
+
+
+def _settle_fixed_batch(
+    whole: Network, signature: Signature, example: np.ndarray | None
+) -> tuple[Network, Signature]:
+    """Reads a leading size above 1 as a batch if the graph treats it as one."""
+    if (network := one_row(whole)) is not None:
+        return network, signature
+    if example is not None:
+        raise InputError(
+            f"The model's first axis is not a batch, so one example has shape {whole.input_shape}, "
+            f"but `example` has shape {example.shape}. Add a batch axis in front."
+        )
+    return whole, signature.unbatched()
+
+
+def _as_example(example: Any) -> np.ndarray | None:
+    if example is None:
+        return None
+    try:
+        array = to_numpy(example)
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
+    return array

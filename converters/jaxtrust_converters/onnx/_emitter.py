@@ -49,7 +49,7 @@ class Emitter:
         opset: The version of ONNX's ops that the graph uses.
         num_outputs: Of the node that is being lowered.
         unbiased: For each product with a kernel: its input, its kernel and its axis of features.
-        mixes_precisions: Whether the file casts computed values between float32 and float64.
+        mixes_precisions: Whether the file computes in both float32 and float64.
     """
 
     def __init__(self, builder: GraphBuilder, opset: int, constants: Budget) -> None:
@@ -137,6 +137,7 @@ class Emitter:
         if (root, role, init) not in self._stored:
             self._weights.spend(x.shape, x.dtype, "A weight")
             self._check_representable(x.array)
+            self.mixes_precisions |= x.dtype.kind == "f" and x.dtype != self.float
             new = self.builder.weight(x.array, role=role, init=init, fan_in=fan_in)
             self._stored[root, role, init] = new, order
         stored, stored_order = self._stored[root, role, init]

@@ -52,21 +52,28 @@ def _slice(x: np.ndarray, *, starts: Shape, limits: Shape, strides: Shape) -> np
 
 
 def _quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if not b.all():
-        raise ValueError("it divides an integer by zero")
-    return (a - np.fmod(a, b)) // b
+    return (a - _remainder(np.fmod, a, b)) // b
+
+
+def _remainder(fn: Callable[..., np.ndarray], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # The processor traps on both of these, which would end the process inside onnxruntime.
+    if a.dtype.kind in "iu" and np.any((b == 0) | ((b == -1) & (a == np.iinfo(a.dtype).min))):
+        raise ValueError("it divides an integer by zero, or the result overflows")
+    return fn(a, b)
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
         for name in (
-            *("abs", "add", "ceil", "cos", "equal", "exp", "floor", "fmod", "less", "less_equal"),
-            *("log", "maximum", "minimum", "mod", "round", "sign", "sin", "sqrt", "tanh", "where"),
+            *("abs", "add", "ceil", "cos", "equal", "exp", "floor", "less", "less_equal"),
+            *("log", "maximum", "minimum", "round", "sign", "sin", "sqrt", "tanh", "where"),
         )
     },
     "cast": lambda x, *, dtype: x.astype(dtype),
     "div": np.divide,
+    "fmod": functools.partial(_remainder, np.fmod),
+    "mod": functools.partial(_remainder, np.mod),
     "mul": np.multiply,
     "neg": np.negative,
     "pow": np.power,

@@ -1,6 +1,5 @@
 """Runs the rules over a graph, for an input of one fixed shape."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,15 @@ _MASK_SIZE = 1e4
 
 
 def lower(
-    emit: Emitter, source: Source, reader: TensorReader, x: Tensor, gaps: Sequence[Gap]
+    emit: Emitter, source: Source, reader: TensorReader, x: Tensor, gaps: list[Gap]
 ) -> Tensor:
     """Gives the graph's output for the input `x`.
 
-    It goes on past an unsupported node wherever it can, to refuse them all together with `gaps`.
+    It goes on past an unsupported node wherever it can, adding to `gaps`, to refuse all at once.
     """
     tensors: dict[str, Tensor] = {n: _initializer(reader.read(t)) for n, t in source.stored.items()}
     tensors[source.sole_input().name] = x
-    found, skipped = list(gaps), {step.position for step, _ in gaps}
+    skipped = {step.position for step, _ in gaps}
     for step in source.steps:
         if step.position in skipped or any(n and n not in tensors for n in step.node.input):
             continue
@@ -36,11 +35,11 @@ def lower(
                 emit, step, reader, [tensors[n] if n else None for n in step.node.input]
             )
         except UnsupportedError as error:
-            found.append((step, str(error)))
+            gaps.append((step, str(error)))
         else:
             tensors.update(zip(step.node.output, outputs, strict=False))
-    if found:
-        raise refusal(found)
+    if gaps:
+        raise refusal(gaps)
     return tensors[source.output]
 
 

@@ -6,13 +6,21 @@ that became an input in a later opset arrives through the same parameter. A rule
 `UnsupportedError` with a phrase that follows the op's name, and `ValueError` for an invalid node.
 """
 
-from jaxtrust_converters.onnx._rules import _elementwise, _layers, _reductions, _shapes, _windows
+from jaxtrust_converters.onnx._rules import (
+    _elementwise,
+    _layers,
+    _reductions,
+    _resize,
+    _shapes,
+    _windows,
+)
 from jaxtrust_converters.onnx._rules._arguments import Rule
 
 RULES: dict[str, Rule] = {
     **_elementwise.RULES,
     **_layers.RULES,
     **_reductions.RULES,
+    **_resize.RULES,
     **_shapes.RULES,
     **_windows.RULES,
 }

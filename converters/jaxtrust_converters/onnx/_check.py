@@ -1,0 +1,201 @@
+"""Compares a converted network with its source in onnxruntime, and refuses it if they differ."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError, precision_scope, warn
+from jaxtrust.models import Network
+from jaxtrust_converters.onnx._runtime import CannotRunError, Runtime
+from jaxtrust_converters.onnx._signature import Signature
+from jaxtrust_converters.onnx._source import Source
+from jaxtrust_converters.onnx._tensors import TensorReader
+
+_TOLERANCE = {False: 1e-5, True: 1e-11}
+"""Of a row's largest output, by whether both sides compute in float64."""
+
+_APPROXIMATED = {"elu", "erf", "exp", "gelu", "log", "log_softmax", "sigmoid", "softplus", "tanh"}
+"""Ops whose kernels err by a fixed amount, however small the result."""
+
+_PARTIAL = {"div", "log", "pow", "sqrt"}
+"""Ops that give NaN for some finite inputs."""
+
+_HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
+_AFTER_HEAD = ("Cast", "Dropout", "Flatten", "Identity", "Log", "Reshape", "Squeeze", "Unsqueeze")
+_NUM_EXAMPLES, _NUM_NUDGES, _NOISE_FACTOR = 3, 4, 8
+_MEMORY = 2**29
+
+
+def check(
+    network: Network,
+    source: Source,
+    signature: Signature,
+    reader: TensorReader,
+    *,
+    example: np.ndarray | None,
+    mixes_precisions: bool,
+) -> tuple[str, ...]:
+    """Gives the notes that results must carry: none, unless the check could not be made.
+
+    Raises:
+        UnsupportedError: The outputs differ, or rows of a batch influence each other.
+    """
+    x = _probes(network, signature, example)
+    # A saturated softmax would hide wrong logits, so those are compared as well.
+    head, is_logarithm = _head_input(source, network)
+    try:
+        runtime = Runtime(source, signature, [source.output, *head], reader)
+        expected, shape = runtime.by_row(x), runtime.output_shape(x[0])
+    except CannotRunError as error:
+        return (_unchecked(f"onnxruntime cannot run the model: {error}"),)
+    if shape not in (network.output_shape, (signature.rows, *network.output_shape)):
+        raise _mismatch(f"the output has shape {network.output_shape} where {shape} is expected")
+    double = network.dtype == np.float64 and not (runtime.narrowed or mixes_precisions)
+    judge = _Judge(network, runtime, x, expected, double=double, is_logarithm=is_logarithm)
+    found = _evaluate(network, x, with_logits=bool(head))
+    if gap := judge.gap(found):
+        raise _mismatch(gap)
+    if signature.open_batch:
+        _check_rows_apart(judge, runtime, x, expected[0].shape)
+    if expected[0].size and not (np.isfinite(expected[0]) & np.isfinite(found[0])).any():
+        return (_unchecked("no output is finite on the inputs that were tried; give `example`"),)
+    return ()
+
+
+class _Judge:
+    """Tells a wrong result from rounding."""
+
+    def __init__(
+        self,
+        network: Network,
+        runtime: Runtime,
+        x: np.ndarray,
+        expected: list[np.ndarray],
+        *,
+        double: bool,
+        is_logarithm: bool,
+    ) -> None:
+        ops = {node.op for node in network.graph.nodes}
+        self._runtime, self._x, self._is_logarithm = runtime, x, is_logarithm
+        self._expected = self._comparable(expected)
+        self._tolerance = _TOLERANCE[double]
+        self._floor = self._tolerance / 10 if ops & _APPROXIMATED else 1e-36
+        self._step = float(np.finfo(np.float64 if double else np.float32).eps)
+        self._may_give_nan = bool(ops & _PARTIAL)
+
+    def gap(self, found: list[np.ndarray]) -> str | None:
+        """Describes how far `found` is from the source's outputs, if rounding cannot explain it."""
+        for place, outputs in enumerate(self._comparable(found)):
+            expected = self._expected[place]
+            if self._may_give_nan:
+                # Off the model's domain, runtimes differ in whether a maximum passes a NaN on.
+                outputs = np.where(np.isnan(outputs), expected, outputs)
+            errors = _distances(outputs, expected)
+            sizes = np.where(np.isfinite(expected), np.abs(expected), 0).max(axis=1, initial=0)
+            allowed = self._tolerance * sizes + self._floor
+            if np.any(errors > allowed):
+                allowed += _NOISE_FACTOR * np.max(list(self._noise(place)), axis=0)
+            if np.any(errors > allowed):
+                row = np.argmax(errors - allowed)
+                return (
+                    f"{'logits' if place else 'outputs'} of size {sizes[row]:.3g} differ by "
+                    f"{errors[row]:.3g}, where rounding explains {allowed[row]:.3g}"
+                )
+        return None
+
+    def _noise(self, place: int) -> Iterator[np.ndarray]:
+        """Gives how far the source's own outputs move when its inputs change in the last bits."""
+        rng = np.random.default_rng(1)
+        for _ in range(_NUM_NUDGES):
+            factors = 1 + self._step * rng.integers(-4, 5, self._x.shape)
+            nudged = self._x * factors if self._x.dtype.kind == "f" else self._x
+            outputs = self._comparable(self._runtime.by_row(nudged.astype(self._x.dtype)))
+            moved = _distances(outputs[place], self._expected[place])
+            yield np.where(np.isfinite(moved), moved, 0)
+
+    def _comparable(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        # Runtimes differ in where a probability underflows, and its logarithm jumps there.
+        first, *rest = (output.astype(np.float64) for output in outputs)
+        return [np.exp(first) if self._is_logarithm else first, *rest]
+
+
+def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Gives each row's largest difference. NaN equals only NaN, and an infinity only itself."""
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    differences = np.where(same, 0, np.abs(a - b))
+    return np.where(np.isnan(differences), np.inf, differences).max(axis=1, initial=0)
+
+
+def _check_rows_apart(
+    judge: _Judge, runtime: Runtime, x: np.ndarray, shape: tuple[int, ...]
+) -> None:
+    try:
+        together = runtime.at_once(x)[0]
+    except CannotRunError:
+        return  # a constant shape fixes the batch at 1, whatever the input declares
+    fits = together.size == math.prod(shape)
+    gap = judge.gap([together.reshape(shape)]) if fits else "the number of outputs differs"
+    if gap:
+        raise UnsupportedError(
+            f"The model answers differently for an example in a batch than alone ({gap}), so its "
+            "rows influence each other or the batch is not the first axis of its input and output. "
+            "Export it in evaluation mode, with the batch first."
+        )
+
+
+def _probes(network: Network, signature: Signature, example: np.ndarray | None) -> np.ndarray:
+    """Gives seeded inputs on the scales that data comes in, after the first of `example`."""
+    size = sum(node.size for node in network.graph.nodes if node.op != "weight")
+    is_large = size * network.dtype.itemsize * 8 > _MEMORY
+    rng, shape = np.random.default_rng(0), signature.shape
+    ranges = [(0, 1), (-2, 2), (0, 1), (-0.1, 0.1), (0, 255)][: 2 if is_large else None]
+    if signature.dtype.kind == "f":
+        rows = [rng.uniform(*ends, shape).astype(signature.dtype) for ends in ranges]
+    else:  # these may be indices, of which only the smallest are sure to be valid
+        high = 256 if signature.dtype == np.uint8 else 2
+        rows = [rng.integers(0, high, shape, signature.dtype) for _ in ranges]
+    if example is not None:
+        rows = [*example[: 1 if is_large else _NUM_EXAMPLES], *rows]
+    return np.array(rows, signature.dtype)
+
+
+def _head_input(source: Source, network: Network) -> tuple[list[str], bool]:
+    """Names the tensor that `network` takes as its logits, and says if a Log follows the head."""
+    makers = {step.node.output[0]: step.node for step in source.steps}
+    node, passed = makers.get(source.output), set()
+    while node is not None and node.op_type in _AFTER_HEAD:
+        passed.add(node.op_type)
+        node = makers.get(node.input[0])
+    is_split = network.graph.logits < len(network.graph.nodes) - 1
+    if node is None or node.op_type not in _HEADS or not is_split:
+        return [], False
+    return [node.input[0]], "Log" in passed
+
+
+def _evaluate(network: Network, x: np.ndarray, *, with_logits: bool) -> list[np.ndarray]:
+    try:
+        with precision_scope(network.dtype):
+            found = _outputs_and_logits(network, x) if with_logits else [network(x)]
+            outputs = [np.asarray(each) for each in found]
+    except jax.errors.JaxRuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"JAX cannot run the converted model: {reason}") from None
+    return [each.reshape(len(x), each.size // len(x)) for each in outputs]
+
+
+@jax.jit
+def _outputs_and_logits(network: Network, x: jax.Array) -> tuple[jax.Array, ...]:
+    return network(x), network.logits(x)
+
+
+def _mismatch(gap: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The converted model does not match onnxruntime: {gap}. It is refused, since results on "
+        "it could be wrong. Please report this with the model."
+    )
+
+
+def _unchecked(reason: str) -> str:
+    return warn(f"The conversion was not checked against its source, because {reason}.")
