@@ -47,7 +47,11 @@ def conv_for_training(
     shape = _Geometry(**geometry)
     if on_accelerator() or not _has_patches(shape):
         return add_bias(_convolve(x, kernel, shape, precision=None), bias)
-    return add_bias(_multiply_patches(x, kernel, shape), bias)
+    # With the matrix stored as `(out, in)`, its gradient is a product that XLA's fast library
+    # takes. The barrier keeps XLA from folding the transpose back in.
+    matrix = lax.optimization_barrier(_as_matrix(kernel).T)
+    patches = _patches(x, kernel.shape[:-2], shape)
+    return add_bias(jnp.einsum("...i,oi->...o", patches, matrix), bias)
 
 
 def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> Array:
@@ -81,15 +85,27 @@ def _has_patches(shape: _Geometry) -> bool:
 
 
 def _multiply_patches(x: Images, kernel: Array, shape: _Geometry) -> Images:
-    views = windows(
-        x,
-        window=kernel.shape[:-2],
-        strides=shape.strides,
-        padding=shape.padding,
-        dilation=shape.dilation,
-    )
-    matrix = kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])
-    return jnp.matmul(jnp.concatenate(views, axis=-1), matrix, precision=lax.Precision.HIGHEST)
+    patches = _patches(x, kernel.shape[:-2], shape)
+    return jnp.matmul(patches, _as_matrix(kernel), precision=lax.Precision.HIGHEST)
+
+
+def _patches(x: Images, window: Sizes, shape: _Geometry) -> Images:
+    """Sets each window's entries side by side, an axis at a time: few slices compile faster."""
+    for axis in reversed(range(len(window))):
+        here = [other == axis for other in range(len(window))]
+        views = windows(
+            x,
+            window=tuple(window[axis] if flag else 1 for flag in here),
+            strides=tuple(shape.strides[axis] if flag else 1 for flag in here),
+            padding=tuple(shape.padding[axis] if flag else (0, 0) for flag in here),
+            dilation=shape.dilation,
+        )
+        x = jnp.concatenate(views, axis=-1)
+    return x
+
+
+def _as_matrix(kernel: Array) -> Float[Array, "patch out"]:
+    return kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
