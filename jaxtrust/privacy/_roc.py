@@ -1,0 +1,111 @@
+"""How well scores tell members from non-members, and how sure we can be of that.
+
+Every score is higher for "member", and member is the positive class.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import optimize, special
+
+Scores = Float[np.ndarray, " records"]
+
+_TAIL = 0.025
+_PSEUDO_RECORDS = 2
+
+
+class Counts(NamedTuple):
+    """The members and non-members at or above each distinct score, from none to all."""
+
+    members: Int[np.ndarray, " thresholds"]
+    non_members: Int[np.ndarray, " thresholds"]
+
+
+def count_above(members: Scores, non_members: Scores) -> Counts:
+    """Gives the ROC in records. Equal scores make one step."""
+    thresholds = np.unique(np.concatenate([members, non_members]))[::-1]
+
+    def above(scores: Scores) -> np.ndarray:
+        return np.append(0, len(scores) - np.searchsorted(np.sort(scores), thresholds))
+
+    return Counts(above(members), above(non_members))
+
+
+def share_below(scores: Scores, others: Scores) -> Scores:
+    """Gives, for each score, the share of `others` that it beats. A tie counts as half."""
+    ordered = np.sort(others)
+    twice = np.searchsorted(ordered, scores, "left") + np.searchsorted(ordered, scores, "right")
+    return twice / (2 * len(others))
+
+
+def auc(members: Scores, non_members: Scores) -> float:
+    """Gives the chance that a random member scores above a random non-member."""
+    return float(share_below(members, non_members).mean())
+
+
+def auc_interval(members: Scores, non_members: Scores) -> tuple[float, float]:
+    """Gives a 95% interval from DeLong's variance.
+
+    That variance is zero when the groups are fully apart or fully tied, however few the records.
+    So, as in Agresti and Coull's interval, each group gains records at both extremes.
+    """
+    area = auc(members, non_members)
+    padding = _PSEUDO_RECORDS * (area**2 + (1 - area) ** 2)
+    groups = share_below(members, non_members), share_below(non_members, members)
+    variance = sum((len(group) * group.var() + padding) / len(group) ** 2 for group in groups)
+    reach = float(special.ndtri(1 - _TAIL)) * math.sqrt(variance)
+    return max(area - reach, 0.0), min(area + reach, 1.0)
+
+
+def advantage(counts: Counts) -> float:
+    """Gives the largest gap between the true and false positive rates."""
+    gaps = counts.members / counts.members[-1] - counts.non_members / counts.non_members[-1]
+    return float(np.abs(gaps).max())
+
+
+def chance_advantage(num_members: int, num_non_members: int) -> float:
+    """Gives about the mean advantage of random scores: that of Kolmogorov's distribution."""
+    size = num_members * num_non_members / (num_members + num_non_members)
+    return math.sqrt(math.pi / 2) * math.log(2) / math.sqrt(size) - 1 / (4 * size)
+
+
+def tpr_at(counts: Counts, fpr: float) -> float | None:
+    """Gives the largest true positive rate within `fpr`, or None if that is under one record."""
+    allowed = math.floor(fpr * counts.non_members[-1] * (1 + 1e-12))  # 0.29 * 100 is below 29
+    return float(_caught(counts, allowed) / counts.members[-1]) if allowed else None
+
+
+def tpr_interval(counts: Counts, fpr: float) -> tuple[float, float] | None:
+    """Gives a 95% interval of `tpr_at` that allows for the threshold being estimated too.
+
+    The number of non-members above the true threshold is binomial. For each such number, the
+    threshold lies between two known scores, and the share of members above those has Clopper and
+    Pearson's beta distributions. The ends are quantiles of the mixture: what a smoothed bootstrap
+    of both groups would converge to.
+    """
+    estimate = tpr_at(counts, fpr)
+    if estimate is None:
+        return None
+    total, num_non_members = int(counts.members[-1]), int(counts.non_members[-1])
+    above = np.arange(num_non_members + 1)
+    weights = np.diff(special.bdtr(above, num_non_members, fpr), prepend=0)
+    above, weights = above[weights > 1e-12], weights[weights > 1e-12]
+    fewest, most = np.where(above > 0, _caught(counts, above - 1), 0), _caught(counts, above)
+    lower = _lower_end(fewest, total, weights)
+    upper = 1 - _lower_end(total - most, total, weights)
+    return min(lower, estimate), max(upper, estimate)
+
+
+def _caught(counts: Counts, allowed: int | np.ndarray) -> np.ndarray:
+    """Gives the most members that a threshold catches with at most `allowed` false positives."""
+    return counts.members[np.searchsorted(counts.non_members, allowed, "right") - 1]
+
+
+def _lower_end(hits: np.ndarray, total: int, weights: np.ndarray) -> float:
+    def excess(share: float) -> float:
+        below = special.betainc(np.maximum(hits, 1), total - hits + 1, share)
+        return float(weights @ np.where(hits > 0, below, 1.0)) - _TAIL
+
+    return 0.0 if excess(0.0) >= 0 else float(optimize.brentq(excess, 0.0, 1.0))

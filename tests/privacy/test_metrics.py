@@ -1,0 +1,136 @@
+"""Metrics against scikit-learn and SciPy, and error rates against simulation."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics
+
+import jaxtrust as jt
+from jaxtrust.privacy import _evidence, _roc
+from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
+
+tied_scores = st.lists(st.integers(-5, 5) | st.floats(-5, 5), min_size=1, max_size=60)
+
+
+def attack(members, non_members, name="loss"):
+    return measure(name, np.concatenate([members, non_members]).astype(float), len(members))
+
+
+@given(tied_scores, tied_scores, st.floats(0.01, 1))
+def test_the_roc_and_its_figures_match_scikit_learn(members, non_members, limit):
+    ours = attack(members, non_members)
+    labels = np.arange(len(ours.scores)) < len(members)
+    fpr, tpr, _ = metrics.roc_curve(labels, ours.scores, drop_intermediate=False)
+    np.testing.assert_allclose(ours.roc, (fpr, tpr))
+    assert ours.auc == pytest.approx(metrics.roc_auc_score(labels, ours.scores))
+    assert ours.advantage == pytest.approx(np.abs(tpr - fpr).max())
+    assert ours.auc_interval[0] <= ours.auc <= ours.auc_interval[1]
+    if limit < 1 / len(non_members):
+        assert ours.tpr_at(limit) is ours.tpr_interval(limit) is None
+    else:
+        lower, upper = ours.tpr_interval(limit)
+        assert 0 <= lower <= ours.tpr_at(limit) == tpr[fpr <= limit].max() <= upper <= 1
+
+
+def test_a_rate_that_is_a_whole_number_of_records_is_not_rounded_down():
+    ours = attack(np.arange(100) + 0.5, np.arange(100))
+    assert [ours.tpr_at(count / 100) for count in range(1, 100)] == list(np.arange(2, 101) / 100)
+    assert attack([1.0], np.zeros(99)).tpr_at(0.01) is None
+
+
+@pytest.mark.parametrize("fpr", [0, -0.1, 5, "1%", float("nan")])
+def test_a_rate_must_be_a_fraction(fpr):
+    with pytest.raises(jt.InputError, match="`fpr` must be"):
+        attack([1.0], [0.0]).tpr_at(fpr)
+
+
+@pytest.mark.parametrize(("sizes", "shift"), [((300, 300), 0), ((40, 400), 2), ((25, 100), 4)])
+def test_intervals_cover_the_truth_without_being_loose(sizes, shift):
+    # True coverage of 95% falls below 90% of 300 trials less than once in 5,000.
+    rng = np.random.default_rng(0)
+    trials = [
+        attack(rng.normal(shift, size=sizes[0]), rng.normal(size=sizes[1])) for _ in range(300)
+    ]
+    cases = [
+        (stats.norm.cdf(shift / np.sqrt(2)), [(a.auc, *a.auc_interval) for a in trials]),
+        (
+            stats.norm.sf(stats.norm.isf(0.05) - shift),
+            [(a.tpr_at(0.05), *a.tpr_interval(0.05)) for a in trials],
+        ),
+    ]
+    for truth, found in cases:
+        estimate, lower, upper = np.transpose(found)
+        assert ((lower <= truth) & (truth <= upper)).mean() >= 0.9
+        assert (upper - lower).mean() < 4.5 * estimate.std() + 4.5 / sizes[0]
+
+
+def test_few_records_that_are_fully_apart_leave_doubt():
+    assert attack(np.ones(10), np.zeros(10)).auc_interval[0] < 0.025 ** (1 / 10)
+
+
+@pytest.mark.parametrize(("size", "mean"), [(10, 0.34), (30, 0.21), (100, 0.12), (1000, 0.04)])
+def test_the_advantage_of_luck(size, mean):
+    assert _roc.chance_advantage(size, size) == pytest.approx(mean, abs=0.006)
+
+
+def test_the_auc_test_matches_scipy():
+    first, second = np.random.default_rng(0).normal([[0.3], [0]], size=(2, 80))
+    theirs = stats.mannwhitneyu(first, second[:50], alternative="greater", method="asymptotic")
+    assert _evidence.auc_p_value(first, second[:50]) == pytest.approx(theirs.pvalue)
+
+
+@pytest.mark.parametrize("scores", [np.arange(12.0), np.arange(12) // 5, np.arange(12) > 2])
+@pytest.mark.parametrize("num_members", [3, 9])
+def test_p_values_are_valid_over_every_way_to_deal_the_scores(scores, num_members):
+    scores = scores.astype(float)
+    deals = map(list, itertools.combinations(range(12), num_members))
+    found = np.sort([_evidence.p_value(scores[rows], np.delete(scores, rows)) for rows in deals])
+    assert found[0] < 0.5
+    assert (np.arange(1, len(found) + 1) / len(found) <= found + 1e-12).all()
+
+
+@pytest.mark.parametrize("num_members", [30, 300, 570])
+def test_several_attacks_on_noise_rarely_find_a_leak(num_members):
+    # A true rate of 5% exceeds 25 of 250 trials less than once in 2,000.
+    rng = np.random.default_rng(0)
+
+    def trial():
+        scores = [rng.random(600) < 0.98, *rng.normal(size=(3, 600))]
+        attacks = {i: measure("loss", s.astype(float), num_members) for i, s in enumerate(scores)}
+        return combined_p_value(attacks)
+
+    assert sum(trial() <= 0.05 for _ in range(250)) <= 25
+
+
+@pytest.mark.parametrize("end", ["members on top", "non-members at the bottom"])
+def test_a_leak_of_a_few_records_is_found_though_the_auc_is_at_chance(end):
+    members, non_members = np.linspace(0, 1, 1000), np.linspace(0.02, 1.02, 1000)
+    members[:20], members[-20:] = np.linspace(0.1, 0.9, 20), 5
+    few = (
+        attack(members, non_members) if end == "members on top" else attack(-non_members, -members)
+    )
+    assert few.auc_interval[0] < 0.5 < few.auc_interval[1]
+    assert combined_p_value(dict.fromkeys("abcd", few)) < 0.01
+
+
+def test_the_best_of_many_useless_attacks_is_not_flattered():
+    rng, chosen, highest = np.random.default_rng(0), [], []
+    for _ in range(200):
+        attacks = {name: measure(name, rng.normal(size=100), 50) for name in "abcdef"}
+        chosen.append(choose_best(attacks, rng).auc)
+        highest.append(max(each.auc for each in attacks.values()))
+    assert np.mean(highest) > 0.56
+    assert np.mean(chosen) == pytest.approx(0.5, abs=0.02)  # 3.5 standard errors
+
+
+def test_a_clear_winner_is_the_best():
+    rng = np.random.default_rng(0)
+    shifts = {"a": 0.5, "b": 2, "c": 0}
+    attacks = {
+        n: attack(rng.normal(s, size=50), rng.normal(size=500), n) for n, s in shifts.items()
+    }
+    assert choose_best(attacks, rng) is attacks["b"]
