@@ -1,5 +1,6 @@
 """What every engine shares. Internal: users import from `jaxtrust` itself."""
 
+from jaxtrust.core._ball import Ball, Clip
 from jaxtrust.core._batching import (
     Workers,
     batch_size_for,
@@ -25,7 +26,7 @@ from jaxtrust.core._files import (
     size_limit,
     write_atomically,
 )
-from jaxtrust.core._plots import COLOURS, new_axes
+from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance
 from jaxtrust.core._results import Result, Status, read_result
@@ -33,6 +34,8 @@ from jaxtrust.core._statistics import clopper_pearson, describe_share
 
 __all__ = [
     "COLOURS",
+    "Ball",
+    "Clip",
     "InputError",
     "JaxtrustWarning",
     "Provenance",
@@ -57,6 +60,7 @@ __all__ = [
     "new_axes",
     "on_accelerator",
     "pad_rows",
+    "plot_counts",
     "precision_scope",
     "progress",
     "provenance",

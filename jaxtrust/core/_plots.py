@@ -25,3 +25,13 @@ def new_axes(ax: "Axes | None" = None) -> "Axes":
     ax.grid(color="#e6e6e6", linewidth=0.6)
     ax.set_axisbelow(True)
     return ax
+
+
+def plot_counts(ax: "Axes | None", groups: list[tuple[str, int, str]]) -> "Axes":
+    """Draws a bar for each `(name, number of examples, key in COLOURS)`."""
+    ax = new_axes(ax)
+    names, counts, colours = zip(*groups, strict=True)
+    ax.bar_label(ax.barh(names, counts, color=[COLOURS[key] for key in colours]), padding=3)
+    ax.invert_yaxis()
+    ax.set_xlabel("Examples")
+    return ax

@@ -22,7 +22,7 @@ _FORMAT = "jaxtrust-result"
 _VERSION = 1
 
 
-class Status(enum.Enum):
+class Status(enum.StrEnum):
     """The verdict on one property or point. Only `SAFE` is a guarantee."""
 
     SAFE = "safe"
@@ -70,7 +70,12 @@ class Result(abc.ABC):
     def to_dict(self) -> dict[str, Any]:
         """Gives everything as strict JSON values: the summary and figures, then `data`."""
         header = {"format": _FORMAT, "version": _VERSION, "kind": self.kind}
-        return {**header, "summary": self.summary(), **encode(self.figures()), "data": encode(self)}
+        readable = {"summary": self.summary(), **self.figures(), **self._details()}
+        return {**header, **encode(readable), "data": encode(self)}
+
+    def _details(self) -> dict[str, object]:
+        """Gives what readers of the JSON want beside the figures. It follows from the fields."""
+        return {}
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Writes the result as JSON, atomically, for `jaxtrust.load_result` to open."""

@@ -1,0 +1,70 @@
+"""What an attack returns."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxtrust.core import Ball, Result, describe_share, plot_counts
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AttackResult(Result):
+    """What an attack found. `robust_accuracy` is an upper bound on the truth, never a proof.
+
+    Attributes:
+        ball: The changes that were allowed: `norm`, `eps` and `clip`.
+        labels: The true class of each example.
+        predictions: The model's class for each example as given.
+        adversarial: The inputs in the model's layout, changed only where the attack succeeded.
+        adversarial_predictions: The model's class for each of those.
+        num_gradients: The gradients spent, which can vary a little with the workers' timing.
+    """
+
+    kind = "attack"
+    figure_names = ("clean_accuracy", "robust_accuracy")
+
+    ball: Ball
+    labels: Int[np.ndarray, " rows"]
+    predictions: Int[np.ndarray, " rows"]
+    adversarial: Float[np.ndarray, " rows *shape"]
+    adversarial_predictions: Int[np.ndarray, " rows"]
+    num_gradients: int
+
+    @property
+    def robust(self) -> Bool[np.ndarray, " rows"]:
+        """Whether each example is classified correctly and was not broken."""
+        return self.adversarial_predictions == self.labels
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The share of examples that are classified correctly as given."""
+        return float(np.mean(self.predictions == self.labels))
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of examples that are `robust`."""
+        return float(np.mean(self.robust))
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws how many examples were not broken, were broken, and were wrong to begin with."""
+        correct, robust = int(np.sum(self.predictions == self.labels)), int(self.robust.sum())
+        groups = [
+            ("Not broken", robust, "unknown"),
+            ("Broken", correct - robust, "attack"),
+            ("Wrong as given", len(self.labels) - correct, "chance"),
+        ]
+        return plot_counts(ax, groups)
+
+    def _describe(self) -> str:
+        correct, total = int(np.sum(self.predictions == self.labels)), len(self.labels)
+        return (
+            f"Attacked with changes of {self.ball.describe()}.\n"
+            f"Correct as given: {describe_share(correct, total)}.\n"
+            f"Still correct under attack: {describe_share(int(self.robust.sum()), total)}.\n"
+            "A stronger attack may break more: this is not a proof."
+        )

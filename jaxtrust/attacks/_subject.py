@@ -1,0 +1,58 @@
+"""A model with its data, checked and classified once, ready to be attacked or certified."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxtrust.core import Ball, Clip, InputError, Provenance, provenance
+from jaxtrust.core.data import Dataset, as_dataset, warn_if_near_chance
+from jaxtrust.models import Classifier
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What a question about robustness is asked of."""
+
+    model: Classifier
+    data: Dataset
+    scores: Float[np.ndarray, "rows classes"]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def checked(cls, model: Classifier, x: Any, y: Any, *, name: str = "x") -> "Subject":
+        """Adapts the user's data to `model`, and warns if the model does no better than chance."""
+        data = as_dataset(x, y, model, name=name)
+        scores = model.host_scores(data.x)
+        broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
+        if len(broken):
+            raise InputError(
+                f"The model's output is NaN or infinite on example {broken[0]}, so it has no label "
+                "there. Check the model's weights and the scale of the data."
+            )
+        warnings = warn_if_near_chance(data, scores.argmax(axis=1), model.num_classes)
+        return cls(model, data, scores, (*model.notes, *data.notes, *warnings))
+
+    @property
+    def predictions(self) -> Int[np.ndarray, " rows"]:
+        """The model's own label for each example."""
+        return self.scores.argmax(axis=1)
+
+    @property
+    def correct(self) -> Bool[np.ndarray, " rows"]:
+        """Whether that label is the true one."""
+        return self.predictions == self.data.y
+
+    def take(self, rows: Any) -> "Subject":
+        """Gives the same with some of the examples."""
+        return dataclasses.replace(self, data=self.data.take(rows), scores=self.scores[rows])
+
+    def ball(self, norm: str, eps: Any, clip: Clip) -> Ball:
+        """Gives the checked set of allowed changes."""
+        return Ball.checked(norm, eps, clip, x=self.data.x, own_range=self.model.clip)
+
+    def provenance(self, settings: dict[str, Any], seed: int) -> Provenance:
+        """Records a run on this model and data."""
+        hashes = {"model_hash": self.model.fingerprint(), "data_hash": self.data.digest()}
+        return provenance(**hashes, settings=settings, seed=seed)

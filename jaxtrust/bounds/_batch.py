@@ -1,0 +1,163 @@
+"""Steers the compiled steps through the layers of a batch of regions, within a time limit."""
+
+import math
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxtrust.bounds import _steps
+from jaxtrust.bounds._affine import Affine
+from jaxtrust.bounds._propagation import Fact, Facts, Region
+from jaxtrust.bounds._relaxations import Box, Relaxed
+from jaxtrust.bounds._rounding import Rounding
+from jaxtrust.bounds._rules import RULES, check_supported
+from jaxtrust.bounds._steps import Stage
+from jaxtrust.core import batch_size_for, on_accelerator, pad_rows, precision_scope
+from jaxtrust.models import Graph, Network, ancestors
+
+METHODS = ("interval", "crown")
+
+_CACHED_ENTRIES = 2**18
+
+
+class Bounder:
+    """Lower bounds on linear functions of a network's logits. Threads may share one.
+
+    Attributes:
+        batch_size: The most regions that one call takes.
+        dtype: Of all arithmetic. By default the model's; see `Rounding` for what a wider one means.
+    """
+
+    def __init__(self, model: Network, *, method: str = "crown", dtype: str | None = None) -> None:
+        check_supported(model.graph)
+        self._model, self._symbolic = model, method == "crown"
+        self.dtype = dtype or model.dtype.name
+        self._rounding = Rounding(self.dtype, model.dtype.name)
+        sizes = [
+            node.size
+            for node, computed in zip(model.graph.nodes, model.graph.computed, strict=True)
+            if computed
+        ]
+        row_bytes = np.dtype(self.dtype).itemsize * sum(sizes)
+        self.batch_size = batch_size_for(32 * row_bytes, cpu=4, accelerator=64)
+        self._width = batch_size_for(2 * row_bytes, cpu=16, accelerator=32)
+        in_cache = max(1, _CACHED_ENTRIES // (2 * self._width * max(sizes)))
+        self._num_tiles = batch_size_for(
+            2 * self._width * row_bytes, cpu=min(in_cache, 8), accelerator=64
+        )
+
+    def __call__(
+        self,
+        regions: Region,
+        rows: Float[np.ndarray, "batch rows outputs"],
+        *,
+        timeout: float | Float[np.ndarray, " batch"] = math.inf,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> tuple[Float[np.ndarray, "batch rows"], Float[np.ndarray, " batch"]]:
+        """Bounds each `row @ logits` from below, over the region of its example.
+
+        Args:
+            regions: NumPy arrays with a leading axis of at most `batch_size`.
+            rows: The linear functions.
+            timeout: The seconds that each example may take, compilation apart. Past them, or once
+                `should_stop()`, its remaining layers get intervals only, which is still sound.
+            should_stop: Polled between compiled steps.
+
+        Returns:
+            The bounds, -inf where arithmetic failed; and the seconds that each example has left.
+        """
+        count, graph = len(rows), self._model.graph
+        seconds_left = np.full(count, timeout, float)
+        with precision_scope(self.dtype):
+            regions = jax.device_put(jax.tree.map(self._padded, regions))
+            facts = {0: Fact(regions.box)}
+            for stage in _stages(graph, is_box=regions.radius is None):
+                new, loose = _steps.forward(
+                    self._model, facts, stage=stage, rounding=self._rounding
+                )
+                facts |= new
+                for position in stage.tightened if self._symbolic else ():
+                    marks = np.asarray(loose[position])[:count]
+                    box = self._tighten(position, marks, facts, regions, seconds_left, should_stop)
+                    facts[position] = facts[position]._replace(box=box)
+            return self._finish(facts, regions, self._padded(rows))[:count], seconds_left
+
+    def _padded(self, array: np.ndarray) -> np.ndarray:
+        return pad_rows(array, self.batch_size).astype(self.dtype, casting="safe", copy=False)
+
+    def _tighten(
+        self,
+        position: int,
+        marks: Bool[np.ndarray, " batch *shape"],
+        facts: Facts,
+        regions: Region,
+        seconds_left: Float[np.ndarray, " batch"],
+        should_stop: Callable[[], bool],
+    ) -> Box:
+        """Gives a node's box, cut down by a backward pass from each marked entry."""
+        box = facts[position].box
+        lower, upper = (np.array(end).reshape(self.batch_size, -1) for end in box)
+        examples, entries = _tiles(marks.reshape(len(marks), -1), self._width)
+        options = {"position": position, "rounding": self._rounding}
+        step = None
+        while (todo := seconds_left[examples] > 0).any() and not should_stop():
+            examples, entries = examples[todo], entries[todo]
+            now = [
+                pad_rows(each[: self._num_tiles], self._num_tiles) for each in (examples, entries)
+            ]
+            arguments = (self._model, facts, regions, *now)
+            step = step or _steps.bound_entries.lower(*arguments, **options).compile()
+            started = time.monotonic()
+            found = jax.device_get(_steps.bound_entries(*arguments, **options))
+            np.subtract.at(seconds_left, now[0], (time.monotonic() - started) / self._num_tiles)
+            places = (now[0][:, None], now[1])
+            lower[places] = np.fmax(lower[places], found.lower)
+            upper[places] = np.fmin(upper[places], found.upper)
+            examples, entries = examples[self._num_tiles :], entries[self._num_tiles :]
+        return Box(*(jax.device_put(end.reshape(box.lower.shape)) for end in (lower, upper)))
+
+    def _finish(self, facts: Facts, regions: Region, rows: np.ndarray) -> np.ndarray:
+        total = rows.shape[1]
+        width = min(total, 2 * self._width if on_accelerator() else self._width)
+        options = {"symbolic": self._symbolic, "rounding": self._rounding}
+        parts = []
+        for start in range(0, total, width):
+            chunk = rows[:, np.minimum(np.arange(start, start + width), total - 1)]
+            parts.append(_steps.bound_rows(self._model, facts, regions, chunk, **options))
+        return np.concatenate(parts, axis=1)[:, :total]
+
+
+def _tiles(marks: Bool[np.ndarray, "batch size"], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts each example's marked entries into tiles of one width: `(examples, entries)`."""
+    counts = -(-marks.sum(axis=1) // width)
+    padded = [
+        np.resize(np.flatnonzero(row), n * width) for row, n in zip(marks, counts, strict=True)
+    ]
+    examples = np.repeat(np.arange(len(marks), dtype=np.int32), counts)
+    return examples, np.concatenate(padded).astype(np.int32).reshape(-1, width)
+
+
+def _stages(graph: Graph, *, is_box: bool) -> list[Stage]:
+    stages: list[Stage] = []
+    positions: list[int] = []
+    # Intervals are exact over a box until one op has mixed entries, and after that op too. Nor can
+    # a backward pass improve the range of a nonlinear node, whose own inputs are already tight.
+    unmixed, settled = {0} if is_box else set(), {0}
+    for position in filter(graph.computed.__getitem__, ancestors(graph.nodes, graph.logits)[1:]):
+        node = graph.nodes[position]
+        rule, inputs = RULES[node.op], [index for index in node.inputs if graph.computed[index]]
+        if isinstance(rule, Relaxed):
+            stages.append(Stage(tuple(positions), position, tuple(sorted(set(inputs) - settled))))
+            positions = []
+            settled.add(position)
+        elif isinstance(rule, Affine) and len(inputs) == 1:
+            entrywise = graph.fan_in(node) == 1 and node.size <= graph.nodes[inputs[0]].size
+            if inputs[0] in unmixed or (entrywise and inputs[0] in settled):
+                settled.add(position)
+            if inputs[0] in unmixed and entrywise:
+                unmixed.add(position)
+        positions.append(position)
+    return [*stages, Stage(tuple(positions), None, ())]

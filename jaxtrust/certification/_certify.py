@@ -1,0 +1,103 @@
+"""`certify`: a quick attack, then bounds, then a full attack on what is left."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.attacks import Effort, Subject, search
+from jaxtrust.bounds import METHODS, check_supported
+from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
+from jaxtrust.certification._result import CertificationResult
+from jaxtrust.core import Clip, check_choice, check_number, check_seed
+from jaxtrust.models import as_network
+
+# Ten gradients cost less than the bounds of one layer, and settle most examples that can be broken.
+_QUICK = Effort(losses=("ce",), num_steps=9)
+_SHARE_FOR_BOUNDS = 0.75
+
+
+def certify(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    norm: str = "linf",
+    eps: float,
+    clip: Clip = "auto",
+    timeout: float = 10.0,
+    method: str = "crown",
+    seed: int = 0,
+) -> CertificationResult:
+    """Proves of each example that no allowed change alters the model's label, or finds one.
+
+    `SAFE` holds in exact arithmetic, and in the model's own floating-point type for any order of
+    summation. A note counts any proofs so narrow that they cover only ordinary rounding, not its
+    worst case. The method is incomplete: an `UNDECIDED` example may be stable or not.
+
+    Args:
+        model: A `Network`, or anything that `jaxtrust.convert` takes.
+        x: The examples. With `y` left out, a pair `(x, y)`, or a PyTorch Dataset or DataLoader.
+        y: Their true labels.
+        norm: `"linf"` or `"l2"`.
+        eps: The largest change allowed, in the units of the model's input.
+        clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
+            model's own range if it has one, else (0, 1) for images inside it, else None.
+        timeout: Seconds for each example, compilation apart.
+        method: `"crown"` for backward symbolic bounds (arXiv:1811.00866), or `"interval"`, which
+            is much faster and proves little unless the model was trained for it.
+        seed: Of the attacks that look for counterexamples.
+
+    Returns:
+        A status for each example, the counterexamples, and the certified accuracy.
+
+    Raises:
+        UnsupportedError: The model has ops without a bound rule; all of them are named.
+        InputError: An option is out of range, or the data does not fit the model or `clip`.
+        SoundnessError: A proof and an attack disagree, which is a bug in jaxtrust.
+
+    >>> from jaxtrust.models import GraphBuilder
+    >>> builder = GraphBuilder((2,))
+    >>> model = builder.build(builder.dense(builder.input, np.eye(2)))
+    >>> result = certify(model, [[0.6, 0.4], [0.9, 0.1]], [0, 0], eps=0.2)
+    >>> [status.name for status in result.status]
+    ['UNSAFE', 'SAFE']
+    """
+    method, seed = check_choice("method", method, METHODS), check_seed(seed)
+    timeout = check_number("timeout", timeout, positive=True)
+    network = as_network(model)
+    check_supported(network.graph)
+    subject = Subject.checked(network, x, y)
+    ball, everyone = subject.ball(norm, eps, clip), np.ones(len(subject.data), bool)
+
+    quick = search(subject, ball, _QUICK, among=everyone, seed=seed)
+    # Broken examples get the cheap part of the bounds too, as a check on both sides.
+    timeouts = np.where(quick.broken, 0, timeout * _SHARE_FOR_BOUNDS)
+    order = np.argsort(quick.broken, kind="stable")
+    proofs = prove(subject, ball, order, method=method, timeout=timeouts)
+    check_agreement(ball, proofs.proved, quick.broken)
+    still_open = ~quick.broken & ~proofs.proved
+    deadline = time.monotonic() + timeout * (1 - _SHARE_FOR_BOUNDS) * still_open.sum()
+    full = search(subject, ball, Effort(), among=still_open, seed=seed, deadline=deadline)
+    broken = quick.broken | full.broken
+    proofs = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
+
+    counterexamples = np.full(subject.data.x.shape, np.nan, _float_type(x, network.dtype))
+    for outcome in (quick, full):
+        counterexamples[outcome.broken] = outcome.points[outcome.broken]
+    settings = {**ball.settings(), "timeout": timeout, "method": method}
+    return CertificationResult(
+        provenance=subject.provenance(settings, seed),
+        notes=subject.notes + proofs.notes + full.warn_if_blind(),
+        ball=ball,
+        labels=subject.data.y,
+        predictions=subject.predictions,
+        margins=proofs.margins,
+        counterexamples=counterexamples,
+    )
+
+
+def _float_type(x: Any, model_dtype: np.dtype) -> np.dtype:
+    """Gives the user's dtype where it can hold the model's inputs exactly."""
+    is_double = isinstance(x, np.ndarray) and x.dtype == np.float64
+    return np.dtype(np.float64) if is_double else model_dtype

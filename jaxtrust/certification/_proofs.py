@@ -1,0 +1,135 @@
+"""Proves, for many examples, that no allowed change alters the model's own label."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxtrust.attacks import Subject
+from jaxtrust.bounds import Bounder, Box, Region
+from jaxtrust.core import Ball, SoundnessError, Workers, progress
+from jaxtrust.models import as_network
+
+# The worst case of float32 rounding takes about 1% of the logits' spread off a margin.
+_NEAR_MISS = 0.03
+
+
+class Proofs(NamedTuple):
+    """For each example, a lower bound on its label's lead: -inf if none, and a proof if above 0."""
+
+    margins: Float[np.ndarray, " rows"]
+    seconds_left: Float[np.ndarray, " rows"]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def proved(self) -> Bool[np.ndarray, " rows"]:
+        """Whether each example is proved stable."""
+        return self.margins > 0
+
+
+def prove(
+    subject: Subject,
+    ball: Ball,
+    rows: Int[np.ndarray, " chosen"],
+    *,
+    method: str = "crown",
+    timeout: Any = math.inf,
+    deadline: float = math.inf,
+    dtype: str | None = None,
+) -> Proofs:
+    """Bounds from below how far each example's own label stays ahead of all others in `ball`.
+
+    Args:
+        subject: The model and the examples.
+        ball: The allowed changes.
+        rows: The examples to bound, most wanted first.
+        method: One of `bounds.METHODS`.
+        timeout: Seconds for each example, as one number or one for each example of `subject`.
+        deadline: On the monotonic clock, for the whole call.
+        dtype: Of the arithmetic; by default the model's.
+    """
+    bounder, workers = Bounder(as_network(subject.model), method=method, dtype=dtype), Workers()
+    margins, seconds = np.full(len(subject.data), -np.inf), np.zeros(len(subject.data))
+    timeouts = np.broadcast_to(timeout, margins.shape)
+
+    def should_stop() -> bool:
+        return workers.stopping.is_set() or time.monotonic() > deadline
+
+    def bound(batch: np.ndarray) -> None:
+        if not should_stop():
+            margins[batch], seconds[batch] = _margins(
+                bounder, subject.take(batch), ball, timeouts[batch], should_stop
+            )
+        advance(len(batch))
+
+    size = bounder.batch_size
+    with progress("Proving", len(rows)) as advance:
+        workers.map(bound, (rows[start : start + size] for start in range(0, len(rows), size)))
+    return Proofs(margins, seconds)
+
+
+def recheck_near_misses(
+    subject: Subject,
+    ball: Ball,
+    proofs: Proofs,
+    *,
+    broken: Bool[np.ndarray, " rows"],
+    method: str = "crown",
+    deadline: float = math.inf,
+) -> Proofs:
+    """Bounds again in float64 the attacked examples that only the rounding margin may leave open."""
+    near = proofs.margins > -_NEAR_MISS * np.ptp(subject.scores, axis=1)
+    rows = np.flatnonzero(near & ~proofs.proved & ~broken & (proofs.seconds_left > 0))
+    if not len(rows) or subject.model.dtype == np.float64 or jax.default_backend() == "tpu":
+        return proofs
+    options: Any = {"method": method, "timeout": proofs.seconds_left, "deadline": deadline}
+    again = prove(subject, ball, rows, dtype="float64", **options)
+    note = (
+        f"{again.proved.sum()} of the proofs are narrow: they hold in exact arithmetic and under "
+        "ordinary float32 rounding, but not if every rounding in a long sum fell the same way."
+    )
+    margins = np.maximum(proofs.margins, again.margins)
+    return proofs._replace(margins=margins, notes=(note,) if again.proved.any() else ())
+
+
+def check_agreement(
+    ball: Ball, proved: Bool[np.ndarray, " rows"], broken: Bool[np.ndarray, " rows"]
+) -> None:
+    """Raises if an example is both proved and broken: each side checks the other."""
+    both = np.flatnonzero(proved & broken)
+    if len(both):
+        raise SoundnessError(
+            f"Example {both[0]} was proved stable under changes of {ball.describe()}, and yet an "
+            "attack changed its label. This is a bug in jaxtrust: trust no proof of this run, and "
+            "please report it with the model and that example."
+        )
+
+
+def _margins(
+    bounder: Bounder,
+    subject: Subject,
+    ball: Ball,
+    timeouts: Float[np.ndarray, " batch"],
+    should_stop: Callable[[], bool],
+) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, " batch"]]:
+    x: Any = subject.data.x
+    lower, upper, radius = cast(Any, ball.outer(x, bounder.dtype))
+    box = Box(lower, upper)
+    regions = Region(box) if ball.norm == "linf" else Region(box, x, radius)
+    rows = _label_against_others(subject)
+    bounds, seconds_left = bounder(regions, rows, timeout=timeouts, should_stop=should_stop)
+    return bounds.min(axis=1), seconds_left
+
+
+def _label_against_others(subject: Subject) -> Float[np.ndarray, "batch others outputs"]:
+    model = as_network(subject.model)
+    labels, count = subject.predictions[:, None], model.num_classes
+    others = (labels + np.arange(1, count)) % count
+    identity = np.eye(count, dtype=model.dtype)
+    # A single logit is the score of class 1, against a constant 0 for class 0.
+    num_outputs = model.graph.nodes[model.graph.logits].size
+    return (identity[labels] - identity[others])[..., -num_outputs:]
