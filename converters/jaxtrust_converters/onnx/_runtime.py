@@ -154,7 +154,12 @@ def _start(model: onnx.ModelProto, *, is_as_written: bool) -> Any:
     except Exception as error:
         reason = _reason(error)
         signs = ("INVALID_GRAPH", "Type Error", "InferenceError")
-        if is_as_written and any(sign in str(error) for sign in signs):
+        # Its shape inference fails to parse some valid constants, such as int32 axes.
+        if (
+            is_as_written
+            and any(sign in str(error) for sign in signs)
+            and "ParseData" not in reason
+        ):
             raise InputError(
                 f"The model is not valid ONNX, says onnxruntime: {reason}. Export it again."
             ) from None

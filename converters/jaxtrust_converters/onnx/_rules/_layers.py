@@ -59,8 +59,10 @@ def _gemm(
 ) -> Tensor:
     if a.dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise UnsupportedError("on integers with `alpha` or `beta`")
-    a = emit.transpose(a, (1, 0) if transA else (0, 1))
-    b = emit.transpose(b, (1, 0) if transB else (0, 1))
+    if len(b.shape) != 2 or (len(a.shape) != 2 and emit.opset < 29):
+        raise ValueError(f"it takes matrices, got the shapes {a.shape} and {b.shape}")
+    a = emit.move_axis(a, -2, -1) if transA and len(a.shape) > 1 else a
+    b = emit.transpose(b, (1, 0)) if transB else b
     y = _matmul(emit, a, b)
     y = y if alpha == 1 else emit.op("mul", y, alpha)
     if c is None or beta == 0:

@@ -186,23 +186,32 @@ def _pad(
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Tensor:
     chosen, amounts = axes_of(axes, len(x.shape)), integers(pads, "pads")
-    padding, kept = [(0, 0)] * len(x.shape), {}
-    for axis, before, after in zip(
-        chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True
-    ):
-        kept[axis] = range(max(-before, 0), x.shape[axis] + min(after, 0))
-        if kept[axis].stop < kept[axis].start:
-            raise ValueError(f"it crops more than the {x.shape[axis]} entries of an axis")
-        padding[axis] = max(before, 0), max(after, 0)
-    x = _select(emit, x, kept)
+    pairs = dict(
+        zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True)
+    )
+    ends = [pairs.get(axis, (0, 0)) for axis in range(len(x.shape))]
+    padding = [(max(before, 0), max(after, 0)) for before, after in ends]
     if mode == "constant":
         fill = emit.reshape(value, ()) if isinstance(value, Tensor) else value or 0
-        return emit.op("pad", x, fill, padding=padding) if any(map(any, padding)) else x
+        padded = emit.op("pad", x, fill, padding=padding) if any(map(any, padding)) else x
+        return _crop(emit, padded, ends)
+    x = _crop(emit, x, ends)
     for axis, pair in enumerate(padding):
         if any(pair):
             emit.constants.spend([sum(pair)], np.int64, "The padding")
             x = emit.take(x, np.pad(emit.arange(x.shape[axis]), pair, mode), axis)
     return x
+
+
+def _crop(emit: Emitter, x: Tensor, ends: Sequence[tuple[int, int]]) -> Tensor:
+    """Removes what negative padding asks for."""
+    kept = {
+        axis: range(max(-before, 0), size + min(after, 0))
+        for axis, (size, (before, after)) in enumerate(zip(x.shape, ends, strict=True))
+    }
+    if any(places.stop < places.start for places in kept.values()):
+        raise ValueError(f"it crops more than there is of shape {x.shape}")
+    return _select(emit, x, kept)
 
 
 def _shuffle(
