@@ -89,8 +89,9 @@ def combined_p_value(attacks: Mapping[str, MembershipAttack]) -> float:
 def choose_best(
     attacks: Mapping[str, MembershipAttack], rng: np.random.Generator
 ) -> MembershipAttack:
-    """Scores each fifth of the records by the attack with the highest AUC on the other four.
+    """Scores each fifth of the records by the attack that does best on the other four.
 
+    Best is by `log_auc`: an attack with the highest AUC may find next to nobody with confidence.
     If the fifths agree, that is one of `attacks`. If not, the scores are a mix of the chosen
     attacks' percentiles, under the name that was chosen most often.
     """
@@ -101,12 +102,12 @@ def choose_best(
     folds = dealt % _FOLDS
 
     def choose(rows: np.ndarray) -> str:
-        def auc_fn(name: str) -> float:
+        def merit_fn(name: str) -> float:
             scores = attacks[name].scores
-            return _roc.auc(scores[rows & is_member], scores[rows & ~is_member])
+            return _roc.log_auc(scores[rows & is_member], scores[rows & ~is_member])
 
         # A tie goes to the later attack, which is the finer one.
-        return max(reversed(list(attacks)), key=auc_fn)
+        return max(reversed(list(attacks)), key=merit_fn)
 
     names = [choose(folds != fold) for fold in range(folds.max() + 1)]
     if len(set(names)) == 1:

@@ -13,6 +13,7 @@ from jaxtrust.privacy._signals import Signals
 from jaxtrust.train import Recipe
 
 _FALSE_WARNINGS = 1e-3
+_FALSE_NOTES = 0.05
 _FEW_RECORDS = 100
 _ACCURACY_GAP = 0.1
 _LOG_ODDS_GAP = 2.0
@@ -37,10 +38,11 @@ def on_groups(members: Dataset, non_members: Dataset) -> list[str]:
     return notes
 
 
-def without_audited(population: Dataset, records: Dataset) -> tuple[Dataset, list[str]]:
+def without_audited(
+    population: Dataset | None, records: Dataset
+) -> tuple[Dataset | None, list[str]]:
     """Drops the population's copies of audited records, which shadows would learn unnoticed."""
-    copies = _found_in(population, records)
-    if not copies.any():
+    if population is None or not (copies := _found_in(population, records)).any():
         return population, []
     note = f"Left out {copies.sum():,} records of `population` that are in one of the two groups."
     return population.take(~copies), [note]
@@ -97,22 +99,23 @@ def on_fit(target: Signals, shadows: Shadows, num_members: int) -> list[str]:
 
 
 def on_difficulty(shadows: Shadows, num_members: int) -> list[str]:
-    """Warns if one group is easier even for the shadows that never saw the record."""
+    """Notes, or warns if it is clear, that one group is easier for shadows that never saw it."""
     unseen = ~shadows.trained_on
     seen_by_all = ~unseen.any(axis=0)
     ease = shadows.signals.log_odds.sum(axis=0, where=unseen) / np.maximum(unseen.sum(axis=0), 1)
     ease[seen_by_all] = np.median(ease)
     groups = np.split(ease, [num_members])
     easier, harder = auc_p_value(*groups), auc_p_value(*groups[::-1])
-    if 2 * min(easier, harder) >= _FALSE_WARNINGS:
+    p_value = 2 * min(easier, harder)
+    if p_value >= _FALSE_NOTES:
         return []
     words, effect = ("easier", "pass for") if easier < harder else ("harder", "hide")
     message = (
         f"The members are {words} than the non-members even for shadow models that never saw "
-        f"them, so the groups seem to differ in kind. That can {effect} a leak. Draw both at "
-        "random from one source."
+        f"them (p = {p_value:.1g}), so the groups may differ in kind. That can {effect} a leak. "
+        "Draw both at random from one source."
     )
-    return [warn(message)]
+    return [warn(message) if p_value < _FALSE_WARNINGS else message]
 
 
 def _select(signals: Signals, mask: np.ndarray) -> Signals:

@@ -12,7 +12,7 @@ from jaxtrust.privacy import _caveats
 from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
 from jaxtrust.privacy._result import MembershipResult
 from jaxtrust.privacy._scores import risk_scores, score_all
-from jaxtrust.privacy._shadows import FEWEST_SHADOWS, Shadows, guess_recipe, train_shadows
+from jaxtrust.privacy._shadows import FEWEST_SHADOWS, guess_recipe, train_shadows
 from jaxtrust.privacy._signals import Signals, gives_probabilities, logits_of, read_signals
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
@@ -81,17 +81,14 @@ def membership(
     notes += _caveats.on_groups(groups["members"], groups["non_members"])
     target, probabilities, remarks = _observe(classifier, records, num_members)
     notes += remarks
-    shadow_rng, fold_rng = np.random.default_rng(seed).spawn(2)
 
-    trained: Shadows | None = None
+    shadow_rng, fold_rng = np.random.default_rng(seed).spawn(2)
+    trained, groups_differ = None, None
     if num_shadows and isinstance(classifier, Network):
         if recipe is None:
             recipe = guess_recipe(train_size)
             notes.append(_caveats.on_guess(recipe))
-        spare = groups.get("population")
-        if spare is not None:
-            spare, remarks = _caveats.without_audited(spare, records)
-            notes += remarks
+        spare, copies = _caveats.without_audited(groups.get("population"), records)
         trained, remarks = train_shadows(
             classifier,
             records,
@@ -102,10 +99,12 @@ def membership(
             probabilities=probabilities,
             rng=shadow_rng,
         )
-        notes += remarks
+        notes += copies + remarks
         if trained is not None:
-            notes += _caveats.on_difficulty(trained, num_members)
-            notes += _caveats.on_fit(target, trained, num_members) + _caveats.on_export(classifier)
+            differences = _caveats.on_difficulty(trained, num_members)
+            groups_differ = bool(differences)
+            notes += differences + _caveats.on_fit(target, trained, num_members)
+            notes += _caveats.on_export(classifier)
 
     scores = score_all(target, trained)
     attacks = {name: measure(name, each, num_members) for name, each in scores.items()}
@@ -118,6 +117,7 @@ def membership(
         train_accuracy=float(target.correct[:num_members].mean()),
         test_accuracy=float(target.correct[num_members:].mean()),
         num_shadows=0 if trained is None else len(trained.trained_on),
+        groups_differ=groups_differ,
         notes=tuple(dict.fromkeys(notes)),
         provenance=provenance(
             model_hash=classifier.fingerprint(),

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 _ALPHA = 0.05
 _LOW_FPR = 0.01
+_DOUBT = " But the two groups seem to differ in kind, which puts this verdict in doubt."
 _LINES = {
-    "rule": ("other", ":"),
+    "rule": ("other", "o"),
     "loss": ("unknown", "-"),
     "lira": ("attack", "-"),
     "rmia": ("proof", "-."),
@@ -30,9 +31,10 @@ class MembershipResult(Result):
 
     Attributes:
         attacks: Each attack that ran, by name.
-        best: The attack with the highest AUC, chosen for each fifth of the records on the other
-            four so that the choice cannot flatter it. If the fifths disagree, its scores mix the
-            chosen attacks' percentiles, and its name is the most frequent choice.
+        best: The attack with the largest area under its ROC, with false positive rates from 1% on
+            a log axis. It is chosen for each fifth of the records on the other four, so that the
+            choice cannot flatter it. If the fifths disagree, its scores mix the chosen attacks'
+            percentiles, and its name is the most frequent choice.
         p_value: At most the chance of results this strong from a model that leaks nothing,
             allowing for every attack and threshold tried.
         risk_scores: For each record, members first: the chance, from even odds, that a record
@@ -41,6 +43,8 @@ class MembershipResult(Result):
         train_accuracy: The model's accuracy on the members.
         test_accuracy: Its accuracy on the non-members.
         num_shadows: The shadow models that the attacks used, without any that diverged.
+        groups_differ: Whether shadow models that never saw the records found one group easier, at
+            a 5% error rate. That can pass for a leak or hide one. None without shadows.
     """
 
     kind: ClassVar[str] = "membership"
@@ -60,6 +64,7 @@ class MembershipResult(Result):
     train_accuracy: float
     test_accuracy: float
     num_shadows: int
+    groups_differ: bool | None
 
     @property
     def leak_found(self) -> bool:
@@ -101,11 +106,14 @@ class MembershipResult(Result):
         for name, attack in reversed(self.attacks.items()):
             colour, style = _LINES.get(name, ("chance", "-"))
             label = f"{_title(name)} (AUC {attack.auc:.2f})"
-            # Steps, as `tpr_at` reads them: a slope would claim rates that no threshold reaches.
             fpr, tpr = (np.maximum(rate, lowest / 10) for rate in attack.roc)
-            ax.step(fpr, tpr, style, where="post", color=COLOURS[colour], lw=2, label=label)
+            if style == "o":  # a yes-or-no attack has one threshold
+                ax.plot(fpr[1], tpr[1], style, color=COLOURS[colour], label=label, zorder=3)
+            else:
+                # Steps, as `tpr_at` reads them: a slope would claim rates that no threshold gives.
+                ax.step(fpr, tpr, style, where="post", color=COLOURS[colour], lw=2, label=label)
         ax.plot([lowest, 1], [lowest, 1], "--", color=COLOURS["chance"], lw=1.2, label="guessing")
-        ax.set(xscale="log", yscale="log", xlim=(lowest, 1.1), ylim=(lowest, 1.1))
+        ax.set(xscale="log", yscale="log", xlim=(lowest, 1.2), ylim=(lowest, 1.2))
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
         ax.minorticks_off()
@@ -119,7 +127,7 @@ class MembershipResult(Result):
         each = "; ".join(map(_brief, self.attacks.values()))
         shadows = f"{self.num_shadows} shadow models" if self.num_shadows else "no shadow models"
         lines = [
-            self._verdict(),
+            self._verdict() + (_DOUBT if self.groups_differ else ""),
             self._ranking(),
             self._at_low_fpr(),
             f"The model is right on {self.train_accuracy:.1%} of {self.num_members:,} members and "
@@ -133,7 +141,7 @@ class MembershipResult(Result):
             return (
                 "Leak found: the model's outputs help to tell the records it was trained on "
                 f"(members) from others. This test gives a false alarm at most {_ALPHA:.0%} of the "
-                "time, allowing for all the attacks tried."
+                "time, allowing for all the attacks tried, if both groups come from one source."
             )
         weaker = "" if self.num_shadows else " The strongest need shadow models and did not run."
         return (

@@ -59,6 +59,16 @@ def auc_interval(members: Scores, non_members: Scores) -> tuple[float, float]:
     return max(area - reach, 0.0), min(area + reach, 1.0)
 
 
+def log_auc(members: Scores, non_members: Scores) -> float:
+    """Gives the area under the ROC with the false positive rate on a log axis from 1%.
+
+    Unlike the AUC, it gives as much weight to rates below 10% as to those above.
+    """
+    hits, alarms = count_above(members, non_members)
+    rates = np.geomspace(0.01, 1, 64)
+    return float(np.interp(rates, alarms / alarms[-1], hits / hits[-1]).mean())
+
+
 def advantage(counts: Counts) -> float:
     """Gives the largest gap between the true and false positive rates."""
     gaps = counts.members / counts.members[-1] - counts.non_members / counts.non_members[-1]

@@ -74,8 +74,9 @@ def train_many(
     """
     if not model.num_parameters:
         raise UnsupportedError("The model has no trainable weights, so no copy can be trained.")
-    plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=len(rows))
     workers, outputs = Workers(), list[Output]()
+    each = math.ceil(len(rows) / len(workers.devices))
+    plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=each)
     with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
         data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
         job = _Job(model, _steps.Method.of(model, recipe), plan, data, rows, seed, workers, advance)

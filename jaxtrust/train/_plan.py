@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: int) -> Plan:
-    """Gives sizes that keep a compiled call short and its memory within a worker's budget."""
+    """Gives sizes that keep a call short and within memory, for a worker with `num_models`."""
     graph, wide = model.graph, on_accelerator()
     batch_size = min(recipe.batch_size, train_size)
     num_steps = recipe.epochs * math.ceil(train_size / batch_size)

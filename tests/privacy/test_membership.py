@@ -65,6 +65,7 @@ def test_an_overfitted_model_leaks(result, target, groups):
     assert result.test_accuracy == (target.predict(groups[1][0]) == groups[1][1]).mean()
     assert result.risk_scores.shape == (400,)
     assert result.num_shadows == 8
+    assert result.groups_differ is False
     assert len(result.notes) == 1
     assert noted(result, "folded batch norm or dropped dropout")
 
@@ -163,7 +164,6 @@ def test_a_bare_function_and_a_loader_without_shadows(run, result, target, group
 def test_a_function_of_probabilities_is_recognised(run, result, target):
     found = run(lambda x: jax.nn.softmax(target(x)), shadows=0)
     assert noted(found, "look like probabilities")
-    np.testing.assert_allclose(found.best.scores, found.attacks[found.best.name].scores)
     np.testing.assert_allclose(
         found.attacks["loss"].scores, result.attacks["loss"].scores, atol=1e-3
     )
@@ -201,7 +201,9 @@ def test_swapped_groups_get_a_warning(run, groups):
 def test_groups_that_differ_in_kind_get_a_warning(run, groups):
     x, y = groups[1]
     with pytest.warns(jt.JaxtrustWarning, match="members are easier"):
-        run(non_members=(x, np.random.default_rng(0).permutation(y)))
+        found = run(non_members=(x, np.random.default_rng(0).permutation(y)))
+    assert found.groups_differ
+    assert "in doubt" in found.summary().splitlines()[0]
 
 
 def test_wrong_preprocessing_gets_a_warning(run, groups):

@@ -134,3 +134,14 @@ def test_a_clear_winner_is_the_best():
         n: attack(rng.normal(s, size=50), rng.normal(size=500), n) for n, s in shifts.items()
     }
     assert choose_best(attacks, rng) is attacks["b"]
+
+
+def test_finding_members_with_confidence_beats_a_slightly_higher_auc():
+    rng = np.random.default_rng(0)
+    exposed = rng.normal(size=1000) + 9 * (np.arange(1000) < 300)
+    attacks = {
+        "sharp": attack(exposed, rng.normal(size=1000), "sharp"),
+        "blunt": attack(rng.uniform(0.4, 1, 1000), rng.random(1000), "blunt"),
+    }
+    assert attacks["blunt"].auc > attacks["sharp"].auc
+    assert choose_best(attacks, rng) is attacks["sharp"]
