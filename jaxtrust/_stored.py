@@ -10,6 +10,7 @@ _CLASSES = {
     "audit": ("auditing", "AuditResult"),
     "certification": ("certification", "CertificationResult"),
     "dp": ("dp", "DPResult"),
+    "inspection": ("auditing", "Inspection"),
     "membership": ("privacy", "MembershipResult"),
 }
 
@@ -26,10 +27,11 @@ def load_result(path: str | PathLike[str]) -> Result:
     Raises:
         InputError: The file is not a result, is damaged, or comes from a newer jaxtrust.
     """
-    return read_result(path, _find_class)
+    return read_result(path, result_class)
 
 
-def _find_class(kind: str) -> type[Result]:
+def result_class(kind: str) -> type[Result]:
+    """Gives the class of the results of one kind."""
     if kind not in _CLASSES:
         raise InputError(f"The result is of an unknown kind, {kind!r}. Upgrade jaxtrust.")
     package, name = _CLASSES[kind]

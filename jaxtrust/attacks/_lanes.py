@@ -84,7 +84,7 @@ def _start_one(job: Job, threat: Threat) -> Lane:
 def _step_one(lane: Lane, here: Iterate, scores: Scores, threat: Threat) -> Lane:
     job, state, finding = lane
     # Lanes run in whole segments, so a finished or successful one must stop recording.
-    live = (state.count <= job.num_steps) & ~finding.clear
+    live = (state.steps_taken <= job.num_steps) & ~finding.clear
     lead = _losses.margin(scores, job.goal).astype(finding.lead.dtype)
     better = live & (scores.argmax() != job.goal.label) & (lead > finding.lead)
     is_nan = jnp.isnan(here.gradient)

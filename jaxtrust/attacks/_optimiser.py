@@ -33,14 +33,14 @@ class Window(NamedTuple):
 
 
 class State(NamedTuple):
-    """`x` is the next point to evaluate, and `count` the number of steps that led to it."""
+    """`x` is the next point to evaluate, and `steps_taken` counts those that led to it."""
 
     x: Point
     previous: Point
     previous_loss: Float[Array, ""]
     best: Iterate
     step_size: Float[Array, ""]
-    count: Int[Array, ""]
+    steps_taken: Int[Array, ""]
     window: Window
 
 
@@ -59,17 +59,17 @@ def step(
     """Moves on from `here`, the evaluation of `state.x`."""
     best = choose(here.loss > state.best.loss, here, state.best)
     window = state.window._replace(rises=state.window.rises + (here.loss > state.previous_loss))
-    due = state.count == window.end
+    due = state.steps_taken == window.end
     halve = due & _is_stuck(window, best)
     window = choose(due, _next_window(window, best, halve, num_steps), window)
     step_size = jnp.where(halve, state.step_size / 2, state.step_size)
 
     x, _, gradient = choose(halve, best, here)
     ahead = threat.project(x + step_size * threat.direction(gradient), region)
-    momentum = jnp.where(state.count > 0, _MOMENTUM, 0).astype(x.dtype)
+    momentum = jnp.where(state.steps_taken > 0, _MOMENTUM, 0).astype(x.dtype)
     moved = x + (1 - momentum) * (ahead - x) + momentum * (x - state.previous)
     return State(
-        threat.project(moved, region), x, here.loss, best, step_size, state.count + 1, window
+        threat.project(moved, region), x, here.loss, best, step_size, state.steps_taken + 1, window
     )
 
 

@@ -60,6 +60,9 @@ class AttackResult(Result):
         ]
         return plot_counts(ax, groups)
 
+    def _details(self) -> dict[str, object]:
+        return {"robust": self.robust.tolist()}
+
     def _describe(self) -> str:
         correct, total = int(np.sum(self.predictions == self.labels)), len(self.labels)
         return (

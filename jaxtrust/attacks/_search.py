@@ -39,10 +39,15 @@ class Effort:
         ]
 
 
+QUICK = Effort(losses=("ce",), num_steps=9)
+"""Ten gradients: less than the bounds of one layer cost, and enough for most that can be broken."""
+
+
 class Outcome(NamedTuple):
     """`points` holds a confirmed counterexample where `broken`, and the example itself elsewhere.
 
     `blind` marks unbroken examples where every gradient was zero, or some value was NaN.
+    `finished` is false if the deadline cut the search short.
     """
 
     points: Float[np.ndarray, " rows *shape"]
@@ -50,6 +55,7 @@ class Outcome(NamedTuple):
     broken: Bool[np.ndarray, " rows"]
     blind: Bool[np.ndarray, " rows"]
     num_gradients: int
+    finished: bool
 
     def warn_if_blind(self) -> tuple[str, ...]:
         """Keeps a failed gradient from passing as robustness."""
@@ -85,7 +91,7 @@ def search(
     with precision_scope(subject.model.dtype), progress("Attacking", queue.size) as advance:
         if queue.size:
             workers.run(lambda: _drive(queue, should_stop, advance), at_most=queue.size)
-    return queue.outcome()
+    return queue.outcome(finished=not (queue.size and should_stop()))
 
 
 class _Queue:
@@ -150,7 +156,7 @@ class _Queue:
             if finding.lead > -np.inf and rank < self._rank[row]:
                 self._rank[row], self._points[row] = rank, finding.witness
 
-    def outcome(self) -> Outcome:
+    def outcome(self, *, finished: bool) -> Outcome:
         """Confirms each witness by a fresh forward pass and an exact measure of its distance."""
         x, predictions = self.subject.data.x, self.subject.predictions
         broken, rows = np.zeros(len(x), bool), np.flatnonzero(self._rank < _NONE)
@@ -162,7 +168,7 @@ class _Queue:
         self._points[~broken] = x[~broken]
         tried = np.isin(np.arange(len(x)), self._rows[: self._next])
         blind = tried & ~broken & (self._had_nan | ~self._had_gradient) & (self.ball.eps > 0)
-        return Outcome(self._points, predictions, broken, blind, self._num_gradients)
+        return Outcome(self._points, predictions, broken, blind, self._num_gradients, finished)
 
     def _split(self, tickets: Any) -> tuple[Any, Any]:
         runs, places = divmod(tickets, len(self._rows))

@@ -1,5 +1,6 @@
 """Ops that are affine in their computed inputs. One description gives all of their bounds."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ class Affine(NamedTuple):
         return not any(computed[place] for place in self.factors + self.verbatim)
 
 
-class AffineMap(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class AffineMap:
     """One node as a function of its computed inputs. `stored` is None where an input is one."""
 
     rule: Affine

@@ -21,6 +21,7 @@ from jaxtrust.models import Graph, Network, ancestors
 METHODS = ("interval", "crown")
 
 _CACHED_ENTRIES = 2**18
+_USUAL_LOOSE_SHARE = 0.15
 
 
 class Bounder:
@@ -128,6 +129,14 @@ class Bounder:
             chunk = rows[:, np.minimum(np.arange(start, start + width), total - 1)]
             parts.append(_steps.bound_rows(self._model, facts, regions, chunk, **options))
         return np.concatenate(parts, axis=1)[:, :total]
+
+
+def crown_multiply_adds(graph: Graph) -> float:
+    """Guesses the arithmetic of one example's symbolic bounds, for planning without a clock."""
+    stages = _stages(graph, is_box=True)
+    sizes = np.array([sum(graph.nodes[i].size for i in stage.tightened) for stage in stages])
+    depths = np.arange(1, len(stages) + 1) / len(stages)
+    return float(2 * _USUAL_LOOSE_SHARE * (sizes @ depths) * graph.multiply_adds)
 
 
 def _tiles(marks: Bool[np.ndarray, "batch size"], width: int) -> tuple[np.ndarray, np.ndarray]:

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust.attacks import Effort, Subject, search
+from jaxtrust.attacks import QUICK, Effort, Subject, search
 from jaxtrust.bounds import METHODS, check_supported
 from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
 from jaxtrust.certification._result import CertificationResult
 from jaxtrust.core import Clip, check_choice, check_number, check_seed
 from jaxtrust.models import as_network
 
-# Ten gradients cost less than the bounds of one layer, and settle most examples that can be broken.
-_QUICK = Effort(losses=("ce",), num_steps=9)
 _SHARE_FOR_BOUNDS = 0.75
 
 
@@ -70,7 +68,7 @@ def certify(
     subject = Subject.checked(network, x, y)
     ball, everyone = subject.ball(norm, eps, clip), np.ones(len(subject.data), bool)
 
-    quick = search(subject, ball, _QUICK, among=everyone, seed=seed)
+    quick = search(subject, ball, QUICK, among=everyone, seed=seed)
     # Broken examples get the cheap part of the bounds too, as a check on both sides.
     timeouts = np.where(quick.broken, 0, timeout * _SHARE_FOR_BOUNDS)
     order = np.argsort(quick.broken, kind="stable")

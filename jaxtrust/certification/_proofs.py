@@ -81,7 +81,7 @@ def recheck_near_misses(
     method: str = "crown",
     deadline: float = math.inf,
 ) -> Proofs:
-    """Bounds again in float64 the attacked examples that only the rounding margin may leave open."""
+    """Bounds again, in float64, the examples that may be open only for the rounding margin."""
     near = proofs.margins > -_NEAR_MISS * np.ptp(subject.scores, axis=1)
     rows = np.flatnonzero(near & ~proofs.proved & ~broken & (proofs.seconds_left > 0))
     if not len(rows) or subject.model.dtype == np.float64 or jax.default_backend() == "tpu":

@@ -74,7 +74,7 @@ class Ball:
     def contains(self, x: Points, moved: Points) -> Bool[np.ndarray, " rows"]:
         """Says of each row of `moved` whether it lies in the set around that row of `x`."""
         lower, upper, _ = self.inner(x)
-        in_box = ((lower <= moved) & (moved <= upper)).reshape(len(x), -1).all(axis=1)
+        in_box: Any = ((lower <= moved) & (moved <= upper)).reshape(len(x), -1).all(axis=1)
         if self.norm == "linf":
             return in_box
         return in_box & (self._lengths(moved.astype(np.float64) - x) <= self.eps)

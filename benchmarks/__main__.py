@@ -1,0 +1,8 @@
+"""`python -m benchmarks [WORD ...]`."""
+
+import sys
+
+from benchmarks._runner import main
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

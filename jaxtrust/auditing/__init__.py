@@ -1,0 +1,9 @@
+"""`audit`: every engine that applies, and a report that a non-expert can read."""
+
+from jaxtrust.auditing._audit import audit
+from jaxtrust.auditing._demo import demo as demo
+from jaxtrust.auditing._inspection import Inspection as Inspection
+from jaxtrust.auditing._inspection import inspect_model as inspect_model
+from jaxtrust.auditing._result import AuditResult
+
+__all__ = ["AuditResult", "audit"]

@@ -1,0 +1,127 @@
+"""`audit`: checks the input, runs each engine and gathers their answers."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.attacks import Subject
+from jaxtrust.auditing._plan import Gap
+from jaxtrust.auditing._privacy import attack_membership
+from jaxtrust.auditing._result import AuditResult
+from jaxtrust.auditing._robustness import BracketSearch, default_eps
+from jaxtrust.core import (
+    Clip,
+    check_count,
+    check_number,
+    check_seed,
+    digest,
+    progress,
+    provenance,
+)
+from jaxtrust.core.data import as_dataset
+from jaxtrust.models import as_network
+from jaxtrust.train import Recipe, as_recipe, recipe_settings
+
+_OUT_OF_SCOPE = Gap(
+    "Other kinds of failure",
+    "Rotation, blur, lighting, data from another source, fairness between groups and poisoned "
+    "training data are not tested here.",
+)
+
+
+def audit(
+    model: Any,
+    *,
+    train: Any = None,
+    test: Any,
+    norm: str = "linf",
+    eps: float | None = None,
+    clip: Clip = "auto",
+    num_examples: int = 100,
+    recipe: Recipe | None = None,
+    budget: float = 90.0,
+    seed: int = 0,
+) -> AuditResult:
+    """Asks of a classifier whether it is accurate, robust and discreet about its training data.
+
+    Args:
+        model: A `Network`, or anything that `jaxtrust.convert` takes.
+        train: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
+            DataLoader. Without them, privacy is not tested.
+        test: Records that it never saw, in the same forms.
+        norm: `"linf"` or `"l2"`.
+        eps: The radius that the verdict is about; the chart reaches four times as far. By default,
+            in Linf, 0.1 of the range for grey pictures, 2/255 of it for colour ones, and a tenth
+            of the median column's standard deviation for tables.
+        clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
+            model's own range if it has one, else (0, 1) for images inside it, else None.
+        num_examples: How many test records are attacked and certified: the first ones, or a
+            random sample if the data is grouped by class.
+        recipe: How the model was trained, which strengthens the privacy attacks.
+        budget: Roughly the most seconds to spend. The result says what did not fit.
+        seed: The same seed gives the same result, unless time runs out.
+
+    Returns:
+        The findings. `save("report.html")` writes them as one self-contained page.
+
+    Raises:
+        InputError: An option is out of range, or the data does not fit the model or `clip`.
+        SoundnessError: A proof and an attack disagree, which is a bug in jaxtrust.
+
+    >>> from jaxtrust.models import GraphBuilder
+    >>> builder = GraphBuilder((2,))
+    >>> model = builder.build(builder.dense(builder.input, np.eye(2)))
+    >>> result = audit(model, test=([[0.6, 0.4], [0.9, 0.1]], [0, 0]), eps=0.2)
+    >>> result.certified_accuracy, result.robust_accuracy
+    (0.5, 0.5)
+    """
+    num_examples, seed = check_count("num_examples", num_examples), check_seed(seed)
+    budget = check_number("budget", budget, positive=True)
+    recipe = None if recipe is None else as_recipe(recipe)
+    network = as_network(model)
+    members = None if train is None else as_dataset(train, None, network, name="train")
+    subject = Subject.checked(network, test, None, name="test")
+    ball = subject.ball(norm, 1 if eps is None else check_number("eps", eps, positive=True), clip)
+    notes = [*subject.notes, *(members.notes if members else ())]
+    if eps is None:
+        ball = ball.with_eps(default_eps(subject.data.x, ball.norm))
+        notes.append(
+            f"The radius {ball.eps:.4g} is a default for this kind of data. Set --eps to the "
+            "largest change that should not matter in your application."
+        )
+
+    rows = _choose_rows(subject.data.y, num_examples, seed)
+    with progress("Auditing", 2) as advance:
+        robustness = BracketSearch(subject.take(rows), ball, budget=budget, seed=seed)
+        bracket = robustness.run(rows)
+        advance(1)
+        membership, gaps = attack_membership(
+            network, members, subject.data, recipe=recipe, budget=budget, seed=seed
+        )
+    notes += [*robustness.notes, *(membership.notes if membership else ())]
+    settings = {"num_examples": num_examples, "recipe": recipe and recipe_settings(recipe)}
+    return AuditResult(
+        provenance=provenance(
+            model_hash=network.fingerprint(),
+            data_hash=digest(*(data.digest() for data in (members, subject.data) if data)),
+            settings={**ball.settings(), **settings, "budget": budget},
+            seed=seed,
+        ),
+        notes=tuple(dict.fromkeys(notes)),
+        model=f"A {network.num_classes}-class network with {network.num_parameters:,} parameters",
+        num_test=len(subject.data),
+        num_correct=int(subject.correct.sum()),
+        commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),
+        robustness=bracket,
+        membership=membership,
+        not_checked=(*robustness.gaps, *gaps, _OUT_OF_SCOPE),
+    )
+
+
+def _choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Gives the leading rows, which papers compare on, unless they would misrepresent the rest."""
+    shares = np.bincount(labels) / len(labels)
+    changes_if_shuffled = (len(labels) - 1) * (1 - shares @ shares)
+    if np.count_nonzero(np.diff(labels)) >= changes_if_shuffled / 2:
+        return np.arange(min(count, len(labels)))
+    return np.sort(np.random.default_rng(seed).permutation(len(labels))[:count])

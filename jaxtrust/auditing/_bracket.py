@@ -1,0 +1,97 @@
+"""The bracket: at each radius, which examples are proved stable and which are broken."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxtrust.core import COLOURS, Ball, clopper_pearson, new_axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exhibit:
+    """One example, and the allowed change that fools the model."""
+
+    index: int
+    original: Float[np.ndarray, " *shape"]
+    adversarial: Float[np.ndarray, " *shape"]
+    label: str
+    adversarial_label: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bracket:
+    """Accuracy against radius. The truth lies between what is proved and what is unbroken.
+
+    Attributes:
+        ball: The allowed changes at the radius that the verdict is about.
+        radii: Increasing from 0, with that radius among them.
+        rows: The index of each example in the test data.
+        correct: Whether each is classified correctly as given.
+        proved: For each radius, whether each is correct and proved stable.
+        unbroken: For each radius, whether each is correct and no attack changed that.
+        exhibits: A few of the broken examples.
+        feature_names: The name of each input value, if known.
+    """
+
+    ball: Ball
+    radii: Float[np.ndarray, " radii"]
+    rows: Int[np.ndarray, " examples"]
+    correct: Bool[np.ndarray, " examples"]
+    proved: Bool[np.ndarray, "radii examples"]
+    unbroken: Bool[np.ndarray, "radii examples"]
+    exhibits: tuple[Exhibit, ...]
+    feature_names: tuple[str, ...] | None
+
+    @property
+    def num_proved(self) -> int:
+        """How many examples are `proved` at the main radius."""
+        return int(self.proved[self.radii == self.ball.eps].sum())
+
+    @property
+    def num_unbroken(self) -> int:
+        """How many are `unbroken` there."""
+        return int(self.unbroken[self.radii == self.ball.eps].sum())
+
+    def curve(self) -> list[dict[str, float]]:
+        """Gives both ends of the bracket at each radius, and the 95% interval around them."""
+        proved, unbroken = self.proved.sum(axis=1), self.unbroken.sum(axis=1)
+        total = len(self.rows)
+        columns = {
+            "eps": self.radii,
+            "certified_accuracy": proved / total,
+            "robust_accuracy": unbroken / total,
+            "lower": clopper_pearson(proved, total)[0],
+            "upper": clopper_pearson(unbroken, total)[1],
+        }
+        table = np.stack(list(columns.values()), axis=1).tolist()
+        return [dict(zip(columns, row, strict=True)) for row in table]
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the band between certified accuracy and accuracy under attack."""
+        ax = new_axes(ax)
+        radii, proved, unbroken, lower, upper = np.array(
+            [[*row.values()] for row in self.curve()]
+        ).T
+        ax.plot(
+            radii, unbroken, "s--", color=COLOURS["attack"], lw=2, ms=7, label="survived attack"
+        )
+        ax.plot(radii, proved, "o-", color=COLOURS["proof"], lw=2, ms=4, label="proved")
+        band = {"color": COLOURS["unknown"], "alpha": 0.3, "linewidth": 0}
+        ax.fill_between(radii, proved, unbroken, label="undecided", **band)  # type: ignore[arg-type]
+        ax.vlines(
+            radii, lower, upper, color=COLOURS["chance"], lw=1.2, label="95% interval", zorder=1
+        )
+        ax.axvline(self.ball.eps, color="black", lw=0.8, ls=":", zorder=0)
+        ax.set_ylim(-0.03, 1.03)
+        ax.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+        ax.locator_params(axis="x", nbins=5)
+        ax.tick_params(labelsize=12)
+        ax.set_xlabel("Size of the allowed change (radius)", fontsize=12)
+        ax.set_ylabel("Examples answered correctly", fontsize=12)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=11, frameon=False)
+        return ax

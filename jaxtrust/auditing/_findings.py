@@ -1,0 +1,178 @@
+"""Turns figures into verdicts in plain words, for the page, the JSON and the terminal."""
+
+import dataclasses
+from typing import Literal
+
+from jaxtrust.auditing._bracket import Bracket
+from jaxtrust.core import clopper_pearson, describe_share
+from jaxtrust.dp import DPResult
+from jaxtrust.privacy import MembershipResult
+
+Level = Literal["good", "open", "caution", "problem"]
+"""`good` needs a proof or a direct measurement; a failed attack only ever earns `open`."""
+
+# As shares of the examples that the model answers correctly as given.
+_MOST = 0.9
+_HALF = 0.5
+_STRONG_AUC = 0.6
+_STRONG_TPR = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The answer to one question."""
+
+    topic: str
+    question: str
+    level: Level
+    verdict: str
+    evidence: tuple[str, ...]
+    meaning: str
+    advice: str
+
+
+def on_accuracy(num_correct: int, total: int, commonest_share: float) -> Finding:
+    """Compares the model with always naming the commonest class."""
+    beats_guessing = clopper_pearson(num_correct, total)[0] > commonest_share
+    share = num_correct / total
+    level: Level = "problem" if not beats_guessing else "good" if share >= _MOST else "caution"
+    verdict = f"It is right on {share:.1%} of the test examples"
+    return Finding(
+        topic="accuracy",
+        question="Does it give the right answers?",
+        level=level,
+        verdict=f"{verdict}."
+        if beats_guessing
+        else f"{verdict}: not clearly better than guessing.",
+        evidence=(
+            f"Correct: {describe_share(num_correct, total)}.",
+            f"Always naming the commonest class would get {commonest_share:.1%}.",
+        ),
+        meaning=(
+            "This is how the model does when nobody tampers with its input. It carries over only "
+            "to new data from the same source as the test data."
+        ),
+        advice=(
+            "Weigh the share of wrong answers against what one costs you."
+            if beats_guessing
+            else "Check that the data is scaled, ordered and labelled as in training, and that "
+            "there is enough of it. Until then, the rest of this report says little."
+        ),
+    )
+
+
+def on_robustness(bracket: Bracket) -> Finding:
+    """Words the bracket at the main radius."""
+    total, correct = len(bracket.rows), int(bracket.correct.sum())
+    proved, unbroken = bracket.num_proved, bracket.num_unbroken
+    level, verdict = _judge_robustness(correct, unbroken, proved)
+    harden = (
+        "If anyone could gain by tampering with inputs, retrain with adversarial training, and do "
+        "not let this model decide alone until then."
+    )
+    advice = {
+        "good": "Check that the radius covers the changes that an attacker could really make. The "
+        "chart shows where the protection ends.",
+        "open": "Treat the undecided examples as unsafe. Training for certification (such as "
+        "interval bound training) makes a model easier to prove.",
+    }
+    return Finding(
+        topic="robustness",
+        question="Does it stay right when its input is changed slightly, on purpose?",
+        level=level,
+        verdict=verdict,
+        evidence=(
+            f"Allowed changes: {bracket.ball.describe()}.",
+            f"Correct as given: {describe_share(correct, total)}.",
+            f"Still correct under attack: {describe_share(unbroken, total)}.",
+            f"Proved correct under every allowed change: {describe_share(proved, total)}.",
+        ),
+        meaning=(
+            "An attack searches for a small change that makes the model answer wrongly. A proof "
+            "shows that no such change exists. The true share of safe examples lies between the "
+            "two. Both speak only of these examples and of changes this small."
+        ),
+        advice=advice.get(level, harden),
+    )
+
+
+def _judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, str]:
+    broken, of_correct = correct - unbroken, f"of the {correct:,} examples that it gets right"
+    if not correct:
+        return "problem", "Unknown: it gets none of these examples right to begin with."
+    if unbroken < _HALF * correct:
+        return "problem", f"No. A small change fools it on {broken:,} {of_correct}."
+    if unbroken < _MOST * correct:
+        return "caution", (
+            f"Only in part. A small change fools it on {broken:,} {of_correct}; {proved:,} are "
+            "proved safe."
+        )
+    if proved == correct:
+        return "good", f"Yes, proved for all {of_correct}."
+    if proved >= _MOST * correct:
+        return (
+            "good",
+            f"Mostly. Proved safe on {proved:,} {of_correct}; fooled on {broken:,}.",
+        )
+    return "open", (
+        f"Not settled. The attack fooled it on {broken:,} {of_correct}, but only {proved:,} are "
+        "proved safe."
+    )
+
+
+def on_membership(result: MembershipResult) -> Finding:
+    """Words a membership test."""
+    strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
+    level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
+    verdicts = {
+        "open": "No leak was found. That is not a proof of privacy.",
+        "caution": "Not entirely. Attacks tell its training records from others a little better "
+        "than guessing.",
+        "problem": "No. Attacks tell its training records from others clearly better than guessing.",
+    }
+    return Finding(
+        topic="privacy",
+        question="Does it keep its training data secret?",
+        level=level,
+        verdict=verdicts[level],
+        evidence=tuple(dataclasses.replace(result, notes=()).summary().splitlines()),
+        meaning=(
+            "Someone who can query the model tries to work out whether a given record, such as "
+            "one person's, was used to train it. That alone can be sensitive: being in a study of "
+            "patients reveals the illness. The test assumes that the training and test records "
+            "come from one source."
+        ),
+        advice=(
+            "If the records are sensitive, reduce overfitting (more data, regularisation, earlier "
+            "stopping) and test again. Only training with differential privacy gives a guarantee."
+            if result.leak_found
+            else "If you need a guarantee, train with differential privacy. Otherwise test again "
+            "whenever the model is retrained."
+        ),
+    )
+
+
+def on_mechanism(name: str, result: DPResult) -> Finding:
+    """Words the test of one differential-privacy claim."""
+    return Finding(
+        topic=f"mechanism {name}",
+        question=f"Does “{name}” keep its promise of differential privacy?",
+        level="problem" if result.violated else "open",
+        verdict=(
+            "No. It reveals more about one record than it claims."
+            if result.violated
+            else "No violation was found. That is not a proof."
+        ),
+        evidence=tuple(result.summary().splitlines()),
+        meaning=(
+            "Differential privacy promises that adding or removing one record barely changes how "
+            "likely any output is; epsilon says how much. The test runs the mechanism millions of "
+            "times on data sets that differ in one record, and compares."
+        ),
+        advice=(
+            "Do not release its output. Check the scale of its noise against the most that one "
+            "record can change, then replay the witness on the corrected version."
+            if result.violated
+            else "Keep this test in your CI, beside a proof of the mechanism."
+        ),
+    )

@@ -1,0 +1,111 @@
+"""A model's layers, and which engines apply to it."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from jaxtrust.bounds import check_supported
+from jaxtrust.core import COLOURS, Result, UnsupportedError, new_axes, provenance
+from jaxtrust.models import Graph, Network, Node, ancestors, as_network
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One op on the way from input to output."""
+
+    op: str
+    shape: tuple[int, ...]
+    num_parameters: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Inspection(Result):
+    """What a converted model is made of.
+
+    Attributes:
+        input_shape: Of one example.
+        output_shape: Of one example's output.
+        dtype: Of inputs.
+        num_parameters: The number of values that training sets by gradient.
+        layers: In the order of evaluation, without those that only rearrange values.
+        engines: For each command, None if it applies, or else why it does not.
+    """
+
+    kind = "inspection"
+    figure_names = ("num_parameters",)
+
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    dtype: str
+    num_parameters: int
+    layers: tuple[Layer, ...]
+    engines: dict[str, str | None]
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the number of parameters in each layer."""
+        ax, sizes = new_axes(ax), [layer.num_parameters for layer in self.layers]
+        ax.bar(range(1, len(sizes) + 1), sizes, color=COLOURS["proof"])
+        ax.set(xlabel="Layer", ylabel="Parameters")
+        return ax
+
+    def _details(self) -> dict[str, object]:
+        names = ("input_shape", "output_shape", "layers", "engines")
+        return {name: getattr(self, name) for name in names}
+
+    def _describe(self) -> str:
+        layers = (
+            f"{number:4}  {layer.op:12} {layer.shape!s:22} {f'{layer.num_parameters:,}':>12}"
+            for number, layer in enumerate(self.layers, start=1)
+        )
+        engines = (
+            f"  {name}: {'no. ' + why if why else 'yes'}" for name, why in self.engines.items()
+        )
+        lines = [
+            f"Input {self.input_shape} of {self.dtype}, output {self.output_shape}, "
+            f"{self.num_parameters:,} parameters. Convolutions run channels-last.",
+            f"{'':4}  {'Layer':12} {'Output shape':22} {'Parameters':>12}",
+            *layers,
+            "Engines that apply:",
+            *engines,
+        ]
+        return "\n".join(lines)
+
+
+def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
+    """Lists the layers of `model`, and asks each engine whether it can take it."""
+    graph = model.graph
+    layers = tuple(
+        Layer(node.op, node.shape, _own_parameters(graph, node))
+        for node, computed in zip(graph.nodes, graph.computed, strict=True)
+        if computed and node.op not in ("input", "reshape", "transpose")
+    )
+    any_engine = proofs = None
+    try:
+        as_network(model)
+    except UnsupportedError as error:
+        any_engine = str(error)
+    try:
+        check_supported(graph)
+    except UnsupportedError as error:
+        proofs = str(error)
+    engines = dict.fromkeys(("audit", "attack", "privacy"), any_engine)
+    return Inspection(
+        provenance=provenance(
+            model_hash=model.fingerprint(), data_hash=None, settings={}, seed=seed
+        ),
+        notes=model.notes,
+        input_shape=model.input_shape,
+        output_shape=model.output_shape,
+        dtype=model.dtype.name,
+        num_parameters=model.num_parameters,
+        layers=layers,
+        engines={**engines, "certify": any_engine or proofs},
+    )
+
+
+def _own_parameters(graph: Graph, node: Node) -> int:
+    stored = (index for index in node.inputs if not graph.computed[index])
+    sources = (graph.nodes[i] for index in stored for i in ancestors(graph.nodes, index))
+    return sum(each.size for each in sources if each.attrs.get("role") == "parameter")

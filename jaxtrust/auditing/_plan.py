@@ -1,0 +1,21 @@
+"""How an audit spends its time, and how it records what it leaves out."""
+
+import dataclasses
+
+ATTACK_ENDS = 0.3
+ROBUSTNESS_ENDS = 0.7
+"""The shares of the budget by which the main attack, and all work on robustness, must be over.
+
+Shadow models get the rest.
+"""
+
+MULTIPLY_ADDS_A_SECOND = 2e10
+"""About two CPU cores. Sizes are planned from this, not from a clock, so that runs repeat."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """Something that the audit did not check, and why."""
+
+    subject: str
+    reason: str

@@ -1,0 +1,85 @@
+"""The audit as one self-contained HTML page. Text is always escaped, and nothing is fetched."""
+
+import base64
+import io
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from jaxtrust.auditing._bracket import Bracket, Exhibit
+from jaxtrust.core import Result
+from jaxtrust.core.data import image_layout
+
+if TYPE_CHECKING:
+    from jaxtrust.auditing._result import AuditResult
+
+_MOST_FEATURES = 5
+
+
+def render(result: "AuditResult") -> str:
+    """Gives the page."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxtrust.auditing"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda share: f"{share:.0%}"
+    environment.filters["plain"] = lambda item: item if isinstance(item, str) else json.dumps(item)
+    plotters: dict[str, Result | None] = {"robustness": result, "privacy": result.membership}
+    plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
+    return environment.get_template("report.html").render(
+        result=result,
+        charts={topic: _chart(each.plot) for topic, each in plotters.items() if each},
+        exhibits=[_show(exhibit, result.robustness) for exhibit in result.robustness.exhibits],
+    )
+
+
+def _chart(plot_fn: Callable[[Any], Any]) -> str:
+    figure, buffer = Figure(figsize=(5.4, 4.2), layout="constrained"), io.BytesIO()
+    plot_fn(figure.add_subplot())
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    return _data_address("image/svg+xml", buffer)
+
+
+def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
+    before, after = exhibit.original, exhibit.adversarial
+    if image_layout(before.shape) is None:
+        change = np.abs(after - before).ravel()
+        moved = np.argsort(-change, kind="stable")[: np.count_nonzero(change)]
+        names = bracket.feature_names or [f"value {index}" for index in range(before.size)]
+        rows = [(names[i], before.flat[i], after.flat[i]) for i in moved[:_MOST_FEATURES]]
+        return {"of": exhibit, "features": rows, "num_changed": len(moved), "pictures": []}
+    low, high = bracket.ball.clip or (
+        min(before.min(), after.min()),
+        max(before.max(), after.max()),
+    )
+    reach = float(np.abs(after - before).max())
+    pictures = [
+        _picture(before, low, high),
+        _picture(after - before, -reach, reach),
+        _picture(after, low, high),
+    ]
+    return {"of": exhibit, "pictures": pictures}
+
+
+def _picture(values: np.ndarray, low: float, high: float) -> str:
+    pixels = np.moveaxis(values, 0, -1) if image_layout(values.shape) == "chw" else values
+    pixels = np.atleast_3d(pixels)
+    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+    buffer = io.BytesIO()
+    brightness = np.round(255 * (pixels - low) / (high - low or 1)).clip(0, 255)
+    Image.fromarray(brightness.astype(np.uint8)).save(buffer, "PNG")
+    return _data_address("image/png", buffer)
+
+
+def _data_address(media_type: str, buffer: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,126 @@
+"""What `audit` returns."""
+
+import dataclasses
+import html
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxtrust.auditing import _findings
+from jaxtrust.auditing._bracket import Bracket
+from jaxtrust.auditing._findings import Finding
+from jaxtrust.auditing._plan import Gap
+from jaxtrust.core import Result, write_atomically
+from jaxtrust.dp import DPResult
+from jaxtrust.privacy import MembershipResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AuditResult(Result):
+    """Everything that an audit found, and what it left out.
+
+    Attributes:
+        model: The model, in a few words.
+        num_test: The number of test examples.
+        num_correct: How many of them the model classifies correctly.
+        commonest_share: The share of the commonest class among them.
+        robustness: Proofs and attacks at several radii, on some of the test examples.
+        membership: The privacy test, if training data was given.
+        mechanisms: Tests of differential-privacy claims that the report shows too, by name.
+        not_checked: Each `subject` that was left out, with the `reason`.
+        command: The command line that made this result, if one did.
+    """
+
+    kind = "audit"
+    figure_names = (
+        "clean_accuracy",
+        "certified_accuracy",
+        "robust_accuracy",
+        "auc",
+        "advantage",
+        "leak_found",
+    )
+
+    model: str
+    num_test: int
+    num_correct: int
+    commonest_share: float
+    robustness: Bracket
+    membership: MembershipResult | None
+    mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
+    not_checked: tuple[Gap, ...]
+    command: str | None = None
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The share of all test examples that are classified correctly."""
+        return self.num_correct / self.num_test
+
+    @property
+    def certified_accuracy(self) -> float:
+        """The share of the attacked examples that is correct and proved stable."""
+        return self.robustness.num_proved / len(self.robustness.rows)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of them that is still correct under attack."""
+        return self.robustness.num_unbroken / len(self.robustness.rows)
+
+    @property
+    def auc(self) -> float | None:
+        """The best membership attack's AUC; None without training data."""
+        return self.membership.auc if self.membership else None
+
+    @property
+    def advantage(self) -> float | None:
+        """That attack's advantage; None without training data."""
+        return self.membership.advantage if self.membership else None
+
+    @property
+    def leak_found(self) -> bool | None:
+        """Whether any membership attack beat guessing; None without training data."""
+        return self.membership.leak_found if self.membership else None
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Each `question` with its `level`, `verdict`, `evidence`, `meaning` and `advice`."""
+        return (
+            _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
+            _findings.on_robustness(self.robustness),
+            *([_findings.on_membership(self.membership)] if self.membership else []),
+            *(_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
+        )
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws accuracy against radius, as a band between certified and attacked."""
+        return self.robustness.plot(ax)
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes the HTML report, or JSON for `jaxtrust.load_result` if `path` ends in `.json`."""
+        if Path(path).suffix.lower() == ".json":
+            return super().save(path)
+        return write_atomically(path, self._page())
+
+    def _page(self) -> str:
+        from jaxtrust.auditing._report import render
+
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self._page())
+        return f'<iframe sandbox srcdoc="{page}" width="100%" height="700" title="Audit"></iframe>'
+
+    def _details(self) -> dict[str, object]:
+        curve = self.robustness.curve()
+        return {"findings": self.findings, "curve": curve, "not_checked": self.not_checked}
+
+    def _describe(self) -> str:
+        lines = []
+        for finding in self.findings:
+            lines += [f"{finding.question} {finding.verdict}"]
+            lines += [f"  {line}" for line in finding.evidence]
+        lines += [f"Not checked: {gap.subject}. {gap.reason}" for gap in self.not_checked]
+        return "\n".join(lines)

@@ -1,0 +1,162 @@
+"""Fills in the bracket: attacks and proofs at the main radius first, then at those around it."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxtrust.attacks import QUICK, Effort, Outcome, Subject, search
+from jaxtrust.auditing._bracket import Bracket, Exhibit
+from jaxtrust.auditing._plan import ATTACK_ENDS, MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
+from jaxtrust.bounds import check_supported, crown_multiply_adds
+from jaxtrust.certification import check_agreement, prove, recheck_near_misses
+from jaxtrust.core import Ball, UnsupportedError
+from jaxtrust.core.data import image_layout
+from jaxtrust.models import as_network
+
+_MULTIPLES = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
+_MAIN = 3
+_OUTWARDS = (4, 2, 5, 1, 6, 7)
+_LIGHT = Effort(num_steps=29, num_targets=3)
+_NUM_EXHIBITS = 4
+_FEWEST_WORTH_PROVING = 10
+
+
+def default_eps(x: Float[np.ndarray, " rows *shape"], norm: str) -> float:
+    """Gives the customary radius for such pictures, or a tenth of a table's usual deviation."""
+    layout, span = image_layout(x.shape[1:]), float(np.ptp(x))
+    if layout is None:
+        deviations = x.std(axis=0, dtype=np.float64)
+        eps = (
+            float(f"{0.1 * np.median(deviations[deviations > 0]):.1g}") if deviations.any() else 0.1
+        )
+    else:
+        is_grey = layout == "hw" or x.shape[1 if layout == "chw" else -1] == 1
+        eps = (0.1 if is_grey else 2 / 255) * (1 if x.min() >= 0 and x.max() <= 1 else span or 1)
+    return eps if norm == "linf" else float(f"{eps * math.sqrt(x[0].size) / 2:.2g}")
+
+
+class BracketSearch:
+    """A proof holds at every smaller radius and a counterexample at every larger one.
+
+    Attributes:
+        notes: What the reader should know about the figures.
+        gaps: What was left unchecked.
+    """
+
+    def __init__(self, subject: Subject, ball: Ball, *, budget: float, seed: int) -> None:
+        self._subject, self._budget, self._seed = subject, budget, seed
+        self._balls = [ball.with_eps(float(ball.eps * multiple)) for multiple in _MULTIPLES]
+        self._proved, self._broken = np.zeros((2, len(_MULTIPLES), len(subject.data)), bool)
+        self._proved[0] = True
+        self.notes: list[str] = []
+        self.gaps: list[Gap] = []
+
+    def run(self, rows: np.ndarray) -> Bracket:
+        """Gives the bracket of the examples, which are the test data's `rows`."""
+        start, correct = time.monotonic(), self._subject.correct
+        end = start + ROBUSTNESS_ENDS * self._budget
+        # Examples that will be proved are attacked in full too: each side checks the other.
+        outcome = self._attack(_MAIN, Effort(), correct, start + ATTACK_ENDS * self._budget)
+        self.notes += outcome.warn_if_blind()
+        for at in _OUTWARDS:
+            hopeless = self._broken[at] if at > _MAIN else ~self._broken[at + 1]
+            self._attack(at, QUICK, correct & ~hopeless, end)
+        method = self._choose_method()
+        if method:
+            self._prove_main(method, end)
+        for done, at in enumerate(_OUTWARDS):
+            share = min(1, 2 / (len(_OUTWARDS) - done))
+            self._fill_in(at, method, time.monotonic() + share * (end - time.monotonic()))
+        for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
+            check_agreement(ball, proved, broken)
+        return Bracket(
+            ball=self._balls[_MAIN],
+            radii=np.array([ball.eps for ball in self._balls]),
+            rows=rows,
+            correct=correct,
+            proved=self._proved & correct,
+            unbroken=~self._broken & correct,
+            exhibits=_exhibits(self._subject, outcome, rows),
+            feature_names=self._subject.data.feature_names,
+        )
+
+    def _attack(
+        self, at: int, effort: Effort, among: Bool[np.ndarray, " rows"], deadline: float
+    ) -> Outcome:
+        options: Any = {"among": among, "seed": self._seed, "deadline": deadline}
+        outcome = search(self._subject, self._balls[at], effort, **options)
+        self._broken[at:] |= outcome.broken
+        if not outcome.finished:
+            self._ran_out("attack", at, "so a full one may break more")
+        return outcome
+
+    def _choose_method(self) -> str | None:
+        graph = as_network(self._subject.model).graph
+        try:
+            check_supported(graph)
+        except UnsupportedError as error:
+            self.gaps.append(Gap("Proofs of robustness", str(error)))
+            return None
+        seconds = crown_multiply_adds(graph) / MULTIPLY_ADDS_A_SECOND
+        if min(_FEWEST_WORTH_PROVING, len(self._subject.data)) * seconds <= self._budget:
+            return "crown"
+        reason = (
+            "The model is too large for them within the time budget, so only quick interval "
+            "bounds ran, which prove little. Raise --budget, or run `jaxtrust certify` on a few "
+            "examples with a long --timeout."
+        )
+        self.gaps.append(Gap("The stronger proofs of robustness", reason))
+        return "interval"
+
+    def _prove_main(self, method: str, deadline: float) -> None:
+        subject, ball, broken = self._subject, self._balls[_MAIN], self._broken[_MAIN]
+        # Broken examples come last, and get the cheap part of the bounds as a check.
+        order = np.argsort(broken, kind="stable")
+        options: Any = {"method": method, "deadline": deadline}
+        timeout = np.where(broken, 0, math.inf)
+        proofs = prove(subject, ball, order[subject.correct[order]], timeout=timeout, **options)
+        proofs = recheck_near_misses(subject, ball, proofs, broken=broken, **options)
+        self.notes += proofs.notes
+        self._record(_MAIN, proofs.proved, deadline)
+
+    def _fill_in(self, at: int, method: str | None, deadline: float) -> None:
+        """Narrows the bracket at a radius whose neighbour towards the main one is done."""
+        if method:
+            hopeful = self._open(at) & (self._proved[at - 1] if at > _MAIN else True)
+            options: Any = {"method": method, "deadline": deadline}
+            proofs = prove(self._subject, self._balls[at], np.flatnonzero(hopeful), **options)
+            self._record(at, proofs.proved, deadline)
+        hopeful = self._open(at) & (True if at > _MAIN else self._broken[at + 1])
+        self._attack(at, _LIGHT, hopeful, deadline)
+
+    def _open(self, at: int) -> Bool[np.ndarray, " rows"]:
+        return self._subject.correct & ~self._proved[at] & ~self._broken[at]
+
+    def _record(self, at: int, proved: Bool[np.ndarray, " rows"], deadline: float) -> None:
+        self._proved[: at + 1] |= proved
+        if time.monotonic() > deadline and self._open(at).any():
+            self._ran_out("proof", at, "so more examples may be provable")
+
+    def _ran_out(self, side: str, at: int, effect: str) -> None:
+        where = "the main radius" if at == _MAIN else "some other radii of the chart"
+        note = f"The {side} ran out of time at {where}, {effect}. Raise --budget to finish it."
+        if note not in self.notes:
+            self.notes.append(note)
+
+
+def _exhibits(subject: Subject, outcome: Outcome, rows: np.ndarray) -> tuple[Exhibit, ...]:
+    data = subject.data
+    names = data.classes or [str(label) for label in range(subject.model.num_classes)]
+    return tuple(
+        Exhibit(
+            index=int(rows[i]),
+            original=data.x[i],
+            adversarial=outcome.points[i],
+            label=names[data.y[i]],
+            adversarial_label=names[outcome.predictions[i]],
+        )
+        for i in np.flatnonzero(outcome.broken)[:_NUM_EXHIBITS]
+    )

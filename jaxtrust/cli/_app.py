@@ -1,0 +1,104 @@
+"""Builds one command from each task's fields. Nothing here imports an engine."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import jaxtrust
+from jaxtrust.cli._interrupts import exit_on_interrupt
+from jaxtrust.tasks import TASKS, Option, Task
+
+_HELP = """Can I trust this model? Attacks show what can go wrong, and proofs show what cannot.
+
+Exit status: 0 if the job ran, 1 if a --fail-if gate or a DP claim fails, 2 for bad input, and 3
+for a fault in jaxtrust.
+"""
+_JSON = typer.Option("--json", help="Print the result as one JSON object.")
+_FAIL_IF = typer.Option(
+    metavar="GATE", help='Exit with 1 if, say, "robust_accuracy<0.9". Can be repeated.'
+)
+
+
+def main() -> None:
+    """Runs the command line."""
+    exit_on_interrupt()
+    build_app()(prog_name="jaxtrust")
+
+
+def build_app() -> typer.Typer:
+    """Gives the commands."""
+    app = typer.Typer(
+        help=_HELP,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name, task_type in TASKS.items():
+        text = inspect.getdoc(task_type) or ""
+        app.command(name, help=text, short_help=text.partition("\n")[0])(_command(task_type))
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxtrust {jaxtrust.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def _command(task_type: type[Task]) -> Callable[..., None]:
+    def command(*, as_json: bool, fail_if: list[str] | None, **options: Any) -> None:
+        from jaxtrust.cli._running import run
+
+        raise typer.Exit(run(task_type(**options), as_json=as_json, gates=fail_if or []))
+
+    parameters = [
+        *map(_parameter, _fields(task_type)),
+        _keyword("as_json", Annotated[bool, _JSON], False),
+        _keyword("fail_if", Annotated[list[str] | None, _FAIL_IF], None),
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+def _fields(task_type: type[Task]) -> list[dataclasses.Field[Any]]:
+    """Gives the positional fields in order, then the task's own options before inherited ones."""
+    owners = {
+        name: depth
+        for depth, cls in enumerate(task_type.__mro__)
+        for name in inspect.get_annotations(cls)
+    }
+    return sorted(
+        dataclasses.fields(task_type),
+        key=lambda field: -1 if typing.get_args(field.type)[1].positional else owners[field.name],
+    )
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind, option = typing.cast(tuple[Any, Option], typing.get_args(field.type))
+    # A plain switch gets no --no-... twin; one that can also be left open does.
+    flags = [f"--{field.name.replace('_', '-')}"] if kind is bool else []
+    declare = typer.Argument if option.positional else typer.Option
+    declared = declare(*flags, help=option.help, metavar=option.metavar)
+    default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+    return _keyword(field.name, Annotated[kind, declared], default)
+
+
+def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, annotation=annotation, default=default)

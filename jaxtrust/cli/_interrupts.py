@@ -1,0 +1,40 @@
+"""Ctrl-C that takes effect at once, even while XLA is compiling.
+
+Python runs signal handlers only between bytecodes of the main thread. But the signal also writes a
+byte to a socket straight away, and a thread that waits on the socket can end the process.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+_cleanups: list[Callable[[], None]] = []
+
+
+def exit_on_interrupt() -> None:
+    """From now on, SIGINT and SIGTERM end the process with the shell's usual status."""
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_watch, args=(receiver,), daemon=True).start()
+
+
+def on_interrupt(*cleanups: Callable[[], None]) -> None:
+    """Adds quick steps to take before that."""
+    _cleanups.extend(cleanups)
+
+
+def _watch(receiver: socket.socket) -> None:
+    while (number := receiver.recv(1)[0]) not in (signal.SIGINT, signal.SIGTERM):
+        pass
+    with contextlib.suppress(Exception):
+        for cleanup in _cleanups:
+            cleanup()
+        print("Interrupted.", file=sys.stderr, flush=True)
+    os._exit(128 + number)

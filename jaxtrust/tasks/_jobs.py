@@ -1,0 +1,183 @@
+"""The tasks. Each one's docstring is its command's help."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import jaxtrust as jt
+from jaxtrust.tasks._task import BallTask, DataTask, ModelTask, Option, Task
+
+if TYPE_CHECKING:
+    from jaxtrust.core import Result
+
+_FORMATS = ".npz, .npy, CSV, TSV or a folder of images"
+Data = Annotated[Path, Option(f"Labelled examples: {_FORMATS}.", "DATA", positional=True)]
+Radius = Annotated[str, Option("The largest change allowed, such as 0.03 or 8/255.", "E")]
+Out = Annotated[Path | None, Option("Save the result as JSON.", "FILE")]
+TrainLabels = Annotated[
+    Path | None, Option("The labels of the training data, if they are not in its file.", "FILE")
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Demo(Task):
+    """Train a small network, audit it and test two DP mechanisms. Downloads nothing."""
+
+    kind = "audit"
+
+    out: Annotated[Path, Option("The folder for report.html and report.json.", "DIR")] = Path(
+        "jaxtrust-demo"
+    )
+
+    def outputs(self) -> list[Path]:
+        return [self.out / "report.json", self.out / "report.html"]
+
+    def _run(self) -> "Result":
+        from jaxtrust.auditing import demo
+
+        return demo(seed=self.seed)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inspect(ModelTask):
+    """Show a model's layers, shapes and parameters, and which engines apply."""
+
+    kind = "inspection"
+
+    out: Out = None
+
+    def _run(self) -> "Result":
+        from jaxtrust.auditing import inspect_model
+
+        return inspect_model(jt.load(self.model), seed=self.seed)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Audit(BallTask):
+    """Test accuracy, robustness and privacy, and write a report in plain words.
+
+    Robustness is tested on 100 test examples, or on --limit of them.
+    """
+
+    kind = "audit"
+
+    test: Annotated[Path, Option(f"Examples that the model never saw: {_FORMATS}.", "DATA")]
+    train: Annotated[
+        Path | None, Option("Examples that it was trained on, for the privacy test.", "DATA")
+    ] = None
+    eps: Annotated[
+        str | None, Option("The largest change allowed; by default, chosen from the data.", "E")
+    ] = None
+    out: Annotated[Path, Option("The report. Its JSON is written beside it.", "FILE")] = Path(
+        "report.html"
+    )
+    budget: Annotated[float, Option("Roughly the most time to spend.", "SECONDS")] = 90.0
+    train_labels_file: TrainLabels = None
+
+    def outputs(self) -> list[Path]:
+        if self.out.suffix.lower() == ".json" or not self.out.name:
+            return [self.out]
+        return [self.out.with_suffix(".json"), self.out]
+
+    def _run(self) -> "Result":
+        ball, model = self._ball(self.eps), jt.load(self.model)
+        test = self._read(self.test, model, "test", self.labels_file)
+        train = self.train and self._read(self.train, model, "train", self.train_labels_file)
+        if self.limit is not None:
+            ball["num_examples"] = self.limit
+        result = jt.audit(model, train=train, test=test, budget=self.budget, seed=self.seed, **ball)
+        return dataclasses.replace(result, model=f"{result.model} ({self.model.name})")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Certify(BallTask):
+    """Prove that no small change alters the model's answers, or find one that does."""
+
+    kind = "certification"
+
+    data: Data
+    eps: Radius
+    timeout: Annotated[float, Option("The time for each example.", "SECONDS")] = 10.0
+    method: Annotated[str, Option("Intervals are faster and weaker.", "crown|interval")] = "crown"
+    out: Out = None
+
+    def _run(self) -> "Result":
+        ball, model = self._ball(self.eps), jt.load(self.model)
+        data = self._read(self.data, model, "test", self.labels_file)
+        return jt.certify(
+            model, data, timeout=self.timeout, method=self.method, seed=self.seed, **ball
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attack(BallTask):
+    """Search for small changes that make the model answer wrongly."""
+
+    kind = "attack"
+
+    data: Data
+    eps: Radius
+    out: Out = None
+
+    def _run(self) -> "Result":
+        ball, model = self._ball(self.eps), jt.load(self.model)
+        data = self._read(self.data, model, "test", self.labels_file)
+        return jt.attacks.apgd(model, data, seed=self.seed, **ball)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Privacy(DataTask):
+    """Measure how well an attacker can tell which records the model was trained on."""
+
+    kind = "membership"
+
+    members: Annotated[Path, Option(f"Examples that it was trained on: {_FORMATS}.", "DATA")]
+    non_members: Annotated[Path, Option("Examples from the same source that it never saw.", "DATA")]
+    population: Annotated[
+        Path | None, Option("More examples from that source, for the shadow models.", "DATA")
+    ] = None
+    shadows: Annotated[int, Option("How many copies of the model to train.", "N")] = 16
+    train_labels_file: TrainLabels = None
+    out: Out = None
+
+    def _run(self) -> "Result":
+        model = jt.load(self.model)
+        return jt.privacy.membership(
+            model,
+            members=self._read(self.members, model, "train", self.train_labels_file),
+            non_members=self._read(self.non_members, model, "test", self.labels_file),
+            population=self.population and self._read(self.population, model, "test", None),
+            shadows=self.shadows,
+            seed=self.seed,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DP(Task):
+    """Search for evidence against a claim of differential privacy. Exits with 1 if it is found."""
+
+    kind = "dp"
+
+    mechanism: Annotated[
+        str,
+        Option("A JAX function of (key, records), which is imported.", "MODULE:FUNCTION", True),
+    ]
+    epsilon: Annotated[float, Option("The claimed epsilon.", "E")]
+    delta: Annotated[float, Option("The claimed delta.", "D")] = 0.0
+    bounds: Annotated[tuple[float, float], Option("The range of a record.", "LOW HIGH")]
+    alpha: Annotated[float, Option("The most often that a true claim is refuted.", "A")] = 0.05
+    num_samples: Annotated[int, Option("The number of draws.", "N")] = 20_000_000
+    nan_records: Annotated[bool, Option("Try records that are NaN too.")] = False
+    out: Out = None
+
+    def _run(self) -> "Result":
+        from jaxtrust.tasks._importing import import_function
+
+        options = dataclasses.asdict(self)
+        del options["out"]
+        return jt.dp.audit(import_function(options.pop("mechanism")), **options)
+
+
+TASKS: dict[str, type[Task]] = {
+    cls.__name__.lower(): cls for cls in (Demo, Inspect, Audit, Certify, Attack, Privacy, DP)
+}
