@@ -29,11 +29,17 @@ def torch_model(name: str) -> Any:
     proto = onnx.load(model_path(name))
     constants = _constants(proto, leading_images(name, 1)[0])
     steps = [_step(node, constants) for node in proto.graph.node if node.output[0] not in constants]
-    tensors = {key: torch.from_numpy(array.copy()) for key, array in constants.items()}
+    used = sorted({key for _, inputs, _ in steps for key in inputs} & set(constants))
 
     class Model(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            tensors = (torch.tensor(constants[key]) for key in used)
+            self.stored = [torch.nn.Parameter(each, requires_grad=False) for each in tensors]
+            self.registered = torch.nn.ParameterList(self.stored)
+
         def forward(self, x: Any) -> Any:
-            values = {**tensors, "image": x}
+            values = dict(zip(used, self.stored, strict=True), image=x)
             for fn, inputs, output in steps:
                 values[output] = fn(*(values[key] for key in inputs))
             return values["logits"]

@@ -46,8 +46,13 @@ def main(words: list[str]) -> None:
         if words and not any(word.lower() in name.lower() for word in words):
             continue
         print(f"Running {name}", file=sys.stderr, flush=True)
-        ours, theirs = (_in_new_process(name, side) for side in ("ours", "theirs"))
+        ours = _in_new_process(name, "ours")
         table.add_row(name, "jaxtrust", *_cells(ours, compiles=True))
+        try:
+            theirs = _in_new_process(name, "theirs")
+        except ModuleNotFoundError as error:
+            table.add_row("", case.peer, *[""] * 4, f"not run: {error}", end_section=True)
+            continue
         table.add_row("", case.peer, *_cells(theirs, compiles=False))
         ratios = [f"{peer / own:.2f}x" for peer, own in zip(theirs[:3], ours[:3], strict=True)]
         table.add_row("", "peer / jaxtrust", *ratios[:2], "", ratios[2], end_section=True)
@@ -93,6 +98,6 @@ def _hardware() -> str:
     names = [line.partition(":")[2].strip() for line in info.splitlines() if "model name" in line]
     return (
         f"Device: {jax.local_device_count()} x {jax.local_devices()[0].device_kind}; "
-        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}; JAX {jax.__version__}. "
-        "Ratios above 1 favour jaxtrust."
+        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}; "
+        f"JAX {jax.__version__}. Ratios above 1 favour jaxtrust."
     )

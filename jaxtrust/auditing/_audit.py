@@ -18,7 +18,7 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import as_dataset
+from jaxtrust.core.data import as_dataset, check_same_columns
 from jaxtrust.models import as_network
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
@@ -81,6 +81,7 @@ def audit(
     network = as_network(model)
     members = None if train is None else as_dataset(train, None, network, name="train")
     subject = Subject.checked(network, test, None, name="test")
+    check_same_columns({"test": subject.data} | ({"train": members} if members else {}))
     ball = subject.ball(norm, 1 if eps is None else check_number("eps", eps, positive=True), clip)
     notes = [*subject.notes, *(members.notes if members else ())]
     if eps is None:

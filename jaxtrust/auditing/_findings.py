@@ -16,6 +16,10 @@ _MOST = 0.9
 _HALF = 0.5
 _STRONG_AUC = 0.6
 _STRONG_TPR = 0.05
+_DOUBTFUL = (
+    "Unclear. Attacks do a little better than guessing, but the training and test records differ "
+    "in kind, which alone could explain that."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +114,8 @@ def _judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, 
     if proved == correct:
         return "good", f"Yes, proved for all {of_correct}."
     if proved >= _MOST * correct:
-        return (
-            "good",
-            f"Mostly. Proved safe on {proved:,} {of_correct}; fooled on {broken:,}.",
-        )
+        safe = f"Proved safe on {proved:,} {of_correct}"
+        return "good", f"Mostly. {safe}; a small change fools it on {broken:,}."
     return "open", (
         f"Not settled. The attack fooled it on {broken:,} {of_correct}, but only {proved:,} are "
         "proved safe."
@@ -124,17 +126,18 @@ def on_membership(result: MembershipResult) -> Finding:
     """Words a membership test."""
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
+    doubtful = result.leak_found and result.groups_differ and level == "caution"
     verdicts = {
         "open": "No leak was found. That is not a proof of privacy.",
         "caution": "Not entirely. Attacks tell its training records from others a little better "
         "than guessing.",
-        "problem": "No. Attacks tell its training records from others clearly better than guessing.",
+        "problem": "No. Attacks tell its training records from others with real success.",
     }
     return Finding(
         topic="privacy",
         question="Does it keep its training data secret?",
         level=level,
-        verdict=verdicts[level],
+        verdict=_DOUBTFUL if doubtful else verdicts[level],
         evidence=tuple(dataclasses.replace(result, notes=()).summary().splitlines()),
         meaning=(
             "Someone who can query the model tries to work out whether a given record, such as "
@@ -143,8 +146,10 @@ def on_membership(result: MembershipResult) -> Finding:
             "come from one source."
         ),
         advice=(
-            "If the records are sensitive, reduce overfitting (more data, regularisation, earlier "
-            "stopping) and test again. Only training with differential privacy gives a guarantee."
+            "Split one data set at random into training and test records, retrain, and test again."
+            if doubtful
+            else "If the records are sensitive, reduce overfitting (more data, regularisation, "
+            "fewer epochs) and test again. Only differential privacy gives a guarantee."
             if result.leak_found
             else "If you need a guarantee, train with differential privacy. Otherwise test again "
             "whenever the model is retrained."

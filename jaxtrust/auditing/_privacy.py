@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import optax
 
 from jaxtrust.auditing._plan import MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.core.data import Dataset
@@ -12,7 +13,8 @@ from jaxtrust.train import Recipe
 
 _RECORDS_A_SIDE = 1000
 _NUM_SHADOWS = 8
-_FEWEST_EPOCHS = 5
+_FEWEST_EPOCHS = 3
+_GUESS = Recipe(optimizer=optax.adam(3e-3), epochs=15, batch_size=32)
 _FORWARD_PASSES_A_STEP = 6
 
 
@@ -36,7 +38,7 @@ def attack_membership(
     seconds = _FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
     epochs = int((1 - ROBUSTNESS_ENDS) * budget / (_NUM_SHADOWS * len(members) * seconds or 1))
     affordable = epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)
-    guess = Recipe(epochs=int(np.clip(epochs, 1, Recipe.epochs)), batch_size=min(50, len(members)))
+    guess = dataclasses.replace(_GUESS, epochs=int(np.clip(epochs, 1, _GUESS.epochs)))
     result = membership(
         model,
         members=members,

@@ -86,7 +86,8 @@ class Ball:
 
     def _rounding(self, x: Points) -> Points:
         """Bounds the error of casting a point to `x`'s dtype and of adding a change to it there."""
-        return 2 * float(np.finfo(x.dtype).eps) * (np.abs(x, dtype=np.float64) + self.eps)
+        limits = np.finfo(x.dtype)
+        return 2 * float(limits.eps) * (np.abs(x, dtype=np.float64) + self.eps) + float(limits.tiny)
 
     def _lengths(self, offsets: Points) -> Float[np.ndarray, " rows"]:
         return np.linalg.norm(offsets.reshape(len(offsets), -1), _ORDERS[self.norm], axis=1)

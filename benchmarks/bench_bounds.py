@@ -1,0 +1,63 @@
+"""CROWN bounds on every label margin of 32 images, against auto_LiRPA where it is installed."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks._case import Case
+from benchmarks._images import leading_images, model_path, torch_model
+
+_COUNT = 32
+_THEIR_BATCH = 8
+_RADII = {"mnist_certified_cnn": 0.1, "cifar10_pgd_cnn": 2 / 255, "cifar10_pgd_resnet4b": 2 / 255}
+
+
+def cases() -> list[Case]:
+    """Lists the cases."""
+    return [
+        Case(
+            f"CROWN bounds, {name}",
+            "auto_LiRPA",
+            functools.partial(_ours, name, eps),
+            functools.partial(_theirs, name, eps),
+        )
+        for name, eps in _RADII.items()
+    ]
+
+
+def _words(margins: np.ndarray) -> str:
+    return f"{(margins > 0).sum()} of {_COUNT} stable, mean margin {margins.mean():.3f}"
+
+
+def _ours(name: str, eps: float) -> Callable[[], str]:
+    import jaxtrust as jt
+    from jaxtrust.attacks import Subject
+    from jaxtrust.certification import prove
+
+    subject = Subject.checked(jt.load(model_path(name)), *leading_images(name, _COUNT))
+    ball = subject.ball("linf", eps, (0, 1))
+    return lambda: _words(prove(subject, ball, np.arange(_COUNT)).margins)
+
+
+def _theirs(name: str, eps: float) -> Callable[[], str]:
+    import auto_LiRPA
+    import torch
+
+    model, x = torch_model(name), torch.from_numpy(leading_images(name, _COUNT)[0])
+    bounded, identity = auto_LiRPA.BoundedModule(model, x[:_THEIR_BATCH]), torch.eye(10)
+
+    def margins(batch: torch.Tensor) -> torch.Tensor:
+        labels = model(batch).argmax(1, keepdim=True)
+        rows = identity[labels] - identity[(labels + torch.arange(1, 10)) % 10]
+        box = auto_LiRPA.PerturbationLpNorm(
+            x_L=(batch - eps).clamp(0, 1), x_U=(batch + eps).clamp(0, 1)
+        )
+        inputs = (auto_LiRPA.BoundedTensor(batch, box),)
+        return bounded.compute_bounds(inputs, C=rows, method="CROWN", bound_upper=False)[0].amin(1)
+
+    def job() -> str:
+        with torch.no_grad():
+            return _words(torch.cat([margins(batch) for batch in x.split(_THEIR_BATCH)]).numpy())
+
+    return job

@@ -1,0 +1,112 @@
+import dataclasses
+import json
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxtrust as jt
+from jaxtrust.auditing._audit import _choose_rows
+from jaxtrust.auditing._findings import _judge_robustness
+from jaxtrust.models import GraphBuilder
+from tests.small_networks import exact_margin, numpy_logits, random_layers, relu_network
+
+MARKUP = "<script>alert(1)</script>"
+LAYERS = random_layers(np.random.default_rng(5), (3, 8, 3))
+
+
+def sample(seed, count):
+    x = np.float32(2 * np.random.default_rng(seed).normal(size=(count, 3)))
+    return x, numpy_logits(LAYERS, x).argmax(axis=1)
+
+
+@pytest.fixture(scope="module")
+def result():
+    model = relu_network(LAYERS, classes=tuple(f"{MARKUP}{index}" for index in range(3)))
+    x, y = sample(1, 200)
+    y[0] = (y[0] + 1) % 3
+    return jt.audit(model, train=sample(0, 200), test=(x, y), eps=0.3, num_examples=16)
+
+
+def test_the_truth_lies_in_the_band_at_every_radius(result):
+    bracket, (x, _) = result.robustness, sample(1, 200)
+    assert not bracket.unbroken[:, 0].any()
+    for radius, proved, unbroken in zip(
+        bracket.radii, bracket.proved, bracket.unbroken, strict=True
+    ):
+        robust = bracket.correct & [
+            exact_margin(LAYERS, x[row], radius) > 0 for row in bracket.rows
+        ]
+        assert (proved <= robust).all()
+        assert (robust <= unbroken).all()
+        assert (unbroken & ~proved).sum() <= 4
+    assert bracket.proved[0].sum() > bracket.num_proved > bracket.unbroken[-1].sum()
+
+
+def test_the_json_opens_whole_and_gives_the_same_page(result, tmp_path):
+    loaded = jt.load_result(result.save(tmp_path / "report.json"))
+    assert loaded.to_dict() == result.to_dict()
+    page = result.save(tmp_path / "report.html").read_text()
+    assert re.sub(r'"data:[^"]*"', "", page) == re.sub(r'"data:[^"]*"', "", loaded._page())
+    stored = json.loads((tmp_path / "report.json").read_text())
+    assert [each["topic"] for each in stored["findings"]] == ["accuracy", "robustness", "privacy"]
+    for finding in stored["findings"]:
+        assert all(finding[key].split("'")[0] in page for key in ("verdict", "meaning", "advice"))
+
+
+def test_the_page_is_self_contained_and_keeps_text_as_text(result):
+    bracket = dataclasses.replace(result.robustness, feature_names=(MARKUP,) * 3)
+    hostile = {"model": MARKUP, "notes": (MARKUP,), "command": MARKUP, "robustness": bracket}
+    page = dataclasses.replace(result, **hostile)._page()
+    assert "<script" not in page
+    assert page.count("&lt;script&gt;") >= 8
+    assert {link[:1] for link in re.findall(r'(?:src|href)="([^"]*)"', page)} == {"#", "d"}
+
+
+def test_what_was_not_checked_is_said_and_never_counted_as_safe():
+    builder = GraphBuilder((3,))
+    model = builder.build(builder.op("gelu", builder.input))
+    result = jt.audit(model, test=(np.eye(3, dtype=np.float32), [0, 1, 2]), eps=0.01)
+    assert (result.certified_accuracy, result.robust_accuracy) == (0, 1)
+    assert result.findings[1].level == "open"
+    assert result.leak_found is None
+    assert "`gelu`" in result.summary()
+    assert "--train" in result.summary()
+
+
+def test_tables_with_columns_in_different_orders_are_refused():
+    x, y = sample(0, 20)
+    table = pd.DataFrame(x, columns=["a", "b", "c"])
+    with pytest.raises(jt.InputError, match="different orders"):
+        jt.audit(relu_network(LAYERS), train=(table[["b", "a", "c"]], y), test=(table, y))
+
+
+def test_a_spent_budget_is_reported():
+    result = jt.audit(relu_network(LAYERS), train=sample(0, 50), test=sample(1, 50), budget=1e-9)
+    assert result.certified_accuracy == 0
+    assert result.findings[1].level != "good"
+    assert "attack ran out of time at the main radius" in result.summary()
+    assert "The strongest privacy attacks" in [gap.subject for gap in result.not_checked]
+
+
+@pytest.mark.parametrize(
+    ("counts", "level"),
+    [
+        ((100, 100, 100), "good"),
+        ((100, 96, 90), "good"),
+        ((100, 100, 89), "open"),
+        ((100, 89, 89), "caution"),
+        ((100, 49, 0), "problem"),
+        ((0, 0, 0), "problem"),
+    ],
+)
+def test_only_proofs_earn_a_good_verdict(counts, level):
+    assert _judge_robustness(*counts)[0] == level
+
+
+def test_data_sorted_by_class_is_sampled_at_random():
+    labels = np.repeat(np.arange(5), 100)
+    assert set(labels[_choose_rows(labels, 50, seed=0)]) == set(range(5))
+    shuffled = np.random.default_rng(0).permutation(labels)
+    assert _choose_rows(shuffled, 50, seed=0).tolist() == list(range(50))

@@ -1,0 +1,69 @@
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from jaxtrust.core import Workers, batch_size_for, map_batches, precision_scope
+
+
+@pytest.mark.parametrize("count", [1, 4, 11])
+def test_every_batch_has_one_shape_and_rows_keep_their_order(count):
+    shapes = set()
+
+    def fn(x, y):
+        shapes.add((x.shape, y.shape))
+        return {"sum": x.sum(axis=1) + y}
+
+    x, y = np.arange(2.0 * count).reshape(count, 2), np.arange(count)
+    assert np.array_equal(map_batches(fn, [x, y], batch_size=4)["sum"], x.sum(axis=1) + y)
+    assert shapes == {((4, 2), (4,))}
+
+
+def test_workers_inherit_a_precision_scope_and_leave_none_behind():
+    def run():
+        return map_batches(jax.jit(lambda x: x + 1), [np.zeros(3)], batch_size=1).dtype
+
+    with precision_scope(np.float64):
+        assert run() == np.float64
+    assert run() == np.float32
+
+
+def test_a_failure_is_raised_at_once_and_stops_the_other_workers():
+    workers, first, stopped = Workers(), threading.Lock(), threading.Event()
+    workers.devices = workers.devices[:1] * 2
+    both_started = threading.Barrier(2)
+
+    def work():
+        both_started.wait(30)
+        if first.acquire(blocking=False):
+            raise ZeroDivisionError
+        if workers.stopping.wait(30):
+            stopped.set()
+
+    with pytest.raises(ZeroDivisionError):
+        workers.run(work)
+    assert stopped.wait(30)
+
+
+def test_batches_shrink_to_fit_memory(kernel_form):
+    assert batch_size_for(1, cpu=8, accelerator=512) == {"cpu": 8, "accelerator": 512}[kernel_form]
+    assert batch_size_for(2**40, cpu=8, accelerator=512) == 1
+
+
+def test_work_reaches_every_local_device():
+    script = """
+import threading, jax.numpy as jnp
+from jaxtrust.core import Workers
+barrier = threading.Barrier(4)
+def where(_):
+    barrier.wait(30)
+    return (jnp.zeros(1) + 1).device.id
+print(sorted(Workers().map(where, range(4))))
+"""
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | flags)
+    assert output.strip() == b"[0, 1, 2, 3]"
