@@ -131,7 +131,7 @@ def on_membership(result: MembershipResult) -> Finding:
         "open": "No leak was found. That is not a proof of privacy.",
         "caution": "Not entirely. Attacks tell its training records from others a little better "
         "than guessing.",
-        "problem": "No. Attacks tell its training records from others with real success.",
+        "problem": "No. Attacks can pick out some of the records that it was trained on.",
     }
     return Finding(
         topic="privacy",
