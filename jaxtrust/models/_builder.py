@@ -226,6 +226,7 @@ def _find_logits(nodes: list[Node]) -> int:
     last = len(nodes) - 1
     final = maker(last)
     head = maker(final.inputs[0]) if final.op == "log" else final
-    if head.op in ("softmax", "log_softmax") and head.shape[head.attrs["axis"]] == head.size > 1:
+    is_softmax = head.op == "softmax" or final.op == "log_softmax"
+    if is_softmax and head.shape[head.attrs["axis"]] == head.size > 1:
         return head.inputs[0]
     return final.inputs[0] if final.op == "sigmoid" and final.size == 1 else last

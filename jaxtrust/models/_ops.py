@@ -93,7 +93,8 @@ def _slice(x: Array, *, starts: Sizes, limits: Sizes, strides: Sizes) -> Array:
 
 
 def _gather(x: Array, indices: Array, *, axis: int) -> Array:
-    return jnp.take(x, indices, axis=axis)
+    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    return jnp.take(x, indices, axis=axis).reshape(shape)  # `take` misshapes an empty result
 
 
 def _max(x: Array, **options: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The check against onnxruntime refuses wrong conversions, passes honest ones, and is never silent."""
+"""The check refuses wrong conversions, passes honest ones, and is never skipped in silence."""
 
 import subprocess
 import sys
@@ -56,6 +56,12 @@ def test_rounding_that_cancellation_magnifies_is_tolerated():
 def test_inputs_off_the_models_domain_are_tolerated():
     nodes = [node("Log", "x", "l"), node("MaxPool", "l", kernel_shape=[2])]
     assert jt.convert(model_of(nodes, ("n", 2, 8))).notes == ()
+
+
+def test_inputs_that_the_source_rejects_are_left_out():
+    nodes = [node("Cast", "x", "at", to=onnx.TensorProto.INT64), node("Gather", "table at")]
+    network = jt.convert(model_of(nodes, ("n", 6), table=normal(5, 2)))
+    assert (network.notes, network.num_parameters) == ((), 10)
 
 
 def test_a_logarithm_of_an_underflowing_softmax_is_tolerated():

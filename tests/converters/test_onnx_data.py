@@ -17,7 +17,7 @@ LARGEST = "tllverifybench/onnx/*_NM[46]?_*"
 """From 10 to 67 million weights."""
 
 FOLDED_AWAY = {"cifar10_standard_resnet20": 7 * 16 + 6 * 32 + 6 * 64}
-"""The scales of its 19 batch norms were folded into the kernels on export, so the file lacks them."""
+"""The scales of its 19 batch norms were folded into the kernels, so the file lacks them."""
 
 
 def load_and_compare(path):

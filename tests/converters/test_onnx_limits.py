@@ -1,4 +1,4 @@
-"""Files that ask for too much, or reach outside their folder, tried in a process with capped memory."""
+"""Files that ask for too much, or reach outside their folder, tried under a memory cap."""
 
 import gzip
 import json
@@ -66,6 +66,11 @@ def sparse():
 def chain(first, op, length, shape, **stored):
     steps = [node(op, f"t{index}", f"t{index + 1}") for index in range(length)]
     return adding([first, *steps, node("Identity", f"t{length}", "c")], to=shape, **stored)
+
+
+def empty_nodes():
+    """A graph of 2**26 bytes, which would be parsed into several GiB."""
+    return b"\x08\x08\x3a\x80\x80\x80\x20" + b"\x0a\x00" * 2**25
 
 
 def oversized():
@@ -140,6 +145,7 @@ def test_each_is_refused_in_one_line_under_a_memory_cap(folder):
     files = {name: (model.SerializeToString(), cause) for name, (model, cause) in cases.items()}
     files |= {
         "gzip bomb": (gzip.compress(b"\x08" * 2**24) * 200, "over the size limit"),
+        "empty nodes": (gzip.compress(empty_nodes()), "once parsed, needs"),
         "truncated": (files["valid"][0][:40], "cut short"),
         "huge field": (b"\x08\x08\x3a\xff\xff\xff\xff\x07", "cut short"),
         "zip": (b"PK\x03\x04", "a zip archive"),

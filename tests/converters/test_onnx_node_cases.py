@@ -183,3 +183,10 @@ def test_few_cases_are_refused():
     refused = [case for case in every if expected_refusal(case, "computed")]
     assert len(every) - len(refused) >= 620
     assert len(refused) <= 45
+
+
+def test_the_manual_lists_every_op(request):
+    manual = (request.config.rootpath / "docs" / "models.md").read_text()
+    table = manual.partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0]
+    listed = [op for row in table.splitlines() for op in row.split("|")[2].strip().split(", ")]
+    assert sorted(listed) == sorted(RULES)

@@ -1,4 +1,4 @@
-"""Older opsets, the faults that other converters shipped, and random settings, against onnxruntime."""
+"""Older opsets, faults that other converters shipped, and random settings, against onnxruntime."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,6 @@
 """Compares a converted network with its source in onnxruntime, and refuses it if they differ."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -47,7 +48,8 @@ def check(
     head, is_logarithm = _head_input(source, network)
     try:
         runtime = Runtime(source, signature, [source.output, *head], reader)
-        expected, shape = runtime.by_row(x), runtime.output_shape(x[0])
+        x, expected = _run_where_valid(runtime, x)
+        shape = runtime.output_shape(x[0])
     except CannotRunError as error:
         return (_unchecked(f"onnxruntime cannot run the model: {error}"),)
     if shape not in (network.output_shape, (signature.rows, *network.output_shape)):
@@ -62,6 +64,21 @@ def check(
     if expected[0].size and not (np.isfinite(expected[0]) & np.isfinite(found[0])).any():
         return (_unchecked("no output is finite on the inputs that were tried; give `example`"),)
     return ()
+
+
+def _run_where_valid(runtime: Runtime, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Leaves out the inputs that the source rejects, as it does with an index out of range."""
+    try:
+        return x, runtime.by_row(x)
+    except CannotRunError:
+        valid = []
+        for row in x:
+            with contextlib.suppress(CannotRunError):
+                runtime.output_shape(row)
+                valid.append(row)
+        if not valid:
+            raise
+    return np.array(valid), runtime.by_row(np.array(valid))
 
 
 class _Judge:
@@ -111,7 +128,9 @@ class _Judge:
         for _ in range(_NUM_NUDGES):
             factors = 1 + self._step * rng.integers(-4, 5, self._x.shape)
             nudged = self._x * factors if self._x.dtype.kind == "f" else self._x
-            outputs = self._comparable(self._runtime.by_row(nudged.astype(self._x.dtype)))
+            outputs = self._expected
+            with contextlib.suppress(CannotRunError):
+                outputs = self._comparable(self._runtime.by_row(nudged.astype(self._x.dtype)))
             moved = _distances(outputs[place], self._expected[place])
             yield np.where(np.isfinite(moved), moved, 0)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from jaxtrust.core import InputError, check_size
 from jaxtrust.core.data import to_numpy
@@ -14,6 +13,7 @@ from jaxtrust.models import GraphBuilder, Network
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
+from jaxtrust_converters.onnx._parsing import parse
 from jaxtrust_converters.onnx._rows import one_row
 from jaxtrust_converters.onnx._signature import Signature, read_signature
 from jaxtrust_converters.onnx._source import Source, read_source
@@ -25,14 +25,7 @@ _MIXED_PRECISIONS = "The file mixes float32 and float64; it is analysed in {} th
 
 def load(content: bytes, path: Path, *, example: Any = None) -> Network:
     """Converts the content of the file at `path`."""
-    try:
-        model = onnx.ModelProto.FromString(content)
-    except (DecodeError, MemoryError):
-        raise InputError(
-            f"{path} cannot be read as ONNX: it is cut short, damaged or of another format. Copy "
-            "or export it again."
-        ) from None
-    return convert(model, example=example, folder=path.parent)
+    return convert(parse(content, path), example=example, folder=path.parent)
 
 
 def convert(model: onnx.ModelProto, *, example: Any = None, folder: Path | None = None) -> Network:

@@ -100,8 +100,9 @@ def _check_schema(step: Step, opset: int) -> None:
         if not name and formal.option != OpSchema.FormalParameterOption.Optional:
             raise malformed(step, f"its input `{formal.name}` is missing")
     expected, given = schema.attributes, {each.name: each for each in node.attribute}
+    codes = {name: int(each.type) for name, each in expected.items()}  # type: ignore[call-overload]
     for name, each in given.items():
-        if name not in expected or each.type != expected[name].type.value or each.ref_attr_name:
+        if name not in expected or each.type != codes[name] or each.ref_attr_name:
             raise malformed(step, f"its attribute `{plain(name)}` is not that of opset {opset}")
     required = {name for name, each in expected.items() if each.required}
     if len(given) < len(node.attribute) or not required <= given.keys():

@@ -1,6 +1,7 @@
 """Reads a rule's settings, which come as attributes or, in later opsets, as constant inputs."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from jaxtrust.models import Value
 from jaxtrust_converters.onnx._emitter import Known, Tensor
 
 Rule = Callable[..., Tensor | list[Tensor]]
+Flag = Literal[0, 1]
 Integers = Tensor | Sequence[int]
 
 _LONGEST_SETTING = 2**16
@@ -24,7 +26,11 @@ def known(x: Tensor | Sequence[float] | float, name: str) -> np.ndarray:
 def integers(x: Integers, name: str) -> list[int]:
     """Gives a short list of constant integers."""
     array = known(x, name)
-    if array.size > _LONGEST_SETTING or (array.size and array.dtype.kind not in "iu"):
+    if (
+        array.ndim > 1
+        or array.size > _LONGEST_SETTING
+        or (array.size and array.dtype.kind not in "iu")
+    ):
         raise ValueError(f"`{name}` must be a short list of integers")
     return array.ravel().tolist()
 

@@ -1,13 +1,14 @@
 """Arithmetic, comparisons and activations."""
 
 import functools
+import math
 from typing import Literal
 
 import numpy as np
 
 from jaxtrust.models import Value
 from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
-from jaxtrust_converters.onnx._rules._arguments import Rule
+from jaxtrust_converters.onnx._rules._arguments import Flag, Rule
 from jaxtrust_converters.onnx._tensors import dtype_of
 
 
@@ -38,7 +39,7 @@ def _pow(emit: Emitter, base: Tensor, exponent: Tensor) -> Tensor:
     return emit.cast(emit.op("pow", emit.cast(base, dtype), emit.cast(exponent, dtype)), base.dtype)
 
 
-def _mod(emit: Emitter, a: Tensor, b: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
+def _mod(emit: Emitter, a: Tensor, b: Tensor, *, fmod: Flag = 0) -> Tensor:
     return emit.op("fmod" if fmod else "mod", a, b)
 
 
@@ -57,6 +58,8 @@ def _cast_like(
 def _clip(
     emit: Emitter, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
+    if any(isinstance(end, Tensor) and math.prod(end.shape) != 1 for end in (min, max)):
+        raise ValueError("`min` and `max` must be single numbers")
     if min is not None:
         low = min.array if isinstance(min, Known) else min
         at_zero = not isinstance(low, Value) and np.ndim(low) == 0 and low == 0

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrust.core import UnsupportedError
 from jaxtrust.models import Value
 from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
-from jaxtrust_converters.onnx._rules._arguments import Rule, axis_of, known
+from jaxtrust_converters.onnx._rules._arguments import Flag, Rule, axis_of, known
 
 IN_TRAINING_MODE = "in training mode: export the model in evaluation mode"
 
@@ -54,8 +54,8 @@ def _gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: Flag = 0,
+    transB: Flag = 0,
 ) -> Tensor:
     if a.dtype.kind != "f" and (alpha, beta) != (1, 1):
         raise UnsupportedError("on integers with `alpha` or `beta`")
@@ -90,8 +90,7 @@ def _batch_norm(
     # Before opset 14, asking for the statistics as outputs is what turns training on.
     if training_mode or emit.num_outputs > 1:
         raise UnsupportedError(IN_TRAINING_MODE)
-    if any(part.shape != x.shape[1:2] for part in (scale, bias, mean, variance)):
-        raise ValueError(f"its weights must have one entry for each channel of shape {x.shape}")
+    _check_per_channel(x, scale, bias, mean, variance)
     weights = (
         emit.weight(scale, init="ones"),
         emit.weight(bias, init="zeros"),
@@ -101,6 +100,11 @@ def _batch_norm(
     x = emit.move_axis(x, 1, -1)
     y = emit.op("batch_norm", x, *weights, epsilon=epsilon, momentum=momentum)
     return emit.move_axis(y, -1, 1)
+
+
+def _check_per_channel(x: Tensor, *weights: Tensor) -> None:
+    if any(weight.shape != x.shape[1:2] for weight in weights):
+        raise ValueError(f"its weights must have one entry for each channel of shape {x.shape}")
 
 
 def _standardise(
@@ -153,9 +157,10 @@ def _rms_norm(
 def _instance_norm(
     emit: Emitter, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = _EPSILON
 ) -> Tensor:
+    _check_per_channel(x, scale, bias)
     y = _standardise(emit, x, 2, epsilon)
     # PyTorch writes GroupNorm, and InstanceNorm without weights, with these as plain constants.
-    parts = [x for x in (scale, bias) if isinstance(x, Known)]
+    parts = [part for part in (scale, bias) if isinstance(part, Known)]
     if len(parts) == 2 and np.all(parts[0].array == 1) and not parts[1].array.any():
         return y
     return _rescale(emit, y, scale, bias, trailing=len(x.shape) - 2)

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from jaxtrust_converters.onnx._emitter import Emitter, Tensor
-from jaxtrust_converters.onnx._rules._arguments import Integers, Rule, axes_of, axis_of
+from jaxtrust_converters.onnx._rules._arguments import Flag, Integers, Rule, axes_of, axis_of
 from jaxtrust_converters.onnx._rules._elementwise import divide
 
 Axes = tuple[int, ...]
@@ -67,8 +67,8 @@ def _reduction(reduce_fn: Reducer) -> Rule:
         x: Tensor,
         axes: Integers | None = None,
         *,
-        keepdims: int = 1,
-        noop_with_empty_axes: int = 0,
+        keepdims: Flag = 1,
+        noop_with_empty_axes: Flag = 0,
     ) -> Tensor:
         chosen = [] if axes is None else axes_of(axes, len(x.shape))
         if not chosen and not noop_with_empty_axes:
@@ -81,7 +81,10 @@ def _reduction(reduce_fn: Reducer) -> Rule:
 
 
 def _global_pool(reduce_fn: Reducer) -> Rule:
-    return lambda emit, x: reduce_fn(emit, x, tuple(range(2, len(x.shape))))
+    def rule(emit: Emitter, x: Tensor) -> Tensor:
+        return reduce_fn(emit, x, tuple(range(axis_of(2, len(x.shape)), len(x.shape))))
+
+    return rule
 
 
 def _lp_normalise(emit: Emitter, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:

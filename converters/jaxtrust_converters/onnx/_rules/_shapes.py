@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
 from jaxtrust_converters.onnx._rules._arguments import (
+    Flag,
     Integers,
     Rule,
     axes_of,
@@ -59,7 +60,7 @@ def _identity(emit: Emitter, x: Tensor) -> Tensor:
     return dataclasses.replace(x, transposes=None) if isinstance(x, Known) else x
 
 
-def _reshape(emit: Emitter, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def _reshape(emit: Emitter, x: Tensor, shape: Tensor, *, allowzero: Flag = 0) -> Tensor:
     sizes = integers(shape, "shape")
     if not allowzero:
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrust.core import UnsupportedError, check_size
 from jaxtrust_converters.onnx._emitter import Emitter, Known, Tensor
-from jaxtrust_converters.onnx._rules._arguments import Rule
+from jaxtrust_converters.onnx._rules._arguments import Flag, Rule
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 Sizes = Sequence[int]
@@ -185,7 +185,7 @@ def _max_pool(
     *,
     kernel_shape: Sizes,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Sizes | None = None,
     pads: Sizes | None = None,
     storage_order: int = 0,
@@ -201,8 +201,8 @@ def _average_pool(
     *,
     kernel_shape: Sizes,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
     dilations: Sizes | None = None,
     pads: Sizes | None = None,
     strides: Sizes | None = None,
