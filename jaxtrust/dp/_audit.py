@@ -8,7 +8,14 @@ import numpy as np
 
 from jaxtrust.core import InputError, check_count, check_number, check_seed, progress, provenance
 from jaxtrust.dp._neighbours import Neighbours, add_or_remove, check_bounds
-from jaxtrust.dp._programs import Mechanism, Program, check_outputs, describe_error, trace
+from jaxtrust.dp._programs import (
+    Mechanism,
+    Program,
+    check_outputs,
+    check_repeatable,
+    describe_error,
+    trace,
+)
 from jaxtrust.dp._result import DPResult
 from jaxtrust.dp._sampling import Sampler
 from jaxtrust.dp._stages import Finding, Search
@@ -82,6 +89,8 @@ def audit(
             check_outputs(programs[1])
             sampler = Sampler(programs, advance)
             finding = Search(sampler, neighbours, num_samples=num_samples, seed=seed, **claim).run()
+            if finding.epsilon_lower_bound > claim["epsilon"]:
+                check_repeatable(mechanism, finding.witness.pair)
     settings = {
         "mechanism": getattr(mechanism, "__qualname__", type(mechanism).__qualname__),
         **claim,

@@ -49,11 +49,10 @@ def fit_grid(
     dtype: type[np.floating],
 ) -> Grid:
     """Puts edges at the quantiles and recurring values of every data set's pilot."""
+    used = weights.any(axis=0)
     with np.errstate(all="ignore"):
-        marks = [
-            [_marks(column.astype(dtype)) for column in (*pilot.T, *(weights @ pilot.T))]
-            for pilot in pilots
-        ]
+        statistics = ((*pilot.T, *(weights[:, used] @ pilot.T[used])) for pilot in pilots)
+        marks = [[_marks(column.astype(dtype)) for column in each] for each in statistics]
     edges = np.full((len(marks[0]), _NUM_EDGES), np.inf, dtype)
     for statistic, row in enumerate(edges):
         values = np.unique(np.concatenate([part for each in marks for part in each[statistic]]))
@@ -82,7 +81,8 @@ def _cuts(edges: np.ndarray, quantiles: np.ndarray, outcomes: np.ndarray) -> np.
 @jax.jit
 def _histograms(chunk: Chunk, weights: Array, edges: Array, count: Array) -> Array:
     outputs = jnp.concatenate([leaf.astype(edges.dtype) for leaf in chunk], axis=1).T
-    values = jnp.concatenate([outputs, jnp.matmul(weights, outputs, precision="highest")])
+    used = jnp.where((weights != 0).any(axis=0)[:, None], outputs, 0)  # 0 * NaN would be NaN
+    values = jnp.concatenate([outputs, jnp.matmul(weights, used, precision="highest")])
     counted = (jnp.arange(values.shape[1]) < count).astype(jnp.int32)
     return jax.vmap(_histogram, in_axes=(0, 0, None))(values, edges, counted)
 

@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+import random
+import re
 import secrets
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +22,9 @@ Mechanism = Callable[[PRNGKeyArray, Array], Any]
 KEY_IMPL = "threefry2x32"
 
 _MOST_OUTPUTS = 256
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+_MOST_RETRACES = 200
+_SECONDS_TO_RETRACE = 0.25
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
@@ -52,6 +58,7 @@ def trace(mechanism: Mechanism, records: Records) -> Program:
     Raises:
         InputError: The mechanism runs but cannot be traced, or has randomness besides its key.
     """
+    generators = _global_generators()
     try:
         traced, again = _trace(mechanism, records), _trace(mechanism, records)
     except _TRACER_ERRORS as error:
@@ -59,15 +66,37 @@ def trace(mechanism: Mechanism, records: Records) -> Program:
     except Exception as error:
         return _failing(mechanism, records, error)
     code = traced.lower().as_text()
-    if again.lower().as_text() != code:
+    if again.lower().as_text() != code or _global_generators() != generators:
         raise hidden_randomness()
     # A Python callback's own code is not in the text, so such a program equals no other.
     fingerprint = digest(code, secrets.token_hex() if "callback" in code else "")
     leaves, structure = jax.tree.flatten(traced.out_info)
-    shapes = jax.tree.unflatten(structure, [leaf.shape for leaf in leaves])
+    # The user's own containers are not rebuilt: their text could hold an address in memory.
+    shapes = " and ".join(str(leaf.shape) for leaf in leaves)
+    if not jax.tree_util.treedef_is_leaf(structure) or not leaves:
+        shapes += f" in {_outline(structure)}"
     dtypes = tuple(leaf.dtype for leaf in leaves)
     size = sum(math.prod(leaf.shape) for leaf in leaves)
     return Program(fingerprint, f"the output has shape {shapes}", mechanism, dtypes, size)
+
+
+def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
+    """Traces many more times before an accusation, which noise frozen by tracing would cause.
+
+    A coin from the user's own generator can fall the same way in the two traces of `trace`.
+    """
+
+    def snapshot(records: Records) -> str:
+        code = _trace(mechanism, records).jaxpr
+        return digest(_ADDRESS.sub("", str(code)), *(_as_numbers(each) for each in code.consts))
+
+    first = [snapshot(records) for records in datasets]
+    deadline = time.monotonic() + _SECONDS_TO_RETRACE
+    for _ in range(_MOST_RETRACES):
+        if [snapshot(records) for records in datasets] != first:
+            raise hidden_randomness()
+        if time.monotonic() > deadline:
+            return
 
 
 def check_outputs(program: Program) -> None:
@@ -107,6 +136,21 @@ def hidden_randomness() -> InputError:
 def describe_error(error: Exception) -> str:
     """Words an exception on one line."""
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+
+
+def _global_generators() -> tuple[Any, ...]:
+    """Gives the states of Python's and NumPy's own generators, which any draw moves on."""
+    state = np.random.get_state(legacy=False)  # noqa: NPY002
+    return random.getstate(), jax.tree.map(lambda part: np.asarray(part).tobytes(), state)
+
+
+def _as_numbers(constant: Any) -> np.ndarray:
+    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(constant) if is_key else constant)
+
+
+def _outline(structure: Any) -> str:
+    return _ADDRESS.sub("...", str(structure)).removeprefix("PyTreeDef(").removesuffix(")")
 
 
 def _key() -> PRNGKeyArray:

@@ -3,20 +3,33 @@
 import numpy as np
 from jaxtyping import Float
 
-_MOST_SCORES = 2
+_MOST_SHARED = 2
 _RIDGE = 1e-4
 # A direction that hardly moves with the data could be one in which only rounding errors vary.
 _WEAKEST = 0.1
+_SAME_DIRECTION = 0.99
+_MOSTLY_FINITE = 0.9
 
 
 def learn_weights(
     pilots: list[Float[np.ndarray, "samples outputs"]], pairs: list[tuple[int, int]]
 ) -> Float[np.ndarray, "scores outputs"]:
-    """Gives the linear discriminants that best tell neighbours apart; none for a scalar."""
+    """Gives the linear discriminants that best tell neighbours apart; none for a scalar.
+
+    A value that is often NaN or infinite, such as padding, gets no weight: it would spoil the sum.
+    """
+    kept = np.mean([np.isfinite(pilot).mean(axis=0) for pilot in pilots], axis=0) > _MOSTLY_FINITE
+    learnt = _discriminants([pilot[:, kept] for pilot in pilots], pairs)
+    weights = np.zeros((len(learnt), len(kept)))
+    weights[:, kept] = learnt
+    return weights
+
+
+def _discriminants(pilots: list[np.ndarray], pairs: list[tuple[int, int]]) -> np.ndarray:
     width = pilots[0].shape[1]
     finite = [pilot[np.isfinite(pilot).all(axis=1)] for pilot in pilots]
     usable = [(one, other) for one, other in pairs if len(finite[one]) and len(finite[other])]
-    if width == 1 or not usable:
+    if width < 2 or not usable:
         return np.zeros((0, width))
     unit = np.max([np.abs(rows).max(axis=0, initial=0) for rows in finite], axis=0)
     unit[unit == 0] = 1
@@ -27,9 +40,20 @@ def learn_weights(
             covariances.append(np.cov(rows / unit, rowvar=False, bias=True))
     whitening = _whitening(np.mean(covariances, axis=0))
     shifts = np.array([means[one] - means[other] for one, other in usable]) @ whitening
+    return _rounded(_directions(shifts) @ whitening.T * (unit.min() / unit))
+
+
+def _directions(shifts: Float[np.ndarray, "pairs outputs"]) -> np.ndarray:
+    """Gives the directions that the pairs share, and that of the pair that moves furthest.
+
+    Privacy is lost on the worst pair, whose direction an average over all pairs can miss.
+    """
     _, strengths, directions = np.linalg.svd(shifts, full_matrices=False)
-    strong = directions[strengths > _WEAKEST * strengths[0]][:_MOST_SCORES]
-    return _rounded(strong @ whitening.T * (unit.min() / unit))
+    shared = directions[strengths > _WEAKEST * strengths[0]][:_MOST_SHARED]
+    furthest = shifts[np.linalg.norm(shifts, axis=1).argmax()]
+    if np.abs(shared @ furthest).max(initial=0) >= _SAME_DIRECTION * np.linalg.norm(furthest):
+        return shared
+    return np.vstack([shared, furthest])
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:

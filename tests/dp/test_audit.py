@@ -1,5 +1,7 @@
+import itertools
 import json
 import math
+import random
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxtrust as jt
-from jaxtrust.dp import _stages
+from jaxtrust.core import on_accelerator
+from jaxtrust.dp import _sampling, _stages
 from jaxtrust.dp._neighbours import add_or_remove
 from jaxtrust.dp._programs import trace
 from jaxtrust.dp._sampling import Sampler
@@ -61,6 +64,7 @@ def test_words_and_plot(refuted):
         assert heights == [count / result.witness.num_samples for count in result.witness.counts]
 
 
+@pytest.mark.slow
 def test_false_alarms_on_a_tight_claim_stay_within_alpha():
     """Even at a true rate of 0.2, more than 15 of 40 has a chance of 0.003."""
     neighbours = add_or_remove((0, 1), np.dtype(np.float32), nan_records=False)
@@ -103,12 +107,22 @@ def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
     def mechanism(key, records):
         return jax.random.bernoulli(key, 0.5 + state["weights"][2500] * (len(records) % 2))
 
-    assert not jt.dp.audit(mechanism, epsilon=1, num_samples=FEW).violated
+    def share_of_ones():
+        source = _sampling.stream(np.ones(1, np.float32), seed=0, stage="pilot", index=0)
+        sampler = Sampler({1: trace(mechanism, source.records)}, lambda _: None)
+        return sampler.collect([source], 10_000)[0].mean()
+
+    assert share_of_ones() == pytest.approx(0.5, abs=0.025)  # five standard errors
     state["weights"] = state["weights"].at[2500].set(0.49)
-    assert jt.dp.audit(mechanism, epsilon=1, num_samples=FEW).violated
+    assert share_of_ones() == pytest.approx(0.99, abs=0.005)
 
 
 def test_the_seed_alone_decides_the_result(monkeypatch):
+    # An accelerator's chunk is a million draws, nearly all of which would be thrown away here.
+    monkeypatch.setattr(
+        _sampling, "batch_size_for", lambda *_, **__: 2**12 if on_accelerator() else 2**15
+    )
+
     def run(form, seed):
         monkeypatch.setenv("JAXTRUST_KERNELS", form)
         return jt.dp.audit(noisy_sum, epsilon=1, num_samples=FEW, seed=seed).summary()
@@ -151,6 +165,7 @@ def test_infinity_is_an_outcome():
     ("mechanism", "words"),
     [
         (lambda key, records: records + 1, "shape (1,)"),
+        (lambda key, records: {f"of {len(records)}": 0.0}, "'of 1'"),
         (lambda key, records: records.max(), "raises an exception for the records []"),
     ],
 )
@@ -219,3 +234,37 @@ def test_an_audit_that_could_not_have_failed_warns():
 def test_bad_options_are_named(option):
     with pytest.raises(jt.InputError, match=next(iter(option))):
         jt.dp.audit(noisy_sum, **{"epsilon": 1, **option})
+
+
+@pytest.mark.parametrize("source", ["numpy", "python", "own"])
+def test_a_biased_coin_from_elsewhere_is_refused_and_not_accused(source):
+    # Randomised response that flips too seldom for two traces of each length to differ.
+    flips = itertools.cycle([False] * 20 + [True])
+    flip_fn = {
+        "numpy": lambda: np.random.random() < 1e-9,  # noqa: NPY002
+        "python": lambda: random.random() < 1e-9,
+        "own": lambda: next(flips),
+    }[source]
+    with pytest.raises(jt.InputError, match="same key"):
+        jt.dp.audit(lambda key, records: (len(records) > 0) ^ flip_fn(), epsilon=3, num_samples=FEW)
+
+
+def test_the_users_own_container_is_not_taken_for_a_changing_shape():
+    @jax.tree_util.register_pytree_node_class
+    class Release:
+        def __init__(self, value):
+            self.value = value + 0.0
+
+        def tree_flatten(self):
+            return (self.value,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            release = object.__new__(cls)
+            (release.value,) = leaves
+            kept.append(release)  # so that no two share an address
+            return release
+
+    kept = []
+    result = jt.dp.audit(lambda *args: Release(noisy_sum(*args)), epsilon=2, num_samples=FEW)
+    assert 0.8 < result.epsilon_lower_bound <= 1

@@ -7,10 +7,12 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from scipy.stats import norm
 
 import jaxtrust as jt
+from jaxtrust.dp._scores import learn_weights
 
 OPTIONS = {"epsilon": 1.0, "alpha": 0.001, "num_samples": 2_000_000}
 
@@ -76,7 +78,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+QUICK = {"NaN survives the clamp", "mean by a noisy count"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(fault, marks=() if fault in QUICK else pytest.mark.slow) for fault in FAULTS],
+)
 def test_the_fault_is_refuted_and_its_twin_is_not(fault):
     faulty, true_epsilon, twin, options = FAULTS[fault]
     found = jt.dp.audit(faulty, **OPTIONS | options)
@@ -85,6 +93,7 @@ def test_the_fault_is_refuted_and_its_twin_is_not(fault):
     assert not jt.dp.audit(twin, **OPTIONS | options).violated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [(False, False), (True, False), (False, True)])
 def test_the_other_means_are_refuted(variant):
     assert jt.dp.audit(mean(*variant), **OPTIONS).violated
@@ -131,3 +140,19 @@ def test_a_rare_exact_answer_is_refuted_unless_delta_covers_it():
     assert result.violated
     assert "is exactly" in result.witness.event
     assert not jt.dp.audit(mechanism, **OPTIONS, delta=0.003).violated
+
+
+def test_padding_does_not_hide_a_budget_spent_twice():
+    def mechanism(key, records):
+        return laplace(sum_and_count, 1)(key, records), jnp.array([jnp.nan, jnp.inf])
+
+    assert 1.3 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 2  # each alone shows 1
+
+
+def test_the_worst_pair_gets_its_own_weighted_sum():
+    # Most pairs move along the first two axes, and the one that moves furthest along the third.
+    means = [(0, 0, 0), *[(1, 0, 0), (0, 1, 0)] * 8, (0, 0, 2)]
+    rng = np.random.default_rng(0)
+    pilots = [rng.normal(mean, size=(5000, 3)) for mean in means]
+    weights = learn_weights(pilots, [(place, 0) for place in range(1, len(means))])
+    np.testing.assert_allclose(weights[-1], [0, 0, 1], atol=0.05)
