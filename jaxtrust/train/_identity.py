@@ -2,7 +2,8 @@
 
 An optax optimizer is a nest of closures, and two that were built alike never compare equal. We
 compare their code and what it closes over. That is safe for optax's own functions only: a user's
-function may read a global that has changed, so it equals nothing but itself.
+function may read a global that has changed, so it equals nothing but itself, and even then its
+traced code must be compared.
 """
 
 import dataclasses
@@ -34,9 +35,19 @@ def identity(value: Any, depth: int = 0) -> Hashable:
     if depth < _DEEPEST and isinstance(value, tuple | list):
         return type(value), *(identity(part, depth + 1) for part in value)
     if depth < _DEEPEST and _is_from_optax(value):
-        defaults = value.__defaults__, list((value.__kwdefaults__ or {}).items())
-        return _Itself(value.__code__), identity((*defaults, *_captured(value).items()), depth + 1)
+        return _Itself(value.__code__), identity(_inputs(value), depth + 1)
     return _Itself(value)
+
+
+def is_all_optax(value: Any, depth: int = 0) -> bool:
+    """Whether `identity` sees all that `value` computes: no code or object of the user's."""
+    if type(value) in _PLAIN:
+        return True
+    if depth >= _DEEPEST:
+        return False
+    if isinstance(value, tuple | list):
+        return all(is_all_optax(part, depth + 1) for part in value)
+    return _is_from_optax(value) and is_all_optax(_inputs(value), depth + 1)
 
 
 def describe(optimizer: Any) -> str:
@@ -73,6 +84,10 @@ def _steps(value: Any, depth: int) -> Iterator[str]:
 def _is_from_optax(value: Any) -> bool:
     is_function = isinstance(value, types.FunctionType)
     return is_function and value.__globals__.get("__name__", "").startswith("optax.")
+
+
+def _inputs(fn: types.FunctionType) -> tuple[Any, ...]:
+    return fn.__defaults__, list((fn.__kwdefaults__ or {}).items()), *_captured(fn).items()
 
 
 def _captured(fn: types.FunctionType) -> dict[str, Any]:

@@ -79,7 +79,8 @@ def train_many(
     plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=each)
     with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
         data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
-        job = _Job(model, _steps.Method.of(model, recipe), plan, data, rows, seed, workers, advance)
+        method = _steps.Method.of(model, recipe, plan.batch_size)
+        job = _Job(model, method, plan, data, rows, seed, workers, advance)
         for groups in _waves(len(rows), plan.width, len(workers.devices)):
             for weights in itertools.chain.from_iterable(workers.map(job.train, groups)):
                 outputs.append(measure_fn(model.with_weights(jax.device_put(weights))))

@@ -12,9 +12,9 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxtrust.core import InputError
+from jaxtrust.core import InputError, digest
 from jaxtrust.models import Graph, Network
-from jaxtrust.train._identity import identity
+from jaxtrust.train._identity import identity, is_all_optax
 from jaxtrust.train._recipe import Recipe
 
 Weights = tuple[Array, ...]
@@ -29,10 +29,14 @@ class Method:
     recipe: Recipe = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, model: Network, recipe: Recipe) -> "Method":
+    def of(cls, model: Network, recipe: Recipe, batch_size: int) -> "Method":
         """Gives the method that trains `model`'s architecture by `recipe`."""
-        functions = identity((recipe.optimizer, recipe.loss_fn, recipe.augment_fn))
-        return cls(model.graph, functions, recipe)
+        functions = recipe.optimizer, recipe.loss_fn, recipe.augment_fn
+        method = cls(model.graph, identity(functions), recipe)
+        if is_all_optax(functions):
+            return method
+        code = _traced_code(method, model.weights, batch_size)
+        return dataclasses.replace(method, functions=(method.functions, code))
 
 
 class State(NamedTuple):
@@ -48,14 +52,7 @@ class State(NamedTuple):
 @functools.partial(jax.jit, static_argnames="method")
 def start(method: Method, weights: Weights, key_data: UInt32[Array, "models 2"]) -> State:
     """Gives the states of a group of models from their stacked initial weights."""
-
-    def start_one(weights: Weights, key_data: Array) -> State:
-        parameters, others = _split(method.graph, weights)
-        with _blaming("optimizer", "an optax optimizer that takes a flat tuple of weights"):
-            optimizer_state = method.recipe.optimizer.init(parameters)
-        return State(parameters, others, optimizer_state, key_data, jnp.zeros((), jnp.int32))
-
-    return jax.vmap(start_one)(weights, key_data)
+    return jax.vmap(functools.partial(_start_one, method))(weights, key_data)
 
 
 @functools.partial(jax.jit, static_argnames=("method", "wide"))
@@ -91,6 +88,29 @@ def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:
     """Gives all weights in the network's order."""
     sources = {True: iter(parameters), False: iter(others)}
     return tuple(next(sources[flag]) for flag in Network(graph, ()).trainable())
+
+
+def _start_one(method: Method, weights: Weights, key_data: Array) -> State:
+    parameters, others = _split(method.graph, weights)
+    with _blaming("optimizer", "an optax optimizer that takes a flat tuple of weights"):
+        optimizer_state = method.recipe.optimizer.init(parameters)
+    return State(parameters, others, optimizer_state, key_data, jnp.zeros((), jnp.int32))
+
+
+def _traced_code(method: Method, weights: Weights, batch_size: int) -> str:
+    """Gives the hash of a step as it is now: a user's function may read what has since changed."""
+
+    def first_step(weights: Weights, key_data: Array, x: Array, y: Array) -> State:
+        return _step(method, _start_one(method, weights, key_data), x, y)
+
+    example = method.graph.nodes[0]
+    traced = jax.jit(first_step).trace(
+        weights,
+        jax.ShapeDtypeStruct((2,), jnp.uint32),
+        jax.ShapeDtypeStruct((batch_size, *example.shape), example.dtype),
+        jax.ShapeDtypeStruct((batch_size,), jnp.int32),
+    )
+    return digest(traced.lower().as_text())
 
 
 def _split(graph: Graph, weights: Weights) -> tuple[Weights, Weights]:

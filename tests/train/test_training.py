@@ -181,6 +181,28 @@ def test_other_data_seeds_weights_and_equal_optimizers_do_not_retrace(kernel_for
     assert traces == []
 
 
+@pytest.mark.parametrize("field", ["optimizer", "loss_fn", "augment_fn"])
+def test_a_function_that_was_changed_is_not_run_as_it_was(field, traces):
+    state = {"scale": 1.0}
+    functions = {
+        "optimizer": optax.sgd(lambda step: state["scale"]),
+        "loss_fn": lambda logits, _: state["scale"] * logits[:, 0],
+        "augment_fn": lambda key, example: state["scale"] * example,
+    }
+    model, recipe = mlp(), Recipe(**{"optimizer": optax.sgd(0.1), field: functions[field]})
+
+    def first_layer_moves():
+        trained = fit(model, *data(model), recipe=recipe)
+        return not np.array_equal(trained.weights[0], initial_tensors(model)[0].detach())
+
+    assert first_layer_moves()
+    traces.clear()
+    assert first_layer_moves()
+    assert "advance" not in traces
+    state["scale"] = 0.0
+    assert not first_layer_moves()
+
+
 def test_fit_learns_and_leaves_the_model_alone():
     model = mlp()
     x, y = data(model, size=200)
@@ -214,6 +236,7 @@ def test_the_size_of_a_call_does_not_grow_with_the_job(kernel_form):
     assert plans[0].wide == (kernel_form == "accelerator")
 
 
+@pytest.mark.slow
 def test_four_devices_train_the_same_models(tmp_path):
     script = (
         "import runpy, sys, jax, numpy as np; names = runpy.run_path(sys.argv[1]);"
