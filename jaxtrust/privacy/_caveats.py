@@ -48,10 +48,15 @@ def without_audited(
     return population.take(~copies), [note]
 
 
+def is_reversed(log_odds: np.ndarray, num_members: int) -> bool:
+    """Whether the model is clearly surer of the non-members than of the members."""
+    members, non_members = np.split(log_odds, [num_members])
+    return auc_p_value(non_members, members) < _FALSE_WARNINGS
+
+
 def on_order(target: Signals, num_members: int) -> list[str]:
-    """Warns if the model is surer of the non-members, which training would not cause."""
-    members, non_members = np.split(target.log_odds, [num_members])
-    if auc_p_value(non_members, members) >= _FALSE_WARNINGS:
+    """Warns if the model is surer of the non-members, which plain training would not cause."""
+    if not is_reversed(target.log_odds, num_members):
         return []
     message = (
         "The model is clearly more confident on the non-members than on the members, which can "

@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxtrust.core import COLOURS, Result, new_axes
 from jaxtrust.privacy._attack import MembershipAttack
+from jaxtrust.privacy._caveats import is_reversed
 from jaxtrust.privacy._roc import chance_advantage
 from jaxtrust.privacy._scores import ATTACKS
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 _ALPHA = 0.05
 _LOW_FPR = 0.01
 _DOUBT = " But the two groups seem to differ in kind, which puts this verdict in doubt."
+_REVERSED = (
+    " But the model is clearly less sure of the members, which does tell the groups apart: unless "
+    "they are swapped or differ in kind, that is a leak."
+)
 _LINES = {
     "rule": ("other", "o"),
     "loss": ("unknown", "-"),
@@ -144,10 +149,12 @@ class MembershipResult(Result):
                 "time, allowing for all the attacks tried, if both groups come from one source."
             )
         weaker = "" if self.num_shadows else " The strongest need shadow models and did not run."
+        loss = self.attacks.get("loss")
+        doubt = _REVERSED if loss and is_reversed(loss.scores, loss.num_members) else ""
         return (
             f"No leak found: at a {_ALPHA:.0%} error rate, no attack told the records that the "
             "model was trained on (members) from others better than guessing. That is not a proof "
-            f"of privacy: other attacks or more records may show a leak.{weaker}"
+            f"of privacy: other attacks or more records may show a leak.{doubt}{weaker}"
         )
 
     def _ranking(self) -> str:

@@ -40,6 +40,7 @@ def noted(result, words):
     return any(words in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_recipe_l_reaches_the_reference_figures(shared_data):
     with np.load(shared_data / "tabular" / "location30.npz") as saved:
         x, y = saved["x"][saved["order"]], saved["y"][saved["order"]]
@@ -75,6 +76,7 @@ def test_two_groups_of_non_members_show_no_leak(run, groups):
     assert not found.leak_found
     assert all(a.auc_interval[0] < 0.5 < a.auc_interval[1] for a in found.attacks.values())
     assert "not a proof of privacy" in found.summary()
+    assert "less sure" not in found.summary()
 
 
 def test_scores_do_not_depend_on_who_the_members_are(run, result, groups, recipe):
@@ -195,7 +197,8 @@ def test_records_in_both_groups_get_a_warning(run, groups):
 
 def test_swapped_groups_get_a_warning(run, groups):
     with pytest.warns(jt.JaxtrustWarning, match="not swapped"):
-        run(members=groups[1], non_members=groups[0], shadows=0)
+        found = run(members=groups[1], non_members=groups[0], shadows=0)
+    assert "less sure of the members" in found.summary().splitlines()[0]
 
 
 def test_groups_that_differ_in_kind_get_a_warning(run, groups):
