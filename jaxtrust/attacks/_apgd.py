@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxtrust.attacks._losses import LOSSES
 from jaxtrust.attacks._result import AttackResult
 from jaxtrust.attacks._search import Effort, search
 from jaxtrust.attacks._subject import Subject
-from jaxtrust.core import Clip, InputError, check_choice, check_count, check_seed, warn
+from jaxtrust.core import Clip, InputError, check_choice, check_count, check_seed
 from jaxtrust.core.data import example_batch
 from jaxtrust.models import as_classifier
 
@@ -55,7 +53,7 @@ def apgd(
     Raises:
         InputError: An option is out of range, or the data does not fit the model or `clip`.
 
-    >>> x = np.array([[0.6, 0.4], [0.9, 0.1]], np.float32)
+    >>> x = [[0.6, 0.4], [0.9, 0.1]]
     >>> apgd(lambda batch: 3 * batch, x, [0, 0], eps=0.2).robust.tolist()
     [False, True]
     """
@@ -71,13 +69,12 @@ def apgd(
     seed = check_seed(seed)
     subject = Subject.checked(as_classifier(model, lambda: example_batch(x)), x, y)
     ball = subject.ball(norm, eps, clip)
-    notes = subject.notes + _warn_if_probabilities(subject.scores)
     outcome = search(subject, ball, effort, among=subject.correct, seed=seed)
     settings = {**ball.settings(), **dataclasses.asdict(effort)}
     settings["loss"] = list(settings.pop("losses"))
     return AttackResult(
         provenance=subject.provenance(settings, seed),
-        notes=notes + outcome.warn_if_blind(),
+        notes=subject.notes + outcome.warn_if_blind(),
         ball=ball,
         labels=subject.data.y,
         predictions=subject.predictions,
@@ -85,13 +82,3 @@ def apgd(
         adversarial_predictions=outcome.predictions,
         num_gradients=outcome.num_gradients,
     )
-
-
-def _warn_if_probabilities(scores: np.ndarray) -> tuple[str, ...]:
-    if len(scores) < 3 or scores.min() < 0 or not np.allclose(scores.sum(axis=1), 1, atol=1e-4):
-        return ()
-    message = (
-        "The model's outputs look like probabilities, whose gradients vanish where it is "
-        "confident, so the attack may overstate robustness. Give a model that returns logits."
-    )
-    return (warn(message),)

@@ -137,12 +137,12 @@ class _Queue:
     def jobs(self, tickets: Int[np.ndarray, " lanes"]) -> Any:
         """Gives the `Job` of each ticket."""
         runs, rows = self._split(tickets)
-        x = self.subject.data.x[rows]
+        data = self.subject.data.take(rows)
         losses, ranks = self._runs[runs].T
         goal = np.stack([self._rivals[rows, 0], losses, self._rivals[rows, ranks + 1]])
         stream = np.stack([np.full_like(rows, self._seed), rows, runs], axis=1).astype(np.uint32)
         num_steps: Any = np.full(len(rows), self.effort.num_steps, np.int32)
-        region: Any = (x, *self.ball.inner(x))
+        region: Any = (data.x, *self.ball.inner(data.x, data.unrounded))
         return _lanes.Job(Region(*region), Goal(*goal.astype(np.int32)), num_steps, stream)  # type: ignore[arg-type]
 
     def report(self, ticket: int, finding: _lanes.Finding, num_gradients: int) -> None:

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import Ball, Clip, InputError, Provenance, provenance
+from jaxtrust.core import Ball, Clip, InputError, Provenance, provenance, warn
 from jaxtrust.core.data import Dataset, as_dataset, warn_if_near_chance
-from jaxtrust.models import Classifier
+from jaxtrust.models import Classifier, Network, check_attackable
+
+_FEWEST_TELLING_ROWS = 3
+_FIX = "Give a model that returns logits."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Subject:
                 "there. Check the model's weights and the scale of the data."
             )
         warnings = warn_if_near_chance(data, scores.argmax(axis=1), model.num_classes)
+        warnings += _warn_if_probabilities(model, scores)
         return cls(model, data, scores, (*model.notes, *data.notes, *warnings))
 
     @property
@@ -49,10 +53,28 @@ class Subject:
         return dataclasses.replace(self, data=self.data.take(rows), scores=self.scores[rows])
 
     def ball(self, norm: str, eps: Any, clip: Clip) -> Ball:
-        """Gives the checked set of allowed changes."""
+        """Gives the checked set of allowed changes, if the model can be attacked in it."""
+        check_attackable(self.model)
         return Ball.checked(norm, eps, clip, x=self.data.x, own_range=self.model.clip)
 
     def provenance(self, settings: dict[str, Any], seed: int) -> Provenance:
         """Records a run on this model and data."""
         hashes = {"model_hash": self.model.fingerprint(), "data_hash": self.data.digest()}
         return provenance(**hashes, settings=settings, seed=seed)
+
+
+def _warn_if_probabilities(model: Classifier, scores: np.ndarray) -> tuple[str, ...]:
+    is_split = isinstance(model, Network) and model.graph.logits < len(model.graph.nodes) - 1
+    if is_split or len(scores) < _FEWEST_TELLING_ROWS or scores.min() < 0 or scores.max() > 1:
+        return ()
+    if scores.shape[1] == 2 and not scores[:, 0].any():
+        effect = "is read as a logit, whose label changes at 0 and not at 0.5. If so, every"
+        return (
+            warn(
+                f"The model's one output may be a probability, but {effect} verdict is void. {_FIX}"
+            ),
+        )
+    if np.allclose(scores.sum(axis=1), 1, atol=1e-4):
+        effect = "whose gradients vanish where it is confident, so attacks may overstate robustness"
+        return (warn(f"The model's outputs look like probabilities, {effect}. {_FIX}"),)
+    return ()

@@ -35,7 +35,11 @@ def _into_l2_ball(x: Point, region: Region) -> Point:
     offset = x - region.centre
     length = jnp.sqrt(jnp.square(offset).sum())
     shrink = jnp.where(length > region.radius, region.radius / length, 1)
-    return _into_box(region.centre + shrink * offset, region)
+    offset = shrink * offset
+    moved = region.centre + offset
+    # Beside a large value, rounding alone could carry the point out of the ball.
+    overshoots = jnp.abs(moved - region.centre) > jnp.abs(offset)
+    return _into_box(jnp.where(overshoots, jnp.nextafter(moved, region.centre), moved), region)
 
 
 def _peak_one(x: Point) -> Point:
@@ -55,7 +59,7 @@ def _start_linf(key: PRNGKeyArray, region: Region) -> Point:
 
 def _start_l2(key: PRNGKeyArray, region: Region) -> Point:
     noise = jax.random.normal(key, region.centre.shape, region.centre.dtype)
-    return _into_box(region.centre + region.radius * _length_one(noise), region)
+    return _into_l2_ball(region.centre + region.radius * _length_one(noise), region)
 
 
 THREATS = {

@@ -8,7 +8,7 @@ from jaxtrust.attacks import Subject
 from jaxtrust.auditing._plan import Gap
 from jaxtrust.auditing._privacy import attack_membership
 from jaxtrust.auditing._result import AuditResult
-from jaxtrust.auditing._robustness import BracketSearch, default_eps
+from jaxtrust.auditing._robustness import measure_bracket
 from jaxtrust.core import (
     Clip,
     check_count,
@@ -18,7 +18,7 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import as_dataset, check_same_columns
+from jaxtrust.core.data import as_dataset, check_same_columns, example_batch
 from jaxtrust.models import as_network
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
@@ -78,34 +78,27 @@ def audit(
     num_examples, seed = check_count("num_examples", num_examples), check_seed(seed)
     budget = check_number("budget", budget, positive=True)
     recipe = None if recipe is None else as_recipe(recipe)
-    network = as_network(model)
+    network = as_network(model, lambda: example_batch(test))
     members = None if train is None else as_dataset(train, None, network, name="train")
     subject = Subject.checked(network, test, None, name="test")
     check_same_columns({"test": subject.data} | ({"train": members} if members else {}))
-    ball = subject.ball(norm, 1 if eps is None else check_number("eps", eps, positive=True), clip)
-    notes = [*subject.notes, *(members.notes if members else ())]
-    if eps is None:
-        ball = ball.with_eps(default_eps(subject.data.x, ball.norm))
-        notes.append(
-            f"The radius {ball.eps:.4g} is a default for this kind of data. Set --eps to the "
-            "largest change that should not matter in your application."
-        )
+    eps = None if eps is None else check_number("eps", eps, positive=True)
 
-    rows = _choose_rows(subject.data.y, num_examples, seed)
     with progress("Auditing", 2) as advance:
-        robustness = BracketSearch(subject.take(rows), ball, budget=budget, seed=seed)
-        bracket = robustness.run(rows)
+        shared: Any = {"budget": budget, "seed": seed}
+        bracket, remarks, gaps = measure_bracket(subject, norm, eps, clip, num_examples, **shared)
         advance(1)
-        membership, gaps = attack_membership(
-            network, members, subject.data, recipe=recipe, budget=budget, seed=seed
+        membership, more = attack_membership(
+            network, members, subject.data, recipe=recipe, **shared
         )
-    notes += [*robustness.notes, *(membership.notes if membership else ())]
+    notes = [*subject.notes, *(members.notes if members else ()), *remarks]
+    notes += membership.notes if membership else ()
     settings = {"num_examples": num_examples, "recipe": recipe and recipe_settings(recipe)}
     return AuditResult(
         provenance=provenance(
             model_hash=network.fingerprint(),
             data_hash=digest(*(data.digest() for data in (members, subject.data) if data)),
-            settings={**ball.settings(), **settings, "budget": budget},
+            settings={**(bracket.ball.settings() if bracket else {}), **settings, "budget": budget},
             seed=seed,
         ),
         notes=tuple(dict.fromkeys(notes)),
@@ -115,14 +108,5 @@ def audit(
         commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),
         robustness=bracket,
         membership=membership,
-        not_checked=(*robustness.gaps, *gaps, _OUT_OF_SCOPE),
+        not_checked=(*gaps, *more, _OUT_OF_SCOPE),
     )
-
-
-def _choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Gives the leading rows, which papers compare on, unless they would misrepresent the rest."""
-    shares = np.bincount(labels) / len(labels)
-    changes_if_shuffled = (len(labels) - 1) * (1 - shares @ shares)
-    if np.count_nonzero(np.diff(labels)) >= changes_if_shuffled / 2:
-        return np.arange(min(count, len(labels)))
-    return np.sort(np.random.default_rng(seed).permutation(len(labels))[:count])

@@ -17,8 +17,8 @@ _HALF = 0.5
 _STRONG_AUC = 0.6
 _STRONG_TPR = 0.05
 _DOUBTFUL = (
-    "Unclear. Attacks do a little better than guessing, but the training and test records differ "
-    "in kind, which alone could explain that."
+    "Unclear. The training and test records seem to differ in kind, which can pass for a small "
+    "leak or hide one."
 )
 
 
@@ -114,8 +114,9 @@ def _judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, 
     if proved == correct:
         return "good", f"Yes, proved for all {of_correct}."
     if proved >= _MOST * correct:
+        undecided = f", and {unbroken - proved:,} are undecided" if unbroken > proved else ""
         safe = f"Proved safe on {proved:,} {of_correct}"
-        return "good", f"Mostly. {safe}; a small change fools it on {broken:,}."
+        return "good", f"Mostly. {safe}; {broken:,} can be fooled{undecided}."
     return "open", (
         f"Not settled. The attack fooled it on {broken:,} {of_correct}, but only {proved:,} are "
         "proved safe."
@@ -126,7 +127,7 @@ def on_membership(result: MembershipResult) -> Finding:
     """Words a membership test."""
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
-    doubtful = result.leak_found and result.groups_differ and level == "caution"
+    doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)
     verdicts = {
         "open": "No leak was found. That is not a proof of privacy.",
         "caution": "Not entirely. Attacks tell its training records from others a little better "

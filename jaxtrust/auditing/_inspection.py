@@ -1,11 +1,12 @@
 """A model's layers, and which engines apply to it."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from jaxtrust.bounds import check_supported
 from jaxtrust.core import COLOURS, Result, UnsupportedError, new_axes, provenance
-from jaxtrust.models import Graph, Network, Node, ancestors, as_network
+from jaxtrust.models import Graph, Network, Node, ancestors, check_attackable, check_has_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,16 +82,9 @@ def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
         for node, computed in zip(graph.nodes, graph.computed, strict=True)
         if computed and node.op not in ("input", "reshape", "transpose")
     )
-    any_engine = proofs = None
-    try:
-        as_network(model)
-    except UnsupportedError as error:
-        any_engine = str(error)
-    try:
-        check_supported(graph)
-    except UnsupportedError as error:
-        proofs = str(error)
-    engines = dict.fromkeys(("audit", "attack", "privacy"), any_engine)
+    labels = _objection(check_has_labels, graph)
+    attacks = labels or _objection(check_attackable, model)
+    proofs = attacks or _objection(check_supported, graph)
     return Inspection(
         provenance=provenance(
             model_hash=model.fingerprint(), data_hash=None, settings={}, seed=seed
@@ -101,8 +95,16 @@ def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
         dtype=model.dtype.name,
         num_parameters=model.num_parameters,
         layers=layers,
-        engines={**engines, "certify": any_engine or proofs},
+        engines={"audit": labels, "attack": attacks, "certify": proofs, "privacy": labels},
     )
+
+
+def _objection(check_fn: Callable[[Any], None], subject: Any) -> str | None:
+    try:
+        check_fn(subject)
+    except UnsupportedError as error:
+        return str(error)
+    return None
 
 
 def _own_parameters(graph: Graph, node: Node) -> int:

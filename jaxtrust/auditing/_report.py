@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from jaxtrust.auditing._bracket import Bracket, Exhibit
-from jaxtrust.core import Result
 from jaxtrust.core.data import image_layout
 
 if TYPE_CHECKING:
@@ -32,12 +31,13 @@ def render(result: "AuditResult") -> str:
     )
     environment.filters["percent"] = lambda share: f"{share:.0%}"
     environment.filters["plain"] = lambda item: item if isinstance(item, str) else json.dumps(item)
-    plotters: dict[str, Result | None] = {"robustness": result, "privacy": result.membership}
+    plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
+    bracket = result.robustness
     return environment.get_template("report.html").render(
         result=result,
         charts={topic: _chart(each.plot) for topic, each in plotters.items() if each},
-        exhibits=[_show(exhibit, result.robustness) for exhibit in result.robustness.exhibits],
+        exhibits=[_show(exhibit, bracket) for exhibit in bracket.exhibits] if bracket else [],
     )
 
 

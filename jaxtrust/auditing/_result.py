@@ -10,7 +10,7 @@ from jaxtrust.auditing import _findings
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._findings import Finding
 from jaxtrust.auditing._plan import Gap
-from jaxtrust.core import Result, write_atomically
+from jaxtrust.core import Result, plot_counts, write_atomically
 from jaxtrust.dp import DPResult
 from jaxtrust.privacy import MembershipResult
 
@@ -27,7 +27,8 @@ class AuditResult(Result):
         num_test: The number of test examples.
         num_correct: How many of them the model classifies correctly.
         commonest_share: The share of the commonest class among them.
-        robustness: Proofs and attacks at several radii, on some of the test examples.
+        robustness: Proofs and attacks at several radii, on some of the test examples. None,
+            as are both figures from it, if the model cannot be attacked.
         membership: The privacy test, if training data was given.
         mechanisms: Tests of differential-privacy claims that the report shows too, by name.
         not_checked: Each `subject` that was left out, with the `reason`.
@@ -48,7 +49,7 @@ class AuditResult(Result):
     num_test: int
     num_correct: int
     commonest_share: float
-    robustness: Bracket
+    robustness: Bracket | None
     membership: MembershipResult | None
     mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
     not_checked: tuple[Gap, ...]
@@ -60,14 +61,14 @@ class AuditResult(Result):
         return self.num_correct / self.num_test
 
     @property
-    def certified_accuracy(self) -> float:
+    def certified_accuracy(self) -> float | None:
         """The share of the attacked examples that is correct and proved stable."""
-        return self.robustness.num_proved / len(self.robustness.rows)
+        return self.robustness.num_proved / len(self.robustness.rows) if self.robustness else None
 
     @property
-    def robust_accuracy(self) -> float:
+    def robust_accuracy(self) -> float | None:
         """The share of them that is still correct under attack."""
-        return self.robustness.num_unbroken / len(self.robustness.rows)
+        return self.robustness.num_unbroken / len(self.robustness.rows) if self.robustness else None
 
     @property
     def auc(self) -> float | None:
@@ -89,13 +90,18 @@ class AuditResult(Result):
         """Each `question` with its `level`, `verdict`, `evidence`, `meaning` and `advice`."""
         return (
             _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
-            _findings.on_robustness(self.robustness),
+            *([_findings.on_robustness(self.robustness)] if self.robustness else []),
             *([_findings.on_membership(self.membership)] if self.membership else []),
             *(_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws accuracy against radius, as a band between certified and attacked."""
+        if self.robustness is None:
+            wrong = self.num_test - self.num_correct
+            return plot_counts(
+                ax, [("Right", self.num_correct, "other"), ("Wrong", wrong, "chance")]
+            )
         return self.robustness.plot(ax)
 
     def save(self, path: str | PathLike[str]) -> Path:
@@ -114,7 +120,7 @@ class AuditResult(Result):
         return f'<iframe sandbox srcdoc="{page}" width="100%" height="700" title="Audit"></iframe>'
 
     def _details(self) -> dict[str, object]:
-        curve = self.robustness.curve()
+        curve = self.robustness.curve() if self.robustness else []
         return {"findings": self.findings, "curve": curve, "not_checked": self.not_checked}
 
     def _describe(self) -> str:

@@ -12,7 +12,7 @@ from jaxtrust.auditing._bracket import Bracket, Exhibit
 from jaxtrust.auditing._plan import ATTACK_ENDS, MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.bounds import check_supported, crown_multiply_adds
 from jaxtrust.certification import check_agreement, prove, recheck_near_misses
-from jaxtrust.core import Ball, UnsupportedError
+from jaxtrust.core import Ball, Clip, UnsupportedError
 from jaxtrust.core.data import image_layout
 from jaxtrust.models import as_network
 
@@ -24,7 +24,42 @@ _NUM_EXHIBITS = 4
 _FEWEST_WORTH_PROVING = 10
 
 
-def default_eps(x: Float[np.ndarray, " rows *shape"], norm: str) -> float:
+def measure_bracket(
+    subject: Subject,
+    norm: str,
+    eps: float | None,
+    clip: Clip,
+    num_examples: int,
+    *,
+    budget: float,
+    seed: int,
+) -> tuple[Bracket | None, list[str], list[Gap]]:
+    """Gives the bracket if the model can be attacked, notes on it, and what was left unchecked."""
+    try:
+        ball, notes = subject.ball(norm, eps or 0, clip), []
+    except UnsupportedError as error:
+        return None, [], [Gap("Robustness to small changes", str(error))]
+    if eps is None:
+        ball = ball.with_eps(_default_eps(subject.data.x, ball.norm))
+        notes.append(
+            f"The radius {ball.eps:.4g} is a default for this kind of data. Set --eps to the "
+            "largest change that should not matter in your application."
+        )
+    rows = _choose_rows(subject.data.y, num_examples, seed)
+    bracket_search = _BracketSearch(subject.take(rows), ball, budget=budget, seed=seed)
+    return bracket_search.run(rows), notes + bracket_search.notes, bracket_search.gaps
+
+
+def _choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Gives the leading rows, which papers compare on, unless they would misrepresent the rest."""
+    shares = np.bincount(labels) / len(labels)
+    changes_if_shuffled = (len(labels) - 1) * (1 - shares @ shares)
+    if np.count_nonzero(np.diff(labels)) >= changes_if_shuffled / 2:
+        return np.arange(min(count, len(labels)))
+    return np.sort(np.random.default_rng(seed).permutation(len(labels))[:count])
+
+
+def _default_eps(x: Float[np.ndarray, " rows *shape"], norm: str) -> float:
     """Gives the customary radius for such pictures, or a tenth of a table's usual deviation."""
     layout, span = image_layout(x.shape[1:]), float(np.ptp(x))
     if layout is None:
@@ -38,7 +73,7 @@ def default_eps(x: Float[np.ndarray, " rows *shape"], norm: str) -> float:
     return eps if norm == "linf" else float(f"{eps * math.sqrt(x[0].size) / 2:.2g}")
 
 
-class BracketSearch:
+class _BracketSearch:
     """A proof holds at every smaller radius and a counterexample at every larger one.
 
     Attributes:
@@ -119,7 +154,6 @@ class BracketSearch:
         timeout = np.where(broken, 0, math.inf)
         proofs = prove(subject, ball, order[subject.correct[order]], timeout=timeout, **options)
         proofs = recheck_near_misses(subject, ball, proofs, broken=broken, **options)
-        self.notes += proofs.notes
         self._record(_MAIN, proofs.proved, deadline)
 
     def _fill_in(self, at: int, method: str | None, deadline: float) -> None:

@@ -29,7 +29,7 @@ class Bounder:
 
     Attributes:
         batch_size: The most regions that one call takes.
-        dtype: Of all arithmetic. By default the model's; see `Rounding` for what a wider one means.
+        dtype: Of all arithmetic. By default the model's; a wider one leaves a smaller margin.
     """
 
     def __init__(self, model: Network, *, method: str = "crown", dtype: str | None = None) -> None:
@@ -73,7 +73,12 @@ class Bounder:
         count, graph = len(rows), self._model.graph
         seconds_left = np.full(count, timeout, float)
         with precision_scope(self.dtype):
-            regions = jax.device_put(jax.tree.map(self._padded, regions))
+            regions = jax.tree.map(self._padded, regions)
+            # XLA reads a denormal as zero, and the model's runtime may not.
+            box = Box(
+                regions.box.lower - self._rounding.floor, regions.box.upper + self._rounding.floor
+            )
+            regions = jax.device_put(regions._replace(box=box))
             facts = {0: Fact(regions.box)}
             for stage in _stages(graph, is_box=regions.radius is None):
                 new, loose = _steps.forward(

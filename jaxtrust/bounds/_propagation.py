@@ -120,18 +120,24 @@ class Propagator:
         size = fn.absolute(
             *(self._rounding.guarded(box.magnitude) for box in boxes), with_offset=True
         )
-        margin = self._margin(node, size)
-        middle, reach = fn(*middles), fn.absolute(*radii, with_offset=False) + margin
+        middle, reach = fn(*middles), fn.absolute(*radii, with_offset=False)
+        # Adding zero is exact, and most inputs of a layer behind a ReLU are zero throughout.
+        num_terms = sum((box.magnitude != 0).sum(dtype=size.dtype) for box in boxes)
+        margin = self._margin(node, size, jnp.abs(middle) + reach, num_terms)
         offset = _around(fn(*zeros), margin)
-        return Fact(_around(middle, reach), self._for_summing(offset))
+        return Fact(_around(middle, reach + margin), self._for_summing(offset))
 
     def _relaxed_fact(self, node: Node, rule: Relaxed, facts: Facts) -> Fact:
         box, below, above = self._enclose(node, rule, facts)
         sizes = self._operand_box(node, rule, facts).magnitude
         steepest = jnp.maximum(jnp.abs(below.slopes), jnp.abs(above.slopes))
         size = _weighted_sum(steepest, sizes) + box.magnitude
-        error = rule.error * self._rounding.model_unit
-        margin = self._margin(node, size) + error
+        # An op such as the sigmoid would hide that its input may overflow, and so be NaN.
+        is_finite = [jnp.isfinite(facts[i].box.magnitude).all() for i in self._computed(node)]
+        error = jnp.where(
+            jnp.stack(is_finite).all(), rule.error * self._rounding.model_unit, jnp.inf
+        )
+        margin = self._margin(node, size, size, 1) + error
         zeros = [jnp.zeros_like(facts[index].box.lower) for index in self._computed(node)]
         stored = self._operands_fn(node, rule)(*zeros)
 
@@ -139,7 +145,8 @@ class Propagator:
             return plane.intercept + _weighted_sum(plane.slopes, stored)
 
         offset = self._for_summing(Box(intercept(below) - margin, intercept(above) + margin))
-        box = _widened(box, self._margin(node, box.magnitude) + error)
+        rounds = 0 if rule.exact else self._margin(node, box.magnitude, box.magnitude, 1)
+        box = _widened(box, rounds + error)
         return Fact(box, offset, (below.slopes, above.slopes))
 
     def _enclose(self, node: Node, rule: Relaxed, facts: Facts) -> Enclosure:
@@ -188,13 +195,14 @@ class Propagator:
         over_ball = _least(rows, self._for_summing(Box(region.centre, region.centre))) - reach
         return jnp.maximum(over_box, over_ball)
 
-    def _margin(self, node: Node, size: Array) -> Array:
-        """Bounds the rounding at a node whose terms add up to `size`: the model's, and ours."""
+    def _margin(self, node: Node, size: Array, total: Array, num_terms: Array | int) -> Array:
+        """Bounds the rounding at a node, the model's and ours; see `Rounding.of_model`."""
         fan_in, fan_out = self._graph.fan_in(node), _fan_out(self._graph, node)
         joins = max(self._readers[index] for index in self._computed(node))
-        ours = self._rounding.of_bounds(max(fan_in, fan_out) + joins)
-        share = ours + self._rounding.of_model(fan_in + 4)
-        return share * self._rounding.guarded(size) + (fan_in + 1) * self._rounding.floor
+        size = self._rounding.guarded(size)
+        ours = self._rounding.of_bounds(max(fan_in, fan_out) + joins) * size
+        theirs = self._rounding.of_model(jnp.minimum(num_terms, fan_in), size, total + ours)
+        return ours + theirs + (fan_in + 1) * self._rounding.floor
 
     def _for_summing(self, box: Box) -> Box:
         """Widens a box by the error of multiplying it with a row and adding that to the bound."""

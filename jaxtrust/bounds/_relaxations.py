@@ -61,11 +61,13 @@ class Relaxed(NamedTuple):
         enclose: `(box of the operands, **settings) -> Enclosure`.
         operands: Lays out, linearly, the entries that each output entry depends on.
         error: How far a runtime's version of the op may be off, in units of rounding at 1.
+        exact: Whether the op only picks a value or its sign, and so never rounds.
     """
 
     enclose: Callable[..., Enclosure]
     operands: Callable[..., Operands] = broadcast_operands
     error: float = 0.0
+    exact: bool = False
 
 
 def hinge(box: Box, *, slope: float) -> Enclosure:

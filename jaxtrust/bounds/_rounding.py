@@ -3,12 +3,8 @@
 XLA has no directed rounding, and may reorder sums, fuse them and flush denormals. But in any
 order, a sum of k products is off by at most `k u / (1 - k u)` times the sum of their sizes, where
 u is the unit roundoff (Higham, Accuracy and Stability of Numerical Algorithms, section 3.1).
-
-That worst case needs every rounding to fall the same way. Errors that do not conspire grow as the
-root of k (Higham and Mary 2019, "A new approach to probabilistic rounding error analysis").
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,15 +13,11 @@ from jaxtyping import Array
 
 # Covers the handful of single roundings around each sum: midpoints, slopes, biases, the margin.
 _SPARE_TERMS = 8
-_STANDARD_DEVIATIONS = 4
+_SINGLE_ROUNDINGS = 6
 
 
 class Rounding(NamedTuple):
-    """The dtypes in which the bounds, and the model itself, are computed.
-
-    Our own arithmetic always gets the worst case. So does the model's, unless the bounds are
-    computed in a wider type: their purpose is then to decide what the worst case leaves open.
-    """
+    """The dtypes in which the bounds, and the model itself, are computed."""
 
     dtype: str
     model_dtype: str
@@ -34,12 +26,22 @@ class Rounding(NamedTuple):
         """Gives the relative error of a sum in our own arithmetic."""
         return _relative_error(num_terms + _SPARE_TERMS, self.dtype)
 
-    def of_model(self, num_terms: int) -> float:
-        """Gives the relative error of a sum as the model's runtime computes it."""
-        usual = (
-            math.inf if self.dtype == self.model_dtype else _STANDARD_DEVIATIONS * num_terms**0.5
+    def of_model(self, num_terms: Array | int, size: Array, total: Array) -> Array:
+        """Bounds the error of a sum as the model's runtime computes it, in any order.
+
+        Each addition errs by a unit roundoff of its result. That is at most the sum of the terms
+        of one sign: half of `size + total`.
+
+        Args:
+            num_terms: How many terms can be other than zero.
+            size: Bounds the sum of their absolute values.
+            total: Bounds the absolute value of their sum.
+        """
+        share = (num_terms + _SINGLE_ROUNDINGS) * self.model_unit
+        growth = jnp.where(share < 0.25, 1 / (1 - 2 * share), jnp.inf)
+        return (
+            growth * self.model_unit * (num_terms * (size + total) / 2 + _SINGLE_ROUNDINGS * size)
         )
-        return _relative_error(min(num_terms, usual), self.model_dtype)
 
     @property
     def model_unit(self) -> float:

@@ -10,9 +10,13 @@ from jaxtrust.bounds import METHODS, check_supported
 from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
 from jaxtrust.certification._result import CertificationResult
 from jaxtrust.core import Clip, check_choice, check_number, check_seed
+from jaxtrust.core.data import example_batch
 from jaxtrust.models import as_network
 
 _SHARE_FOR_BOUNDS = 0.75
+_CUT_SHORT = (
+    "The attack on the undecided examples ran out of time; a longer `timeout` may break more."
+)
 
 
 def certify(
@@ -30,8 +34,7 @@ def certify(
     """Proves of each example that no allowed change alters the model's label, or finds one.
 
     `SAFE` holds in exact arithmetic, and in the model's own floating-point type for any order of
-    summation. A note counts any proofs so narrow that they cover only ordinary rounding, not its
-    worst case. The method is incomplete: an `UNDECIDED` example may be stable or not.
+    summation. The method is incomplete: an `UNDECIDED` example may be stable or not.
 
     Args:
         model: A `Network`, or anything that `jaxtrust.convert` takes.
@@ -63,7 +66,7 @@ def certify(
     """
     method, seed = check_choice("method", method, METHODS), check_seed(seed)
     timeout = check_number("timeout", timeout, positive=True)
-    network = as_network(model)
+    network = as_network(model, lambda: example_batch(x))
     check_supported(network.graph)
     subject = Subject.checked(network, x, y)
     ball, everyone = subject.ball(norm, eps, clip), np.ones(len(subject.data), bool)
@@ -75,7 +78,10 @@ def certify(
     proofs = prove(subject, ball, order, method=method, timeout=timeouts)
     check_agreement(ball, proofs.proved, quick.broken)
     still_open = ~quick.broken & ~proofs.proved
-    deadline = time.monotonic() + timeout * (1 - _SHARE_FOR_BOUNDS) * still_open.sum()
+    seconds = (timeout * (1 - _SHARE_FOR_BOUNDS) + proofs.seconds_left.clip(0) / 2)[
+        still_open
+    ].sum()
+    deadline = time.monotonic() + seconds
     full = search(subject, ball, Effort(), among=still_open, seed=seed, deadline=deadline)
     broken = quick.broken | full.broken
     proofs = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
@@ -86,7 +92,7 @@ def certify(
     settings = {**ball.settings(), "timeout": timeout, "method": method}
     return CertificationResult(
         provenance=subject.provenance(settings, seed),
-        notes=subject.notes + proofs.notes + full.warn_if_blind(),
+        notes=subject.notes + full.warn_if_blind() + (() if full.finished else (_CUT_SHORT,)),
         ball=ball,
         labels=subject.data.y,
         predictions=subject.predictions,

@@ -16,6 +16,8 @@ from jaxtrust.models import as_network
 
 # The worst case of float32 rounding takes about 1% of the logits' spread off a margin.
 _NEAR_MISS = 0.03
+# A final softmax or sigmoid turns a lead of a few roundings at 1 into a tie.
+_HEAD_ROUNDINGS = 32
 
 
 class Proofs(NamedTuple):
@@ -23,7 +25,6 @@ class Proofs(NamedTuple):
 
     margins: Float[np.ndarray, " rows"]
     seconds_left: Float[np.ndarray, " rows"]
-    notes: tuple[str, ...] = ()
 
     @property
     def proved(self) -> Bool[np.ndarray, " rows"]:
@@ -88,12 +89,7 @@ def recheck_near_misses(
         return proofs
     options: Any = {"method": method, "timeout": proofs.seconds_left, "deadline": deadline}
     again = prove(subject, ball, rows, dtype="float64", **options)
-    note = (
-        f"{again.proved.sum()} of the proofs are narrow: they hold in exact arithmetic and under "
-        "ordinary float32 rounding, but not if every rounding in a long sum fell the same way."
-    )
-    margins = np.maximum(proofs.margins, again.margins)
-    return proofs._replace(margins=margins, notes=(note,) if again.proved.any() else ())
+    return proofs._replace(margins=np.maximum(proofs.margins, again.margins))
 
 
 def check_agreement(
@@ -122,7 +118,9 @@ def _margins(
     regions = Region(box) if ball.norm == "linf" else Region(box, x, radius)
     rows = _label_against_others(subject)
     bounds, seconds_left = bounder(regions, rows, timeout=timeouts, should_stop=should_stop)
-    return bounds.min(axis=1), seconds_left
+    graph = as_network(subject.model).graph
+    has_head = graph.logits < len(graph.nodes) - 1
+    return bounds.min(axis=1) - has_head * _HEAD_ROUNDINGS * np.finfo(x.dtype).eps, seconds_left
 
 
 def _label_against_others(subject: Subject) -> Float[np.ndarray, "batch others outputs"]:

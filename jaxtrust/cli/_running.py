@@ -33,7 +33,8 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     on_interrupt(discard_unfinished_writes, stop_progress)
     try:
         checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
-        _check_outputs(task)
+        for path in task.outputs():
+            check_writable(path, task.inputs())
         result = _compute(task)
         _deliver(result, task.outputs(), as_json=as_json)
     except InputError as error:
@@ -50,13 +51,6 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     for failure in failures:
         _tell(f"Gate failed: {failure}.")
     return _GATE_FAILED if failures or figures.get("violated") else _RAN
-
-
-def _check_outputs(task: Task) -> None:
-    for path in task.outputs():
-        check_writable(path)
-        if path.exists() and any(each.exists() and path.samefile(each) for each in task.inputs()):
-            raise InputError(f"{path} is an input of this job and would be lost. Change --out.")
 
 
 def _compute(task: Task) -> Result:

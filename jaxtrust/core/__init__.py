@@ -1,5 +1,6 @@
 """What every engine shares. Internal: users import from `jaxtrust` itself."""
 
+from jaxtrust.core._archives import archive_names, open_archive
 from jaxtrust.core._ball import Ball, Clip
 from jaxtrust.core._batching import (
     Workers,
@@ -11,6 +12,7 @@ from jaxtrust.core._batching import (
     precision_scope,
 )
 from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed
+from jaxtrust.core._encoding import decode, encode
 from jaxtrust.core._errors import (
     InputError,
     JaxtrustWarning,
@@ -44,6 +46,7 @@ __all__ = [
     "Status",
     "UnsupportedError",
     "Workers",
+    "archive_names",
     "batch_size_for",
     "check_choice",
     "check_count",
@@ -52,13 +55,16 @@ __all__ = [
     "check_size",
     "check_writable",
     "clopper_pearson",
+    "decode",
     "describe_share",
     "digest",
     "discard_unfinished_writes",
+    "encode",
     "map_batches",
     "map_items",
     "new_axes",
     "on_accelerator",
+    "open_archive",
     "pad_rows",
     "plot_counts",
     "precision_scope",

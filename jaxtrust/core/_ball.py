@@ -54,13 +54,18 @@ class Ball:
         """Gives the options that reproduce this set, as JSON values."""
         return {"norm": self.norm, "eps": self.eps, "clip": self.clip and list(self.clip)}
 
-    def inner(self, x: Points) -> tuple[Points, Points, Float[np.ndarray, " rows"]]:
-        """Gives a box and radii, in `x`'s dtype, that rounding cannot carry a point out of."""
+    def inner(
+        self, x: Points, unrounded: Points | None = None
+    ) -> tuple[Points, Points, Float[np.ndarray, " rows"]]:
+        """Gives a box and radii, in `x`'s dtype, within the set around `x` and `unrounded` too."""
         lower, upper = self._box(x, self.eps)
+        if unrounded is not None:
+            others = self._box(unrounded, self.eps)
+            lower, upper = np.maximum(lower, others[0]), np.minimum(upper, others[1])
         lower, upper = _round(lower, x.dtype, np.inf), _round(upper, x.dtype, -np.inf)
-        radius = self.eps * (1 - 1e-5) - self._lengths(self._rounding(x))
-        radius = np.maximum(radius, 0) if self.norm == "l2" else np.full(len(x), self.eps)
-        return np.minimum(lower, x), np.maximum(upper, x), radius.astype(x.dtype)
+        # An attack measures lengths in `x`'s dtype, which can be off by this much.
+        radius = np.full(len(x), self.eps * (1 - 1e-5 * (self.norm == "l2")), x.dtype)
+        return np.minimum(lower, x), np.maximum(upper, x), radius
 
     def outer(self, x: Points, dtype: Any) -> tuple[Points, Points, Float[np.ndarray, " rows"]]:
         """Gives a box and radii, in `dtype`, that hold the set however its points are rounded."""

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
@@ -58,11 +58,13 @@ def read_bytes(path: str | PathLike[str]) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def check_writable(path: str | PathLike[str]) -> None:
+def check_writable(path: str | PathLike[str], inputs: Iterable[Path] = ()) -> None:
     """Refuses an output path before a long job, rather than after it."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Add a file name.")
+    if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+        raise InputError(f"{path} is an input of this job and would be lost. Write somewhere else.")
     nearest = next(parent for parent in path.absolute().parents if parent.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write {path}: {nearest} is not a writable folder.")

@@ -1,18 +1,32 @@
 """The one form that every engine runs on, and the ways into it."""
 
-from jaxtrust.models._builder import GraphBuilder as GraphBuilder
+from jaxtrust.models._black_box import BlackBox as BlackBox
+from jaxtrust.models._builder import GraphBuilder
 from jaxtrust.models._builder import Value as Value
+from jaxtrust.models._checking import check_conversion
+from jaxtrust.models._checking import row_distances as row_distances
 from jaxtrust.models._classifier import Classifier as Classifier
 from jaxtrust.models._classifier import as_class_scores as as_class_scores
-from jaxtrust.models._converters import Converter as Converter
-from jaxtrust.models._converters import as_classifier as as_classifier
-from jaxtrust.models._converters import as_network as as_network
 from jaxtrust.models._converters import convert, load
+from jaxtrust.models._converters import converter_for as converter_for
 from jaxtrust.models._graph import Graph as Graph
 from jaxtrust.models._graph import Node as Node
 from jaxtrust.models._graph import ancestors as ancestors
+from jaxtrust.models._heads import check_has_labels as check_has_labels
+from jaxtrust.models._initialisers import Init as Init
+from jaxtrust.models._initialisers import fan_in_uniform as fan_in_uniform
+from jaxtrust.models._intake import as_classifier as as_classifier
+from jaxtrust.models._intake import as_network as as_network
+from jaxtrust.models._intake import check_attackable as check_attackable
+from jaxtrust.models._intake import with_example_from as with_example_from
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS
+from jaxtrust.models._request import Converter, Request
+from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
+from jaxtrust.models._request import held_inputs_note as held_inputs_note
+from jaxtrust.models._request import import_extra as import_extra
+from jaxtrust.models._request import is_instance as is_instance
+from jaxtrust.models._request import lazy as lazy
 from jaxtrust.models._windows import windows as windows
 
-__all__ = ["Network", "convert", "load"]
+__all__ = ["Converter", "GraphBuilder", "Network", "Request", "check_conversion", "convert", "load"]

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxtrust.core import InputError, check_size, precision_scope
 from jaxtrust.models._graph import Graph, Node, ancestors
+from jaxtrust.models._heads import find_logits, keeps_order
+from jaxtrust.models._initialisers import Init, fan_in_uniform
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS
 
@@ -44,22 +46,21 @@ class GraphBuilder:
         self._arrays: dict[int, np.ndarray] = {}
         self.input = self._append("input", (), {}, tuple(input_shape), self._narrow(dtype))
 
-    def weight(
-        self, array: ArrayLike, *, role: str = "parameter", init: str = "like", fan_in: int = 0
-    ) -> Value:
+    def weight(self, array: ArrayLike, *, role: str = "parameter", init: Init = "like") -> Value:
         """Adds a stored array.
 
         Args:
             array: Its value.
             role: `"parameter"` if gradients train it, `"statistic"` if batch norm does, else
                 `"constant"`.
-            init: How it is drawn afresh: `"uniform"` within `1 / sqrt(fan_in)`, `"zeros"`,
-                `"ones"`, `"like"` the stored values in mean and spread, or `"keep"`.
-            fan_in: For `"uniform"`.
+            init: How it is drawn afresh: `"zeros"`, `"ones"`, `("constant", value)`,
+                `("uniform", low, high)`, `("normal", mean, deviation)`,
+                `("truncated_normal", mean, deviation, low, high)`, `("orthogonal", gain)`,
+                `"like"` the stored values in mean and spread, or `"keep"`.
         """
         stored = np.asarray(array)
         stored = stored.astype(self._narrow(stored.dtype), copy=False)
-        settings = {"role": role, "init": init, "fan_in": fan_in}
+        settings = {"role": role, "init": init}
         value = self._append("weight", (), settings, stored.shape, stored.dtype)
         self._arrays[value.position] = stored
         return value
@@ -85,7 +86,7 @@ class GraphBuilder:
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         """Adds a reshape, merged with ops before it that only change the shape."""
         shape = tuple(shape)
-        while x.shape != shape and _keeps_order(self._nodes[x.position]):
+        while x.shape != shape and keeps_order(self._nodes[x.position]):
             x = self._value(self._nodes[x.position].inputs[0])
         return x if x.shape == shape else self._infer("reshape", [x], {"shape": shape})
 
@@ -127,15 +128,15 @@ class GraphBuilder:
             node = self._nodes[old]
             settings = {**node.attrs, "slot": slots[old]} if old in slots else node.attrs
             inputs = tuple(places[index] for index in node.inputs)
-            nodes.append(node._replace(inputs=inputs, settings=_freeze(settings)))
+            nodes.append(node._replace(inputs=inputs, settings=freeze(settings)))
         with precision_scope(self._float):
             weights = tuple(jax.device_put(self._arrays[old]) for old in slots)
-        return Network(Graph(tuple(nodes), _find_logits(nodes)), weights, **metadata)
+        return Network(Graph(tuple(nodes), find_logits(nodes)), weights, **metadata)
 
     def _layer_weights(self, kernel: ArrayLike, bias: ArrayLike | None) -> list[Value]:
         fan_in = math.prod(np.shape(kernel)[:-1])
         arrays = [kernel] if bias is None else [kernel, bias]
-        return [self.weight(array, init="uniform", fan_in=fan_in) for array in arrays]
+        return [self.weight(array, init=fan_in_uniform(fan_in)) for array in arrays]
 
     def _shared_order(self, name: str, values: list[Value]) -> Order | None:
         """Gives the order of a transpose that `name` can be moved in front of, if there is one."""
@@ -147,7 +148,7 @@ class GraphBuilder:
         return first.attrs["order"] if first.op == "transpose" else None
 
     def _infer(self, name: str, values: Sequence[Value], settings: dict[str, Any]) -> Value:
-        settings = dict(_freeze(settings))
+        settings = dict(freeze(settings))
         shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values]
         try:
             with jax.enable_x64(self._float == np.float64):
@@ -164,7 +165,7 @@ class GraphBuilder:
     ) -> Value:
         shape = tuple(int(size) for size in shape)
         check_size(math.prod(shape) * dtype.itemsize, f"The model's {op} of shape {shape}")
-        self._nodes.append(Node(op, inputs, _freeze(settings), shape, dtype.name))
+        self._nodes.append(Node(op, inputs, freeze(settings), shape, dtype.name))
         return self._value(len(self._nodes) - 1)
 
     def _value(self, position: int) -> Value:
@@ -176,14 +177,6 @@ class GraphBuilder:
         if jnp.issubdtype(np.dtype(dtype), jnp.floating):
             return self._float
         return np.dtype(np.int32 if np.dtype(dtype) in (np.int64, np.uint64) else dtype)
-
-
-def _keeps_order(node: Node) -> bool:
-    """Whether `node` is a reshape, or a transpose that moves only axes of size 1."""
-    if node.op != "transpose":
-        return node.op == "reshape"
-    moved = [axis for axis, size in zip(node.attrs["order"], node.shape, strict=True) if size != 1]
-    return moved == sorted(moved)
 
 
 def _inverse(order: Order) -> Order:
@@ -207,26 +200,10 @@ _MOVES: dict[str, Callable[[Any, Order], Any]] = {
 """How each setting of an op changes when the op moves in front of a transpose."""
 
 
-def _freeze(item: Any) -> Any:
+def freeze(item: Any) -> Any:
+    """Gives settings as the hashable tuples and plain numbers that a `Node` holds."""
     if isinstance(item, dict):
-        return tuple((key, _freeze(item[key])) for key in sorted(item))
+        return tuple((key, freeze(item[key])) for key in sorted(item))
     if isinstance(item, list | tuple | np.ndarray):
-        return tuple(_freeze(part) for part in item)
+        return tuple(freeze(part) for part in item)
     return item.item() if isinstance(item, np.generic) else item
-
-
-def _find_logits(nodes: list[Node]) -> int:
-    """Looks behind a final softmax over all outputs, or behind the sigmoid of a single output."""
-
-    def maker(position: int) -> Node:
-        while _keeps_order(nodes[position]) or nodes[position].op == "dropout":
-            position = nodes[position].inputs[0]
-        return nodes[position]
-
-    last = len(nodes) - 1
-    final = maker(last)
-    head = maker(final.inputs[0]) if final.op == "log" else final
-    is_softmax = head.op == "softmax" or final.op == "log_softmax"
-    if is_softmax and head.shape[head.attrs["axis"]] == head.size > 1:
-        return head.inputs[0]
-    return final.inputs[0] if final.op == "sigmoid" and final.size == 1 else last

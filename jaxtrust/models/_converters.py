@@ -1,56 +1,44 @@
 """`load` and `convert`: they find the converter for a file or an object by entry point."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from importlib import metadata
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from jaxtrust.core import InputError, UnsupportedError, read_bytes, size_limit
-from jaxtrust.models._classifier import Classifier, Function
 from jaxtrust.models._network import Network
+from jaxtrust.models._request import Converter, Request
+from jaxtrust.models._saving import SAVED
 
 _GROUP = "jaxtrust.converters"
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch, Keras or NumPy file",
-    b"\x89HDF": "an HDF5 file, such as a Keras model",
+    b"PK\x03\x04": "a zip archive that is cut short, or holds no model that jaxtrust knows",
     b"\x93NUMPY": "a NumPy array",
-    b"\x80": "a pickle, which could run code when opened",
     b"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull`",
 }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Converter:
-    """What an entry point of the group `jaxtrust.converters` names.
-
-    Its module is imported for every model, so it must put off importing its framework.
-
-    Attributes:
-        name: The format or framework, as errors show it.
-        claims_file: Whether a file's unpacked content looks like this format.
-        load: `(content, path, *, example) -> Network`; `example` is a batch or None.
-        claims_object: Whether an object belongs to this framework.
-        convert: `(obj, *, example) -> Network`.
-    """
-
-    name: str
-    claims_file: Callable[[bytes], bool]
-    load: Callable[..., Network]
-    claims_object: Callable[[Any], bool]
-    convert: Callable[..., Network]
-
-
 def load(
-    path: str | PathLike[str], *, example: Any = None, max_size: int | str | None = None
+    path: str | PathLike[str],
+    *,
+    example: Any = None,
+    input: str | int | None = None,
+    output: str | int | None = None,
+    allow_pickle: bool = False,
+    max_size: int | str | None = None,
 ) -> Network:
     """Gives the model in a file, recognised by its content and checked against its own runtime.
 
     Args:
-        path: An ONNX file, gzipped or not.
-        example: A batch of inputs. Needed only if the file leaves sizes other than the batch open.
+        path: A file from `Network.save`, or an ONNX, `.pt2`, `.keras`, `.h5` or joblib file,
+            gzipped or not; or the folder of a SavedModel.
+        example: A batch of inputs. Needed only if the file leaves sizes other than the batch
+            open, or has several inputs: then a dict with a batch for each.
+        input: Of several inputs, the name or position of the one to analyse. The others are held
+            at the first row of their example.
+        output: Of several outputs, the name or position of the one to analyse.
+        allow_pickle: Whether to open a file that must be unpickled, which can run any code.
         max_size: The most that the file may unpack to or declare, in bytes or as `"4G"`. By
             default `JAXTRUST_MAX_SIZE`, or else 1 GiB.
 
@@ -58,63 +46,61 @@ def load(
         UnsupportedError: The model uses ops that jaxtrust lacks; all of them are named.
         InputError: The file is missing, damaged, too large or of another format.
     """
+    path = Path(path)
+    request = Request(example=example, input=input, output=output, allow_pickle=allow_pickle)
     with size_limit(max_size):
-        content = read_bytes(path)
-        for converter in _converters():
-            if converter.claims_file(content):
-                return converter.load(content, Path(path), example=example)
+        content = b"" if path.is_dir() else read_bytes(path)
+        for converter in converters():
+            if converter.load and converter.claims_file(path, content):
+                return converter.load(path, content, request)
     looks = (text for start, text in _OTHER_FORMATS.items() if content.startswith(start))
-    found = next(looks, "not a model that jaxtrust knows") if content else "empty"
-    raise InputError(f"{path} is {found}. Give a model in one of these formats: {_names()}.")
+    found = next(looks, "not a model that jaxtrust knows") if content or path.is_dir() else "empty"
+    formats = ", ".join(converter.name for converter in converters() if converter.load)
+    raise InputError(f"{path} is {found}. Give a model in one of these formats: {formats}.")
 
 
-def convert(obj: Any, *, example: Any = None) -> Network:
-    """Gives a framework's model as a `Network`, checked against its source.
+def convert(
+    obj: Any,
+    *,
+    example: Any = None,
+    input: str | int | None = None,
+    output: str | int | None = None,
+) -> Network:
+    """Gives a framework's model as a `Network`, checked against its source, which is not changed.
 
     Args:
-        obj: An `onnx.ModelProto`, the path of a model file, or a `Network`, which is kept as is.
-        example: A batch of inputs. Needed only if the model leaves sizes other than the batch open.
+        obj: A PyTorch module, a Keras model, a `tf.function`, a Flax module, a JAX function of a
+            batch, a scikit-learn estimator or pipeline, an ART estimator or an `onnx.ModelProto`.
+            A path is loaded, and a `Network` is kept as it is.
+        example: A batch of inputs, such as `x[:2]`. Needed unless the model declares its input's
+            shape. For a model with several inputs, a dict with a batch for each.
+        input: Of several inputs, the name or position of the one to analyse. The others are held
+            at the first row of their example.
+        output: Of several outputs, the name or position of the one to analyse.
 
     Raises:
-        UnsupportedError: No converter takes `obj`, or it uses ops that jaxtrust lacks.
+        UnsupportedError: No converter takes `obj`, it uses ops that jaxtrust lacks, or the
+            result differs from it.
     """
     if isinstance(obj, Network):
         return obj
     if isinstance(obj, str | PathLike):
-        return load(obj, example=example)
-    for converter in _converters():
-        if converter.claims_object(obj):
-            return converter.convert(obj, example=example)
-    kind = f"{type(obj).__module__}.{type(obj).__qualname__}"
-    raise UnsupportedError(f"No converter takes a {kind}. Export the model as one of: {_names()}.")
+        return load(obj, example=example, input=input, output=output)
+    converter = converter_for(obj)
+    if converter is None or converter.convert is None:
+        kind = f"{type(obj).__module__}.{type(obj).__qualname__}"
+        known = ", ".join(each.name for each in converters() if each.convert)
+        raise UnsupportedError(f"No converter takes a {kind}. Give a model from one of: {known}.")
+    return converter.convert(obj, Request(example=example, input=input, output=output))
 
 
-def as_network(model: Any) -> Network:
-    """Converts what an engine was given, and refuses a model that no engine can run on."""
-    network = convert(model)
-    if network.dtype.kind != "f":
-        raise UnsupportedError(
-            f"The engines need a model with floating-point inputs, and this one takes "
-            f"{network.dtype}. Export it from the first layer that takes floats."
-        )
-    return network
-
-
-def as_classifier(model: Any, example_fn: Callable[[], Any]) -> Classifier:
-    """Does as `as_network`, but also takes a bare JAX function of batches like `example_fn()`."""
-    if isinstance(model, Function):
-        return model
-    known = isinstance(model, Network) or any(each.claims_object(model) for each in _converters())
-    return (
-        Function.traced(model, example_fn()) if callable(model) and not known else as_network(model)
-    )
+def converter_for(obj: Any) -> Converter | None:
+    """Gives the first converter that claims `obj`."""
+    return next((converter for converter in converters() if converter.claims_object(obj)), None)
 
 
 @functools.cache
-def _converters() -> tuple[Converter, ...]:
-    points = sorted(metadata.entry_points(group=_GROUP), key=lambda point: point.name)
-    return tuple(point.load() for point in points)
-
-
-def _names() -> str:
-    return ", ".join(converter.name for converter in _converters())
+def converters() -> tuple[Converter, ...]:
+    """Gives the installed converters, in the order in which they are asked."""
+    found = [SAVED, *(point.load() for point in metadata.entry_points(group=_GROUP))]
+    return tuple(sorted(found, key=lambda converter: (converter.fallback, converter.name)))

@@ -14,7 +14,7 @@ class Node(NamedTuple):
         inputs: The positions of earlier nodes.
         settings: The op's keyword arguments, as sorted pairs. A weight has a `slot` in the
             network's weights, a `role` (`"parameter"`, `"statistic"` or `"constant"`), and the
-            `init` and `fan_in` that draw it afresh.
+            `init` that draws it afresh.
         shape: Of the value, for one example.
         dtype: Its name.
     """

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxtrust.core import InputError, digest, precision_scope
+from jaxtrust.core import InputError, digest, precision_scope, write_atomically
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models._classifier import Classifier, as_class_scores
 from jaxtrust.models._graph import Graph, Node
-from jaxtrust.models._initialisers import INITIALISERS
+from jaxtrust.models._heads import check_has_labels
+from jaxtrust.models._initialisers import draw
 from jaxtrust.models._ops import OPS, Training
 
 Weights = tuple[Array, ...]
@@ -84,6 +87,19 @@ class Network(Classifier):
         named = labels if self.classes is None else np.asarray(self.classes)[labels]
         return named[0] if single else named
 
+    def host_scores(
+        self, x: Float[np.ndarray, " rows *shape"]
+    ) -> Float[np.ndarray, "rows classes"]:
+        """Gives one logit a class for any number of rows, if the outputs can be read as such."""
+        check_has_labels(self.graph)
+        return super().host_scores(x)
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes a versioned file with no pickle, which `jaxtrust.load` opens with no framework."""
+        from jaxtrust.models._saving import to_bytes
+
+        return write_atomically(path, to_bytes(self))
+
     def fingerprint(self) -> str:
         """Gives the SHA-256 of the structure and weights."""
         return digest(repr([tuple(node) for node in self.graph.nodes]), *self.weights)
@@ -98,12 +114,8 @@ class Network(Classifier):
 
     def fresh_weights(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws untrained weights. Constants, such as an input normalisation, are kept."""
-
-        def draw(node: Node, old: np.ndarray) -> np.ndarray:
-            new = INITIALISERS[node.attrs["init"]](rng, old, node.attrs["fan_in"])
-            return np.asarray(new, old.dtype)
-
-        return tuple(map(draw, self.graph.weight_nodes, map(np.asarray, self.weights)))
+        pairs = zip(self.graph.weight_nodes, self.weights, strict=True)
+        return tuple(draw(node.attrs["init"], rng, np.asarray(old)) for node, old in pairs)
 
     def train_scores(
         self, key: PRNGKeyArray, x: Float[Array, " batch *shape"]

@@ -56,31 +56,43 @@ def _train_conv(_: Training, *inputs: Array, **geometry: Any) -> tuple[Array, Up
     return conv_for_training(*inputs, **geometry), {}
 
 
-def _batch_norm(x: Array, *per_channel: Array, epsilon: float, momentum: float) -> Array:
-    del momentum
+def _batch_norm(x: Array, *per_channel: Array, epsilon: float, **_: Any) -> Array:
     scale, bias, mean, variance = (jnp.broadcast_to(part, x.shape) for part in per_channel)
     return (x - mean) * (scale / jnp.sqrt(variance + epsilon)) + bias
 
 
 def _train_batch_norm(
-    training: Training, x: Array, *per_channel: Array, epsilon: float, momentum: float
+    training: Training,
+    x: Array,
+    *per_channel: Array,
+    epsilon: float,
+    momentum: float,
+    unbiased: bool = True,
 ) -> tuple[Array, Updates]:
-    """`momentum` is the share of the old statistics that is kept: one minus PyTorch's."""
+    """`momentum` is the share of the old statistics that is kept: one minus PyTorch's.
+
+    PyTorch stores the `unbiased` variance; Keras and Flax store that of the batch.
+    """
     scale, bias, old_mean, old_variance = per_channel
     axes = tuple(range(x.ndim - 1))
     mean = lax.pmean(x.mean(axes), training.axis_name)
     variance = lax.pmean(jnp.square(add_bias(x, -mean)).mean(axes), training.axis_name)
     count = lax.axis_size(training.axis_name) * (x.size // x.shape[-1])
+    correction = count / max(count - 1, 1) if unbiased else 1
     updates = {
         3: momentum * old_mean + (1 - momentum) * mean,
-        4: momentum * old_variance + (1 - momentum) * variance * (count / max(count - 1, 1)),
+        4: momentum * old_variance + (1 - momentum) * variance * correction,
     }
-    y = _batch_norm(x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum)
+    y = _batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)
     return y, updates
 
 
-def _train_dropout(training: Training, x: Array, *, rate: float) -> tuple[Array, Updates]:
-    kept = jax.random.bernoulli(training.key, 1 - rate, x.shape)
+def _train_dropout(
+    training: Training, x: Array, *, rate: float, axes: Sizes = ()
+) -> tuple[Array, Updates]:
+    """Entries along `axes` are dropped together."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    kept = jax.random.bernoulli(training.key, 1 - rate, shape)
     return jnp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0.0), 0), {}
 
 
@@ -144,11 +156,12 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
 OPS: dict[str, Op] = {
     **{name: Op(fn, elementwise=True) for name, fn in _ELEMENTWISE.items()},
     "batch_norm": Op(_batch_norm, train=_train_batch_norm),
+    "black_box": Op(lambda x, *, source: source(x)),
     "broadcast": Op(lambda x, *, shape: jnp.broadcast_to(x, shape)),
     "concat": Op(lambda *parts, axis: jnp.concatenate(parts, axis)),
     "conv": Op(conv, for_gradients=conv_for_gradients, train=_train_conv),
     "dense": Op(_dense),
-    "dropout": Op(lambda x, *, rate: x, elementwise=True, train=_train_dropout),
+    "dropout": Op(lambda x, **_: x, elementwise=True, train=_train_dropout),
     "gather": Op(_gather),
     "log_softmax": Op(jax.nn.log_softmax),
     "matmul": Op(_matmul),

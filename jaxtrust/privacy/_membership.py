@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.core import InputError, check_count, check_seed, digest, provenance
-from jaxtrust.core.data import Dataset, as_dataset, example_batch, warn_if_near_chance
-from jaxtrust.models import Classifier, Network, as_classifier
+from jaxtrust.core.data import (
+    Dataset,
+    as_dataset,
+    check_same_columns,
+    example_batch,
+    warn_if_near_chance,
+)
+from jaxtrust.models import Classifier, Network, as_classifier, as_network
 from jaxtrust.privacy import _caveats
 from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
 from jaxtrust.privacy._result import MembershipResult
@@ -33,7 +39,7 @@ def membership(
     source. Finding none proves nothing: a stronger attack may exist.
 
     Args:
-        model: A `Network` or anything that `jaxtrust.convert` takes. With `shadows=0`, also a JAX
+        model: A `Network` or anything that `jaxtrust.convert` takes. With `shadows=0`, any JAX
             function from a batch to its logits or probabilities.
         members: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
             DataLoader.
@@ -49,8 +55,7 @@ def membership(
         Each attack's scores and metrics, the best of them, and whether a leak was found.
 
     Raises:
-        InputError: The data does not fit the model, the model's outputs are not numbers, or
-            shadows are asked of a bare function.
+        InputError: The data does not fit the model, or its outputs are not numbers.
 
     >>> import numpy as np
     >>> rng = np.random.default_rng(0)
@@ -68,19 +73,20 @@ def membership(
     """
     num_shadows, seed = _check_shadows(shadows), check_seed(seed)
     recipe = None if recipe is None else as_recipe(recipe)
-    classifier = as_classifier(model, lambda: example_batch(members))
-    if num_shadows and not isinstance(classifier, Network):
-        raise InputError(
-            "Shadow models are copies of the model's layers, and a bare function shows none. Pass "
-            "`shadows=0` for the attacks that need no shadows, or load the model from a file."
-        )
+    # Shadows are copies of the model's layers, so for them even a bare function is converted.
+    intake_fn = as_network if num_shadows else as_classifier
+    classifier = intake_fn(model, lambda: example_batch(members))
     groups = _read_groups(classifier, members, non_members, population)
+    check_same_columns(groups)
     records, num_members = _joined(groups["members"], groups["non_members"]), len(groups["members"])
     train_size = _train_size(recipe, num_members)
     notes = [*classifier.notes, *(note for group in groups.values() for note in group.notes)]
     notes += _caveats.on_groups(groups["members"], groups["non_members"])
     target, probabilities, remarks = _observe(classifier, records, num_members)
     notes += remarks
+    if num_shadows and isinstance(classifier, Network) and not classifier.num_parameters:
+        num_shadows = 0
+        notes.append("The model shows no trainable weights, so no shadow models were trained.")
 
     shadow_rng, fold_rng = np.random.default_rng(seed).spawn(2)
     trained, groups_differ = None, None
@@ -158,7 +164,7 @@ def _read_groups(
 
 def _joined(first: Dataset, second: Dataset) -> Dataset:
     x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
-    return dataclasses.replace(first, x=x, y=y)
+    return dataclasses.replace(first, x=x, y=y, unrounded=None)
 
 
 def _train_size(recipe: Recipe | None, num_members: int) -> int:

@@ -80,6 +80,12 @@ class MembershipResult(Result):
         return self.p_value <= _ALPHA
 
     @property
+    def groups_reversed(self) -> bool:
+        """Whether the model is clearly surer of the non-members, as if the groups were swapped."""
+        loss = self.attacks.get("loss")
+        return bool(loss and is_reversed(loss.scores, loss.num_members))
+
+    @property
     def auc(self) -> float:
         """The best attack's AUC."""
         return self.best.auc
@@ -149,8 +155,7 @@ class MembershipResult(Result):
                 "time, allowing for all the attacks tried, if both groups come from one source."
             )
         weaker = "" if self.num_shadows else " The strongest need shadow models and did not run."
-        loss = self.attacks.get("loss")
-        doubt = _REVERSED if loss and is_reversed(loss.scores, loss.num_members) else ""
+        doubt = _REVERSED if self.groups_reversed else ""
         return (
             f"No leak found: at a {_ALPHA:.0%} error rate, no attack told the records that the "
             "model was trained on (members) from others better than guessing. That is not a proof "

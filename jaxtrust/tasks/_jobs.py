@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import jaxtrust as jt
-from jaxtrust.tasks._task import BallTask, DataTask, ModelTask, Option, Task
+from jaxtrust.tasks._data import BallTask, DataTask
+from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._task import Option, Task
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
@@ -49,7 +51,26 @@ class Inspect(ModelTask):
     def _run(self) -> "Result":
         from jaxtrust.auditing import inspect_model
 
-        return inspect_model(jt.load(self.model), seed=self.seed)
+        return inspect_model(self._load(), seed=self.seed)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Convert(ModelTask):
+    """Save a model in jaxtrust's own format, which opens without its framework."""
+
+    kind = "inspection"
+
+    destination: Annotated[Path, Option("The file to write.", "DESTINATION", positional=True)]
+
+    def _run(self) -> "Result":
+        from jaxtrust.auditing import inspect_model
+        from jaxtrust.core import check_writable
+
+        check_writable(self.destination, [path for path in (self.model, self.weights) if path])
+        model = self._load()
+        model.save(self.destination)
+        result = inspect_model(model, seed=self.seed)
+        return dataclasses.replace(result, notes=(*result.notes, f"Saved as {self.destination}."))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +101,7 @@ class Audit(BallTask):
         return [self.out.with_suffix(".json"), self.out]
 
     def _run(self) -> "Result":
-        ball, model = self._ball(self.eps), jt.load(self.model)
+        ball, model = self._ball(self.eps), self._load_for(self.test)
         test = self._read(self.test, model, "test", self.labels_file)
         train = self.train and self._read(self.train, model, "train", self.train_labels_file)
         if self.limit is not None:
@@ -102,7 +123,7 @@ class Certify(BallTask):
     out: Out = None
 
     def _run(self) -> "Result":
-        ball, model = self._ball(self.eps), jt.load(self.model)
+        ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
         return jt.certify(
             model, data, timeout=self.timeout, method=self.method, seed=self.seed, **ball
@@ -120,7 +141,7 @@ class Attack(BallTask):
     out: Out = None
 
     def _run(self) -> "Result":
-        ball, model = self._ball(self.eps), jt.load(self.model)
+        ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
         return jt.attacks.apgd(model, data, seed=self.seed, **ball)
 
@@ -141,7 +162,7 @@ class Privacy(DataTask):
     out: Out = None
 
     def _run(self) -> "Result":
-        model = jt.load(self.model)
+        model = self._load_for(self.non_members)
         return jt.privacy.membership(
             model,
             members=self._read(self.members, model, "train", self.train_labels_file),
@@ -179,5 +200,6 @@ class DP(Task):
 
 
 TASKS: dict[str, type[Task]] = {
-    cls.__name__.lower(): cls for cls in (Demo, Inspect, Audit, Certify, Attack, Privacy, DP)
+    cls.__name__.lower(): cls
+    for cls in (Demo, Inspect, Convert, Audit, Certify, Attack, Privacy, DP)
 }

@@ -119,6 +119,11 @@ def test_a_single_logit_and_a_single_example():
     assert apgd(model, [[0.7, 0.3]], [1], eps=0.21).robust_accuracy == 0
 
 
+def test_one_large_feature_does_not_shrink_the_l2_ball():
+    result = apgd(lambda x: 5 * x[:, :2], np.float32([[0.6, 0.4, 1e6]]), [0], norm="l2", eps=0.15)
+    assert result.robust_accuracy == 0
+
+
 def test_a_float64_model_is_attacked_in_float64():
     model = relu_network([(np.eye(2), np.zeros(2))], np.float64)
     result = apgd(model, np.array([[1 + 1e-10, 1], [1 + 1e-8, 1]]), [0, 0], eps=1e-9)

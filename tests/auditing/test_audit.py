@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import jaxtrust as jt
-from jaxtrust.auditing._audit import _choose_rows
 from jaxtrust.auditing._findings import _judge_robustness
+from jaxtrust.auditing._robustness import _choose_rows
 from jaxtrust.models import GraphBuilder
 from tests.small_networks import exact_margin, numpy_logits, random_layers, relu_network
 

@@ -121,12 +121,17 @@ def test_bounds_match_or_beat_auto_lirpa(shared_data, name):
         columns = [(row["ibp"], row["crown"], row["at_centre"]) for row in group]
         ibp, crown, at_centre = np.float64(columns).T
 
-        def bound(region=region, rows=rows, **options):
-            return Bounder(model, **options)(region, rows)[0][0]
+        def bound(region=region, rows=rows, model_dtype="float32", **options):
+            bounder = Bounder(model, **options)
+            bounder._rounding = bounder._rounding._replace(model_dtype=model_dtype)
+            return bounder(region, rows)[0][0]
 
-        np.testing.assert_allclose(bound(method="interval", dtype="float64"), ibp, rtol=1e-3)
+        # The reference allows for no rounding, so it is compared with next to none.
+        exact = {"dtype": "float64", "model_dtype": "float64"}
+        np.testing.assert_allclose(bound(method="interval", **exact), ibp, rtol=2e-5)
+        assert (bound(**exact) >= crown - 2e-5 * np.abs(crown).max()).all()
         narrow, wide = bound(), bound(dtype="float64")
-        assert (wide >= crown - 1e-3 * np.abs(crown).max()).all(), wide - crown
+        assert (wide >= crown - 3e-3 * np.abs(crown).max()).all(), wide - crown
         assert (wide <= at_centre).all()
         # What float32's worst case costs must stay within what `certify` rechecks.
         np.testing.assert_allclose(narrow, wide, rtol=0.01, atol=0.02 * at_centre.max())

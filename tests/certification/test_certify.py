@@ -79,14 +79,80 @@ def _margin_without_attack(model, x, eps):
     return _certify.prove(subject, subject.ball("linf", eps, None), np.arange(1)).margins[0]
 
 
-def test_a_near_miss_is_rechecked_in_float64_and_noted():
+def test_a_near_miss_is_rechecked_in_float64():
     model = relu_network([(np.ones((2000, 1), np.float32), np.float32([-1000]))])
-    x, y = np.full((2, 2000), 0.625, np.float32), [1, 1]
-    x[1] = 1
-    result = jt.certify(model, x, y, eps=0.1249)
-    assert _margin_without_attack(model, x[:1], 0.1249) < 0
-    assert 0 < result.margins[0] < 2000 * (0.125 - 0.1249)
-    assert [note[:26] for note in result.notes] == ["1 of the proofs are narrow"]
+    x, eps = np.full((1, 2000), 0.625, np.float32), 0.1248
+    assert _margin_without_attack(model, x, eps) < 0
+    assert 0 < jt.certify(model, x, [1], eps=eps).margins[0] < 2000 * (0.125 - eps)
+
+
+def test_a_proof_allows_for_a_long_sum_whose_roundings_all_fall_one_way():
+    value, count = np.float32(0.63939697), 224 * 224
+    in_order = np.cumsum(np.full(count, value))[-1] / count
+    assert in_order < value - 1e-4
+    builder = GraphBuilder((count,))
+    mean = builder.op("mean", builder.input, axes=(0,))
+    model = builder.build(builder.op("sub", mean, in_order + 1e-6))
+    assert jt.certify(model, np.full((1, count), value + 0.3), [1], eps=0.3).status[0] != SAFE
+
+
+def single_output(tail):
+    builder = GraphBuilder((2,))
+    return builder.build(tail(builder, builder.dense(builder.input, [[4.0], [-4.0]])))
+
+
+def test_a_probability_is_cut_at_a_half_however_it_is_picked_out():
+    model = single_output(lambda b, z: b.op("gather", b.op("sigmoid", z), np.array(0), axis=0))
+    assert jt.certify(model, [[0.6, 0.4]], [1], eps=0.3).status[0] == UNSAFE
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda b, z: b.op("minimum", b.op("sigmoid", z), 0.999),
+        lambda b, z: b.op("sub", 1.0, b.op("sigmoid", z)),
+        lambda b, z: b.op("div", 1.0, b.op("add", 1.0, b.op("exp", z))),
+        lambda b, z: b.op("add", 0.5, b.op("mul", 0.5, b.op("tanh", z))),
+        lambda b, z: b.op("minimum", b.op("relu", z), 1.0),
+    ],
+)
+def test_a_single_output_that_is_no_logit_is_refused(tail):
+    with pytest.raises(jt.UnsupportedError, match="at what value its label changes"):
+        jt.attacks.apgd(single_output(tail), [[0.6, 0.4]], [1], eps=0.3)
+
+
+def test_a_single_output_that_looks_like_a_probability_gets_a_warning():
+    model = relu_network([(np.float32([[1]]), np.float32([0]))])
+    with pytest.warns(jt.JaxtrustWarning, match="may be a probability"):
+        jt.certify(model, [[0.6], [0.7], [0.9]], [1, 1, 1], eps=0.3)
+
+
+def test_a_lead_that_the_softmax_rounds_to_a_tie_is_not_proved():
+    builder = GraphBuilder((2,))
+    logits = builder.dense(builder.input, [[0, 1e-3], [1e-3, 0]])
+    model = builder.build(builder.op("softmax", logits, axis=0))
+    assert np.ptp(model(np.float32([0.500005, 0.499995]))) == 0
+    assert jt.certify(model, [[0.6, 0.4]], [1], eps=0.099995).status[0] != SAFE
+
+
+def test_counterexamples_stay_near_float64_data():
+    model = relu_network([(np.eye(2, dtype=np.float32), np.zeros(2, np.float32))])
+    x = np.array([[1e7 + 2.4, 1e7 + 0.6]])
+    result = jt.certify(model, x, [0], eps=2)
+    assert result.status[0] == UNSAFE
+    assert np.abs(result.counterexamples - x).max() <= 2
+
+
+def test_denormal_inputs_count():
+    layers = [(np.float32([[1e38]]), np.zeros(1)), (np.float32([[0, 1]]), np.float32([0.1, 0]))]
+    assert _margin_without_attack(relu_network(layers), np.float32([[0.0]]), 1e-38) < 0
+
+
+def test_a_sigmoid_does_not_hide_an_overflow():
+    builder = GraphBuilder((1,))
+    wide = builder.dense(builder.dense(builder.input, [[1e25, 1e25]]), [[1e25], [-1.5e25]])
+    model = builder.build(builder.dense(builder.op("sigmoid", wide), [[0, 1.0]], [5.0, 0]))
+    assert _margin_without_attack(model, np.float32([[0.0]]), 1.0) == -np.inf
 
 
 def test_overflow_inside_the_ball_proves_nothing():

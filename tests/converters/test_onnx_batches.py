@@ -121,12 +121,19 @@ def test_unused_inputs_and_initializers_listed_as_inputs_are_not_the_input():
     assert network(np.ones(3)).tolist() == [1, 2, 3]
 
 
-def test_several_inputs_or_outputs_are_refused_by_name():
+def test_one_of_several_inputs_or_outputs_is_named():
     inputs = with_tensor(model_of(node("Add", "x mask"), ("n", 3)), "input", "mask")
-    assert "several inputs ('mask', 'x')" in refusal(inputs, jt.UnsupportedError)
+    assert "several inputs ('mask', 'x')" in refusal(inputs, jt.InputError)
+    assert "need a value" in refusal(inputs, jt.InputError, input="x")
+    held = jt.convert(inputs, input="x", example={"mask": [[1, 2, 3], [4, 5, 6]]})
+    assert held(np.ones((2, 3))).tolist() == [[2, 3, 4]] * 2
+    assert "['mask'] are held" in held.notes[0]
     outputs = with_tensor(model_of([node("Relu"), node("Neg", "x", "z")], ("n", 3)), "output", "z")
     outputs.graph.output[1].type.tensor_type.elem_type = TensorProto.FLOAT
-    assert "several outputs ('z', 'y')" in refusal(outputs, jt.UnsupportedError)
+    assert "several outputs ('z', 'y')" in refusal(outputs, jt.InputError)
+    assert "no output 'w'" in refusal(outputs, jt.InputError, output="w")
+    for name, expected in {"z": -1, "y": 1, 0: -1}.items():
+        assert jt.convert(outputs, output=name)(np.ones(3)).tolist() == [expected] * 3
 
 
 def test_the_scores_are_taken_from_beside_a_label():
@@ -134,4 +141,4 @@ def test_the_scores_are_taken_from_beside_a_label():
     model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
     network = jt.convert(with_tensor(model, "output", "label", TensorProto.INT64))
     assert network.output_shape == (3,)
-    assert "only the scores 'y'" in network.notes[0]
+    assert "only 'y'" in network.notes[0]

@@ -29,7 +29,10 @@ def test_matmul_and_add_are_one_dense_layer(product, shape, bias, total):
     nodes = [node("MatMul", product, "p"), node("Add", total)]
     network = assert_matches(model_of(nodes, shape, w=normal(3, 3), b=normal(*bias)))
     assert ops_of(network) == ["dense"]
-    assert settings_of(network, "role", "init", "fan_in") == [("parameter", "uniform", 3)] * 2
+    assert (
+        settings_of(network, "role", "init")
+        == [("parameter", ("uniform", -(3**-0.5), 3**-0.5))] * 2
+    )
 
 
 def test_an_add_along_another_axis_is_no_bias():

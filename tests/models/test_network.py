@@ -10,7 +10,7 @@ import torch
 from scipy import special
 
 import jaxtrust as jt
-from jaxtrust.models import GraphBuilder, as_classifier, as_network
+from jaxtrust.models import GraphBuilder, as_classifier, check_attackable
 
 
 def normal(*shape, seed=0):
@@ -184,4 +184,4 @@ def test_engines_take_a_bare_function_and_refuse_what_they_cannot_run():
         jt.convert({})
     builder = GraphBuilder((4,), np.int64)
     with pytest.raises(jt.UnsupportedError, match="floating-point inputs"):
-        as_network(builder.build(builder.input))
+        check_attackable(builder.build(builder.input))

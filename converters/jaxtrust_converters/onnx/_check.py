@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, precision_scope, warn
-from jaxtrust.models import Network
+from jaxtrust.models import Network, row_distances
 from jaxtrust_converters.onnx._runtime import CannotRunError, Runtime
 from jaxtrust_converters.onnx._signature import Signature
 from jaxtrust_converters.onnx._source import Source
@@ -109,7 +109,7 @@ class _Judge:
             if self._may_give_nan:
                 # Off the model's domain, runtimes differ in whether a maximum passes a NaN on.
                 outputs = np.where(np.isnan(outputs), expected, outputs)
-            errors = _distances(outputs, expected)
+            errors = row_distances(outputs, expected)
             sizes = np.where(np.isfinite(expected), np.abs(expected), 0).max(axis=1, initial=0)
             allowed = self._tolerance * sizes + self._floor
             if np.any(errors > allowed):
@@ -131,20 +131,13 @@ class _Judge:
             outputs = self._expected
             with contextlib.suppress(CannotRunError):
                 outputs = self._comparable(self._runtime.by_row(nudged.astype(self._x.dtype)))
-            moved = _distances(outputs[place], self._expected[place])
+            moved = row_distances(outputs[place], self._expected[place])
             yield np.where(np.isfinite(moved), moved, 0)
 
     def _comparable(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         # Runtimes differ in where a probability underflows, and its logarithm jumps there.
         first, *rest = (output.astype(np.float64) for output in outputs)
         return [np.exp(first) if self._is_logarithm else first, *rest]
-
-
-def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Gives each row's largest difference. NaN equals only NaN, and an infinity only itself."""
-    same = (a == b) | (np.isnan(a) & np.isnan(b))
-    differences = np.where(same, 0, np.abs(a - b))
-    return np.where(np.isnan(differences), np.inf, differences).max(axis=1, initial=0)
 
 
 def _check_rows_apart(

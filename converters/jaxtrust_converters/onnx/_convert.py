@@ -9,31 +9,32 @@ import onnx
 
 from jaxtrust.core import InputError, check_size
 from jaxtrust.core.data import to_numpy
-from jaxtrust.models import GraphBuilder, Network
+from jaxtrust.models import GraphBuilder, Network, Request
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
 from jaxtrust_converters.onnx._parsing import parse
 from jaxtrust_converters.onnx._rows import one_row
 from jaxtrust_converters.onnx._signature import Signature, read_signature
-from jaxtrust_converters.onnx._source import Source, read_source
+from jaxtrust_converters.onnx._source import Source, hold_other_inputs, read_source
 from jaxtrust_converters.onnx._support import Gap, find_gaps, refusal
 from jaxtrust_converters.onnx._tensors import TensorReader
 
 _MIXED_PRECISIONS = "The file mixes float32 and float64; it is analysed in {} throughout."
 
 
-def load(content: bytes, path: Path, *, example: Any = None) -> Network:
+def load(path: Path, content: bytes, request: Request) -> Network:
     """Converts the content of the file at `path`."""
-    return convert(parse(content, path), example=example, folder=path.parent)
+    return convert(parse(content, path), request, folder=path.parent)
 
 
-def convert(model: onnx.ModelProto, *, example: Any = None, folder: Path | None = None) -> Network:
+def convert(model: onnx.ModelProto, request: Request, *, folder: Path | None = None) -> Network:
     """Converts a model, whose external data lies in `folder`."""
     # Overflow and NaN are results to compare here, not accidents to warn of.
     with np.errstate(all="ignore"):
         try:
-            return _convert(read_source(model), _as_example(example), folder)
+            source, example = hold_other_inputs(read_source(model, request), request)
+            return _convert(source, _as_example(example), folder)
         except MemoryError:
             raise InputError(
                 "The model does not fit in this machine's memory. Use a smaller one."
@@ -43,7 +44,7 @@ def convert(model: onnx.ModelProto, *, example: Any = None, folder: Path | None 
 def _convert(source: Source, example: np.ndarray | None, folder: Path | None) -> Network:
     gaps = find_gaps(source)
     try:
-        signature = read_signature(source.sole_input(), example)
+        signature = read_signature(source.inputs[0], example)
         network, emit = _build(source, signature, TensorReader(folder), gaps)
     except InputError:
         if gaps:  # an unsupported op is the likelier cause, and must go first in any case

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.core import UnsupportedError
-from jaxtrust.models import OPS, GraphBuilder, Value
+from jaxtrust.models import OPS, GraphBuilder, Init, Value, fan_in_uniform
 from jaxtrust_converters.onnx._folding import FOLDS
 from jaxtrust_converters.onnx._tensors import Budget
 
@@ -59,7 +59,7 @@ class Emitter:
         self.unbiased: dict[Value, tuple[Value, Value, int]] = {}
         self.mixes_precisions = False
         self._weights = Budget("weights")
-        self._stored: dict[tuple[Known, str, str], tuple[Value, tuple[int, ...]]] = {}
+        self._stored: dict[tuple[Known, str], tuple[Value, tuple[int, ...]]] = {}
         self._trained: set[Value] = set()
 
     def op(self, name: str, *inputs: Tensor | float, **settings: Any) -> Tensor:
@@ -125,22 +125,20 @@ class Emitter:
         """Gives `x` as a node of the graph, which training leaves alone if it is a constant."""
         return self.weight(x, role="constant", init="keep")
 
-    def weight(
-        self, x: Tensor, *, role: str = "parameter", init: str = "like", fan_in: int = 0
-    ) -> Value:
+    def weight(self, x: Tensor, *, role: str = "parameter", init: Init = "like") -> Value:
         """Stores a constant `x`, once however many layers share it, even transposed."""
         if isinstance(x, Value):
             return x
         if x.dtype.kind != "f" or not x.array.size:
             role, init = "constant", "keep"
         root, order = _untransposed(x)
-        if (root, role, init) not in self._stored:
+        if (root, role) not in self._stored:
             self._weights.spend(x.shape, x.dtype, "A weight")
             self._check_representable(x.array)
             self.mixes_precisions |= x.dtype.kind == "f" and x.dtype != self.float
-            new = self.builder.weight(x.array, role=role, init=init, fan_in=fan_in)
-            self._stored[root, role, init] = new, order
-        stored, stored_order = self._stored[root, role, init]
+            new = self.builder.weight(x.array, role=role, init=init)
+            self._stored[root, role] = new, order
+        stored, stored_order = self._stored[root, role]
         value = self.builder.transpose(stored, [stored_order.index(axis) for axis in order])
         if role == "parameter":
             self._trained.add(value)
@@ -148,7 +146,7 @@ class Emitter:
 
     def layer_weight(self, x: Tensor, kernel: Tensor) -> Value:
         """Stores the kernel or the bias of a layer whose kernel has its outputs last."""
-        return self.weight(x, init="uniform", fan_in=max(1, math.prod(kernel.shape[:-1])))
+        return self.weight(x, init=fan_in_uniform(math.prod(kernel.shape[:-1])))
 
     def _follow(self, output: Value, inputs: Sequence[Value]) -> Value:
         if not self._trained.isdisjoint(inputs):

@@ -25,7 +25,7 @@ def lower(
     It goes on past an unsupported node wherever it can, adding to `gaps`, to refuse all at once.
     """
     tensors: dict[str, Tensor] = {n: _initializer(reader.read(t)) for n, t in source.stored.items()}
-    tensors[source.sole_input().name] = x
+    tensors[source.inputs[0].name] = x
     skipped = {step.position for step, _ in gaps}
     for step in source.steps:
         if step.position in skipped or any(n and n not in tensors for n in step.node.input):

@@ -82,7 +82,7 @@ def _copy(
 ) -> onnx.ModelProto:
     # Tensors are numbered afresh, since the file's names need not even be text.
     names: dict[str, str] = collections.defaultdict(lambda: str(len(names) - 1))
-    names.update({"": "", source.sole_input().name: _INPUT})
+    names.update({"": "", source.inputs[0].name: _INPUT})
     model = _empty_model(min(source.opset, _newest_opset()))
     graph = model.graph
     for name, tensor in source.stored.items():

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.models import ExampleNeededError
 from jaxtrust_converters.onnx._messages import plain, quoted
 from jaxtrust_converters.onnx._tensors import Budget, dtype_of
 
@@ -62,7 +63,7 @@ def read_signature(info: onnx.ValueInfoProto, example: np.ndarray | None) -> Sig
 def _fill(declared: Declared, example: np.ndarray | None, what: str) -> tuple[int, ...]:
     if example is None:
         if None in declared:
-            raise InputError(
+            raise ExampleNeededError(
                 f"{what} leaves sizes open. Give a batch of inputs as `example`, or export the "
                 "model with fixed sizes."
             )

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import onnx
 
 from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import to_numpy
+from jaxtrust.models import Request, held_inputs_note
 from jaxtrust_converters.onnx._messages import listed, plain, quoted
+from jaxtrust_converters.onnx._tensors import dtype_of
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 OLDEST_OPSET = 7
@@ -47,22 +50,11 @@ class Source:
     output: str
     notes: tuple[str, ...]
 
-    def sole_input(self) -> onnx.ValueInfoProto:
-        """Gives the input, and refuses a model that has none or several."""
-        if not self.inputs:
-            raise InputError("The model's output does not depend on any input. Check the export.")
-        if len(self.inputs) > 1:
-            raise UnsupportedError(
-                f"The model has several inputs ({listed(quoted(i.name) for i in self.inputs)}), "
-                "and jaxtrust takes one. Export it with them joined, or the others as constants."
-            )
-        return self.inputs[0]
 
-
-def read_source(model: onnx.ModelProto) -> Source:
+def read_source(model: onnx.ModelProto, request: Request) -> Source:
     """Checks the model's structure, and drops what the output does not need."""
     opset, graph = _opset(model), model.graph
-    output, notes = _choose_output(graph)
+    output, notes = _choose_output(graph, request)
     stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
     stored.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
     if len(stored) < len(graph.initializer) + len(graph.sparse_initializer):
@@ -78,6 +70,28 @@ def read_source(model: onnx.ModelProto) -> Source:
         output,
         notes,
     )
+
+
+def hold_other_inputs(source: Source, request: Request) -> tuple[Source, Any]:
+    """Stores every input but the chosen one as a constant, and gives that one's example."""
+    if not source.inputs:
+        raise InputError("The model's output does not depend on any input. Check the export.")
+    chosen, examples = request.split_inputs([info.name for info in source.inputs])
+    held = {
+        info.name: _one_row(info, example)
+        for at, (info, example) in enumerate(zip(source.inputs, examples, strict=True))
+        if at != chosen
+    }
+    notes = source.notes + held_inputs_note(list(held))
+    changes: Any = {"inputs": (source.inputs[chosen],), "stored": source.stored | held}
+    return dataclasses.replace(source, notes=notes, **changes), examples[chosen]
+
+
+def _one_row(info: onnx.ValueInfoProto, example: Any) -> onnx.TensorProto:
+    array = to_numpy(example).astype(dtype_of(info.type.tensor_type.elem_type, quoted(info.name)))
+    dims = info.type.tensor_type.shape.dim
+    has_fixed_rows = array.ndim == 0 or (len(dims) and dims[0].dim_value == len(array))
+    return onnx.numpy_helper.from_array(array if has_fixed_rows else array[:1], info.name)
 
 
 def _opset(model: onnx.ModelProto) -> int:
@@ -101,21 +115,17 @@ def _opset(model: onnx.ModelProto) -> int:
     return opset
 
 
-def _choose_output(graph: onnx.GraphProto) -> tuple[str, tuple[str, ...]]:
+def _choose_output(graph: onnx.GraphProto, request: Request) -> tuple[str, tuple[str, ...]]:
     types = {info.name: info.type.tensor_type.elem_type for info in graph.output}
     if not types or "" in types:
         raise InputError("The model names no output. Export it again.")
-    if len(types) == 1:
-        return next(iter(types)), ()
-    scores = [name for name, code in types.items() if code in _FLOATS]
-    names = listed(map(quoted, types))
-    if len(scores) != 1:
-        raise UnsupportedError(
-            f"The model has several outputs ({names}), and jaxtrust takes one. Keep the class "
-            "scores alone, for instance with `onnx.utils.extract_model`."
-        )
-    note = f"Of the model's outputs ({names}), only the scores {quoted(scores[0])} are analysed."
-    return scores[0], (note,)
+    names, scores = list(types), [name for name, code in types.items() if code in _FLOATS]
+    is_obvious = request.output is None and len(scores) == 1
+    output = scores[0] if is_obvious else names[request.choose_output(names)]
+    note = (
+        f"Of the model's outputs ({listed(map(quoted, names))}), only {quoted(output)} is analysed."
+    )
+    return output, (note,) if len(names) > 1 else ()
 
 
 def _needed_steps(graph: onnx.GraphProto, output: str, given: set[str]) -> tuple[Step, ...]:

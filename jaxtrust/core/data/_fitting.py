@@ -42,6 +42,7 @@ def fit(
     if from_file:
         check_size(x.size * model.dtype.itemsize, f"{raw.name}, as {model.dtype} with no --limit,")
     divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
+    unrounded = x if divisor == 1 and x.dtype == np.float64 != model.dtype else None
     x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
     if x.dtype.kind != "f" or not np.isfinite(x).all():
         _check_values(numbers[:limit], divisor, model.dtype, raw)
@@ -49,7 +50,7 @@ def fit(
     clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
-    return Dataset(x, labels.indices[:limit], labels.classes, names, notes)
+    return Dataset(x, labels.indices[:limit], labels.classes, names, notes, unrounded)
 
 
 def _as_numbers(raw: Raw) -> np.ndarray:

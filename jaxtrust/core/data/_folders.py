@@ -1,8 +1,10 @@
 """Pictures in a folder with one sub-folder for each class."""
 
+import contextlib
 import math
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +25,9 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> Raw:
     """Gives one split's pictures, with the classes mixed so that any leading rows are typical."""
-    try:
+    with _explained_folder():
         folder, names, remarks = _pick_folder(root, split)
         files, labels, num_others = _list_pictures(folder)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     files, labels = files[:limit], labels[:limit]
     size = math.prod(model.input_shape)
     check_size(len(files) * size * model.dtype.itemsize, f"{folder}, decoded with no --limit,")
@@ -50,6 +50,21 @@ def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> R
         row_fn=lambda row: quote(files[row].relative_to(folder)),
         remarks=remarks + tuple(sorted(filter(None, changes))),
     )
+
+
+def first_picture(root: Path) -> np.ndarray:
+    """Gives the pixels of one test picture, grey or RGB, with channels last."""
+    with _explained_folder():
+        files, _, _ = _list_pictures(_pick_folder(root, "test")[0])
+    return _read_picture(files[0], None)[0]
+
+
+@contextlib.contextmanager
+def _explained_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _is_hidden(path: Path) -> bool:
@@ -98,14 +113,15 @@ def _no_classes(folder: Path) -> InputError:
     )
 
 
-def _read_picture(file: Path, target: tuple[int, ...]) -> tuple[np.ndarray, str | None]:
+def _read_picture(file: Path, target: tuple[int, ...] | None) -> tuple[np.ndarray, str | None]:
     """Gives the pixels with channels last, and a clause if their colours were converted."""
     from PIL import Image
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             check_size(4 * image.width * image.height, f"{file}, decoded,")
-            channels = _channels(file, image.height, image.width, target)
+            own = 1 if Image.getmodebase(image.mode) == "L" else 3
+            channels = _channels(file, image.height, image.width, target) if target else own
             if image.mode.startswith(("I", "F")) and channels == 1:
                 return np.asarray(image)[..., None], "found more than 8 bits a pixel (--scale)"
             mode = _MODES[channels]

@@ -9,12 +9,14 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from jaxtrust.core._archives import open_archive
 from jaxtrust.core._errors import InputError
-from jaxtrust.core._files import check_size
+from jaxtrust.core._files import check_size, read_bytes
 from jaxtrust.core.data._raw import Raw, quote, quote_all
 from jaxtrust.core.data._splits import SPLITS, pick_split
 
@@ -52,6 +54,15 @@ def read_npy(content: bytes, name: str) -> np.ndarray:
     """Gives the array in a .npy file."""
     with _explained(name):
         return _read_array(io.BytesIO(content), len(content), name)
+
+
+def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    """Gives the array in a .npy file, or all those in a .npz file by name."""
+    content, name = read_bytes(path), str(path)
+    if not content.startswith(ZIP_STARTS):
+        return read_npy(content, name)
+    with _explained(name), open_archive(content, name) as archive:
+        return {_key(info): _read_member(archive, info, name) for info in archive.infolist()}
 
 
 def read_npz(content: bytes, name: str, *, split: str) -> Raw:

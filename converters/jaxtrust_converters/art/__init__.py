@@ -1,0 +1,5 @@
+"""The art converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="art")

@@ -1,0 +1,5 @@
+"""The jax converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="jax")

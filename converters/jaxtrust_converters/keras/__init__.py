@@ -1,0 +1,5 @@
+"""The keras converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="keras")

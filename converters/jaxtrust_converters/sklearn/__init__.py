@@ -1,0 +1,5 @@
+"""The sklearn converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="sklearn")

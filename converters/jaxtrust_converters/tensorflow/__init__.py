@@ -1,0 +1,5 @@
+"""The tensorflow converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="tensorflow")

@@ -1,0 +1,5 @@
+"""The torch converter."""
+
+from jaxtrust.models import Converter
+
+CONVERTER = Converter(name="torch")

@@ -1,0 +1,89 @@
+"""Compares a converted network with its source, and refuses it if they differ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import to_numpy
+from jaxtrust.models._network import Network
+
+_TOLERANCE = {4: 5e-5, 8: 1e-10}
+"""Of a row's largest output, by the bytes in a float."""
+
+_MOST_ROWS, _NUM_NUDGES, _NOISE_FACTOR = 3, 4, 8
+
+
+def check_conversion(
+    network: Network,
+    source_fn: Callable[[np.ndarray], Any],
+    example: Any,
+    *,
+    source: str,
+    vary: bool = True,
+) -> None:
+    """Refuses `network` unless it gives what its source gives, as far as rounding allows.
+
+    The source gets all rows as one batch, so rows that influence each other are caught too.
+
+    Args:
+        network: The converted model.
+        source_fn: Runs the source on a NumPy batch.
+        example: A batch of inputs, of which the first few are used.
+        source: The framework's name, for the message.
+        vary: Whether to add random rows on the example's scale, which an example of zeros needs.
+
+    Raises:
+        UnsupportedError: With the size of the mismatch.
+    """
+    x = to_numpy(example)[:_MOST_ROWS].astype(network.dtype)
+    rng, is_float = np.random.default_rng(0), x.dtype.kind == "f"
+    if vary and is_float:
+        low, high = (x.min(), x.max()) if np.ptp(x) > 0 else (x.min() - 1, x.min() + 1)
+        x = np.concatenate([x, rng.uniform(low, high, (2, *x.shape[1:])).astype(x.dtype)])
+    expected, found = _rows(source_fn(x.copy()), len(x)), _rows(network(x), len(x))
+    if expected.shape != found.shape:
+        raise _mismatch(source, f"it gives {found.shape[1]} values a row, not {expected.shape[1]}")
+    if not np.isfinite(expected).any():
+        raise InputError(f"The {source} model gives NaN on the example. Give one that it can take.")
+    sizes = np.abs(np.where(np.isfinite(expected), expected, 0)).max(axis=1)
+    errors, allowed = (
+        row_distances(found, expected),
+        _TOLERANCE[x.itemsize if is_float else 4] * sizes,
+    )
+    # An ill-conditioned model moves this much by itself when its input changes in the last bits.
+    for _ in range(_NUM_NUDGES if is_float and (errors > allowed).any() else 0):
+        nudged = (x * (1 + np.finfo(x.dtype).eps * rng.integers(-4, 5, x.shape))).astype(x.dtype)
+        moved = row_distances(_rows(source_fn(nudged), len(x)), expected)
+        allowed = np.maximum(allowed, np.minimum(_NOISE_FACTOR * moved, 1e-2 * sizes))
+    if (errors > allowed).any():
+        row = np.argmax(errors - allowed)
+        gap = f"outputs of size {sizes[row]:.3g} differ by {errors[row]:.3g}"
+        raise _mismatch(source, f"{gap}, where rounding explains {allowed[row]:.3g}")
+
+
+def row_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Gives each row's largest difference. NaN equals only NaN, and an infinity only itself."""
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    with np.errstate(invalid="ignore"):
+        differences = np.where(same, 0, np.abs(a - b))
+    return np.where(np.isnan(differences), np.inf, differences).max(axis=1, initial=0)
+
+
+def _rows(outputs: Any, count: int) -> np.ndarray:
+    array = to_numpy(outputs).astype(np.float64)
+    if array.shape[:1] != (count,):
+        raise UnsupportedError(
+            f"For {count} examples the model gives an array of shape {array.shape}. It must give "
+            "a row for each."
+        )
+    return array.reshape(count, -1)
+
+
+def _mismatch(source: str, gap: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The converted model does not match {source}: {gap}. It is refused, since results on it "
+        "could be wrong. Check that it is deterministic and treats the rows of a batch apart; if "
+        "so, please report this."
+    )

@@ -1,0 +1,82 @@
+"""How engines take an unconverted model: their data stands in for the example."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import image_layout
+from jaxtrust.models._classifier import Classifier, Function
+from jaxtrust.models._converters import convert, converter_for
+from jaxtrust.models._network import Network
+from jaxtrust.models._request import ExampleNeededError
+
+ExampleFn = Callable[[], np.ndarray]
+
+
+def as_network(model: Any, example_fn: ExampleFn | None = None) -> Network:
+    """Converts what an engine was given. `example_fn` gives rows of its data, if needed."""
+    return with_example_from(lambda example: convert(model, example=example), example_fn)
+
+
+def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
+    """Does as `as_network`, but leaves a JAX function as it is, whatever its ops."""
+    if isinstance(model, Classifier):
+        return model
+    converter = converter_for(model)
+    if callable(model) and (converter is None or converter.fallback):
+        return Function.traced(model, example_fn())
+    return as_network(model, example_fn)
+
+
+def check_attackable(model: Classifier) -> None:
+    """Refuses a model that has no gradient with respect to its input."""
+    nodes = model.graph.nodes if isinstance(model, Network) else ()
+    if any(node.op == "black_box" and not node.attrs["source"].gradient_fn for node in nodes):
+        raise UnsupportedError(
+            "Attacks need gradients, and this model is a black box that gives none. Privacy tests "
+            "still apply to it."
+        )
+    if model.dtype.kind != "f":
+        raise UnsupportedError(
+            f"Attacks and proofs need a model with floating-point inputs, and this one takes "
+            f"{model.dtype}. Convert it from the first layer that takes floats."
+        )
+
+
+def with_example_from(
+    convert_fn: Callable[[np.ndarray | None], Network], example_fn: ExampleFn | None
+) -> Network:
+    """Converts without an example if that will do, or else with the data in a layout that fits."""
+    try:
+        return convert_fn(None)
+    except ExampleNeededError:
+        if example_fn is None:
+            raise
+    misfits = []
+    for example in _layouts(example_fn()):
+        try:
+            return convert_fn(example)
+        except UnsupportedError:
+            raise
+        except InputError as error:
+            misfits.append(error)
+    raise misfits[0]
+
+
+def _layouts(x: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the rows as they are, then in the other ways that data is adapted to a model."""
+    layout = image_layout(x.shape[1:])
+    if layout and x.dtype == np.uint8:
+        x = x / np.float32(255)
+    yield x
+    if x.dtype.kind != "f":
+        x = x.astype(np.float32)
+        yield x
+    if layout == "hw":
+        yield from (x[:, None], x[..., None])
+    elif layout:
+        yield np.moveaxis(x, -1, 1) if layout == "hwc" else np.moveaxis(x, 1, -1)
+    if x.ndim > 2:
+        yield x.reshape(len(x), -1)

@@ -1,0 +1,147 @@
+"""What a converter is, and what it is asked."""
+
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxtrust.core import InputError
+from jaxtrust.models._network import Network
+
+
+class ExampleNeededError(InputError):
+    """The model does not say what it takes. Engines catch this, and try rows of their data."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """The user's options for one conversion.
+
+    Attributes:
+        example: A batch of inputs in any array type, or None. For a model with several inputs, a
+            mapping from their names, or a tuple in their order.
+        input: The name or position of the input to analyse. The others are held at the first
+            row of their example.
+        output: The name or position of the output to analyse.
+        allow_pickle: Whether a file may be unpickled, which can run any code.
+    """
+
+    example: Any = None
+    input: str | int | None = None
+    output: str | int | None = None
+    allow_pickle: bool = False
+
+    def needed_example(self) -> Any:
+        """Gives `example`, for a converter that cannot do without."""
+        if self.example is None:
+            raise ExampleNeededError(
+                "The model does not say what shape its input has. Give a batch of inputs as "
+                "`example=x[:2]`, or --input-shape on the command line."
+            )
+        return self.example
+
+    def split_inputs(self, names: Sequence[str]) -> tuple[int, list[Any]]:
+        """Gives the position of the input to analyse, and each input's example or None."""
+        chosen = _choose("input", self.input, names)
+        if isinstance(self.example, Mapping):
+            if unknown := [key for key in self.example if key not in names]:
+                raise InputError(f"`example` has {unknown}, but the model takes {list(names)}.")
+            examples = [self.example.get(name) for name in names]
+        elif isinstance(self.example, tuple) and len(self.example) == len(names):
+            examples = list(self.example)
+        else:
+            examples = [self.example if at == chosen else None for at in range(len(names))]
+        lacking = [name for at, name in enumerate(names) if at != chosen and examples[at] is None]
+        if lacking:
+            raise InputError(
+                f"The other inputs, {lacking}, are held fixed and need a value. Give `example` as "
+                "a dict with a batch for each input, or an .npz file of them as --example."
+            )
+        return chosen, examples
+
+    def choose_output(self, names: Sequence[str]) -> int:
+        """Gives the position of the output to analyse. One named `logits` needs no naming."""
+        obvious = "logits" if self.output is None and "logits" in names else self.output
+        return _choose("output", obvious, names)
+
+    def check_pickle_allowed(self, path: Path) -> None:
+        """Refuses a file that must be unpickled, unless the user has asked for that."""
+        if not self.allow_pickle:
+            raise InputError(
+                f"{path} holds pickled objects, which can run any code when opened. If you trust "
+                "it, pass --allow-pickle (`allow_pickle=True`)."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Converter:
+    """What an entry point of the group `jaxtrust.converters` names.
+
+    Its module is imported for every model, so it must put off importing its framework.
+
+    Attributes:
+        name: The format or framework, as errors show it.
+        claims_object: Whether an object belongs to this framework.
+        convert: `(obj, request) -> Network`.
+        claims_file: Whether `(path, content)` looks like this format. The content is unpacked if
+            it was gzipped, and empty for a folder.
+        load: `(path, content, request) -> Network`.
+        with_weights: `(obj, path, content) -> obj` with the weights of that file, for `--weights`.
+        fallback: Whether to ask this converter only after all others have declined.
+    """
+
+    name: str
+    claims_object: Callable[[Any], bool] = lambda obj: False
+    convert: Callable[[Any, Request], Network] | None = None
+    claims_file: Callable[[Path, bytes], bool] = lambda path, content: False
+    load: Callable[[Path, bytes, Request], Network] | None = None
+    with_weights: Callable[[Any, Path, bytes], Any] | None = None
+    fallback: bool = False
+
+
+def held_inputs_note(names: Sequence[str]) -> tuple[str, ...]:
+    """Gives what results must say if the inputs `names` were held fixed."""
+    note = (
+        f"The inputs {list(names)} are held at one example's values; results hold only for those."
+    )
+    return (note,) if names else ()
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """Does as `isinstance` without importing: an object's framework has been imported already."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
+def lazy(module: str, name: str) -> Callable[..., Network]:
+    """Gives a function that imports `module`, and so its framework, only when it is called."""
+    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs `{error.name}`, which is not installed. In jaxtrust's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None
+
+
+def _choose(role: str, wanted: str | int | None, names: Sequence[str]) -> int:
+    if wanted is None and len(names) == 1:
+        return 0
+    if wanted in names:
+        return list(names).index(str(wanted))
+    if str(wanted) in map(str, range(len(names))):
+        return int(str(wanted))
+    listing = ", ".join(map(repr, names))
+    if wanted is None:
+        raise InputError(
+            f"The model has several {role}s ({listing}). Name the one to analyse with `{role}=` "
+            f"or --{role}."
+        )
+    raise InputError(f"The model has no {role} {wanted!r}. Name one of {listing}, or its position.")

@@ -1,0 +1,143 @@
+"""The saved form of a `Network`: a zip of one JSON description and a .npy for each weight."""
+
+import dataclasses
+import functools
+import io
+import json
+import math
+import typing
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrust.core import (
+    InputError,
+    UnsupportedError,
+    archive_names,
+    check_size,
+    decode,
+    encode,
+    open_archive,
+)
+from jaxtrust.core.data import read_npy
+from jaxtrust.models._builder import freeze
+from jaxtrust.models._graph import Graph, Node
+from jaxtrust.models._heads import find_logits
+from jaxtrust.models._initialisers import INITIALISERS
+from jaxtrust.models._network import Network
+from jaxtrust.models._ops import OPS
+from jaxtrust.models._request import Converter, Request
+
+_DESCRIPTION = "jaxtrust-model.json"
+_FORMAT = "jaxtrust-model"
+_VERSION = 1
+_METADATA = [
+    each.name for each in dataclasses.fields(Network) if each.name not in ("graph", "weights")
+]
+_DAMAGE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def to_bytes(network: Network) -> bytes:
+    """Gives the file's content. The same network always gives the same bytes."""
+    if any(node.op == "black_box" for node in network.graph.nodes):
+        raise UnsupportedError("A black box cannot be saved without pickling it. Save its source.")
+    description = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "nodes": [node._asdict() | {"settings": node.attrs} for node in network.graph.nodes],
+        "metadata": {name: getattr(network, name) for name in _METADATA},
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_DESCRIPTION), json.dumps(encode(description)))
+        for slot, weight in enumerate(network.weights):
+            with archive.open(zipfile.ZipInfo(_member(slot)), "w", force_zip64=True) as file:
+                np.save(file, np.asarray(weight), allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _load(path: Path, content: bytes, request: Request) -> Network:
+    try:
+        with open_archive(content, str(path)) as archive:
+            description = json.loads(archive.read(_DESCRIPTION))
+            if description["version"] != _VERSION:
+                raise InputError(
+                    f"{path} has format version {description['version']!r}, and this jaxtrust "
+                    f"reads version {_VERSION}. Upgrade jaxtrust."
+                )
+            nodes = [_node(each) for each in description["nodes"]]
+            slots = range(sum(node.op == "weight" for node in nodes))
+            arrays = [read_npy(archive.read(_member(slot)), str(path)) for slot in slots]
+        hints = typing.get_type_hints(Network)
+        metadata = {
+            name: decode(hints[name], item) for name, item in description["metadata"].items()
+        }
+        with jax.enable_x64(any(node.dtype == "float64" for node in nodes)):
+            _validate(nodes, arrays)
+            weights = tuple(map(jax.device_put, arrays))
+        return Network(Graph(tuple(nodes), find_logits(nodes)), weights, **metadata)
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        reason = repr(error).partition("\n")[0][:200]
+        raise InputError(f"{path} is a damaged model ({reason}). Save it again.") from None
+
+
+def _member(slot: int) -> str:
+    return f"weights/{slot}.npy"
+
+
+def _node(stored: dict[str, Any]) -> Node:
+    inputs, shape = (decode(tuple[int, ...], stored[key]) for key in ("inputs", "shape"))
+    settings = freeze({key: _numbers(item) for key, item in stored["settings"].items()})
+    node = Node(decode(str, stored["op"]), inputs, settings, shape, np.dtype(stored["dtype"]).name)
+    if node.op not in {*OPS, "input", "weight"} - {"black_box"}:
+        raise UnsupportedError(f"The saved model uses the op {node.op!r}. Upgrade jaxtrust.")
+    check_size(math.prod(shape) * np.dtype(node.dtype).itemsize, f"The model's {node.op}")
+    return node
+
+
+def _numbers(item: Any) -> Any:
+    if isinstance(item, list):
+        return [_numbers(part) for part in item]
+    return float(item) if item in ("inf", "-inf", "nan") else item
+
+
+def _validate(nodes: list[Node], arrays: list[np.ndarray]) -> None:
+    """Works out every shape again, since bounds rely on those that the graph states."""
+    found, slots = [jax.ShapeDtypeStruct(nodes[0].shape, nodes[0].dtype)], iter(range(len(arrays)))
+    if nodes[0].op != "input" or nodes[0].inputs or min(nodes[0].shape, default=0) < 0:
+        raise ValueError("it does not start with its input")
+    for position, node in enumerate(nodes[1:], start=1):
+        if not all(0 <= index < position for index in node.inputs):
+            raise ValueError(f"node {position} reads one that does not come before it")
+        if node.op == "weight":
+            init, role = node.attrs["init"], node.attrs["role"]
+            is_known = (init if isinstance(init, str) else init[0]) in INITIALISERS
+            if node.attrs["slot"] != next(slots) or node.inputs or not (is_known and role):
+                raise ValueError(f"node {position} is not a valid weight")
+            value: Any = arrays[node.attrs["slot"]]
+        else:
+            evaluate_fn = functools.partial(OPS[node.op].evaluate, **node.attrs)
+            value = jax.eval_shape(evaluate_fn, *(found[index] for index in node.inputs))
+        if (value.shape, value.dtype.name) != (node.shape, node.dtype):
+            raise ValueError(f"node {position} does not have the shape that it states")
+        found.append(jax.ShapeDtypeStruct(node.shape, node.dtype))
+
+
+SAVED = Converter(
+    name="jaxtrust's own",
+    claims_file=lambda path, content: _DESCRIPTION in archive_names(content),
+    load=_load,
+)

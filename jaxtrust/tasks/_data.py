@@ -1,0 +1,92 @@
+"""The options for data, and for the changes allowed to it."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import jaxtrust as jt
+from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._task import Option
+
+if TYPE_CHECKING:
+    from jaxtrust.core.data import Dataset
+    from jaxtrust.models import Network
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataTask(ModelTask):
+    """A job on a model and data."""
+
+    limit: Annotated[int | None, Option("Use only the first N rows of each data set.", "N")] = None
+    labels_file: Annotated[
+        Path | None, Option("The labels of the test data, if they are not in its file.", "FILE")
+    ] = None
+    label_column: Annotated[
+        str | None, Option("A table's column of labels, by name or by index from 0.", "COLUMN")
+    ] = None
+    header: Annotated[
+        bool | None, Option("Whether a table's first row names its columns; detected by default.")
+    ] = None
+    decimal: Annotated[str | None, Option("A table's decimal mark.", "point|comma")] = None
+    scale: Annotated[
+        float | None, Option("Divide inputs by this: 255 for 8-bit images by default, else 1.", "S")
+    ] = None
+    layout: Annotated[
+        str | None, Option("How the file stores images.", "channels-first|channels-last")
+    ] = None
+    classes: Annotated[
+        str | None, Option("The label of each of the model's outputs, in order.", "A,B,...")
+    ] = None
+
+    def _load_for(self, path: Path) -> "Network":
+        """Gives the model, learning its input's shape from the test data `path` if need be."""
+        from jaxtrust.core.data import peek_examples
+
+        return self._load(lambda: peek_examples(path, labelled=self.labels_file is None))
+
+    def _read(
+        self, path: Path, model: "Network", split: Any, labels_file: Path | None
+    ) -> "Dataset":
+        from jaxtrust.core.data import read_dataset
+
+        return read_dataset(
+            path,
+            model,
+            split=split,
+            labels_file=labels_file,
+            label_column=self.label_column,
+            header=self.header,
+            decimal=self.decimal,
+            scale=self.scale,
+            layout=self.layout,
+            classes=None if self.classes is None else [n.strip() for n in self.classes.split(",")],
+            limit=self.limit,
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BallTask(DataTask):
+    """A job about the changes allowed to each example."""
+
+    norm: Annotated[str, Option("How the size of a change is measured.", "linf|l2")] = "linf"
+    clip: Annotated[
+        tuple[float, float] | None,
+        Option("The range of valid inputs; by default 0 1 for images inside it.", "LOW HIGH"),
+    ] = None
+    no_clip: Annotated[bool, Option("Put no limit on the values of inputs.")] = False
+
+    def _ball(self, eps: str | None) -> dict[str, Any]:
+        if self.clip and self.no_clip:
+            raise jt.InputError("--clip and --no-clip contradict each other. Give one of them.")
+        clip = None if self.no_clip else self.clip or "auto"
+        return {"norm": self.norm, "eps": None if eps is None else _parse_radius(eps), "clip": clip}
+
+
+def _parse_radius(text: str) -> float:
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise jt.InputError(
+            f"--eps must be a number such as 0.03 or 8/255, got {text!r}."
+        ) from None

@@ -1,0 +1,119 @@
+"""The options that name a model: a file, a folder or the user's own code."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import jaxtrust as jt
+from jaxtrust.tasks._task import Option, Task
+
+if TYPE_CHECKING:
+    from jaxtrust.models import Network
+
+_REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelTask(Task):
+    """A job on a model."""
+
+    model: Annotated[
+        Path, Option("A model's file or folder, or module:callable that builds it.", "MODEL", True)
+    ]
+    weights: Annotated[
+        Path | None, Option("For module:callable: a state dict or safetensors file.", "FILE")
+    ] = None
+    input_shape: Annotated[
+        str | None, Option("Of one example, if neither model nor data shows it.", "3,32,32")
+    ] = None
+    example: Annotated[
+        Path | None, Option("A batch as .npy, or an .npz with one for each input.", "FILE")
+    ] = None
+    input: Annotated[str | None, Option("Of several inputs, the one to analyse.", "NAME")] = None
+    output: Annotated[str | None, Option("Of several outputs, the one to analyse.", "NAME")] = None
+    allow_pickle: Annotated[bool, Option("Open a pickled model, which can run any code.")] = False
+    max_size: Annotated[
+        str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
+    ] = None
+
+    def _load(self, example_fn: Callable[[], Any] | None = None) -> "Network":
+        """Gives the model. `example_fn` gives rows of the job's data, in case it needs some."""
+        from jaxtrust.models import with_example_from
+
+        source, given = self._source(), self._example()
+
+        def convert_fn(example: Any) -> "Network":
+            if isinstance(given, dict) and example is not None and self.input:
+                example = {self.input: example, **given}
+            options = {"example": given if example is None else example}
+            options |= {"input": self.input, "output": self.output}
+            if isinstance(source, Path):
+                return jt.load(source, allow_pickle=self.allow_pickle, **options)
+            return jt.convert(source, **options)
+
+        return with_example_from(convert_fn, example_fn)
+
+    def _source(self) -> Any:
+        from jaxtrust.tasks._importing import import_function
+
+        if not self.model.exists() and _REFERENCE.fullmatch(str(self.model)):
+            built = _build(import_function(str(self.model)), str(self.model))
+            return built if self.weights is None else _with_weights(built, self.weights)
+        if self.weights is not None:
+            raise jt.InputError(
+                f"--weights goes with a model given as module:callable, and {self.model} is not "
+                "one. Name the code that builds the model, or leave --weights out."
+            )
+        return self.model
+
+    def _example(self) -> Any:
+        import numpy as np
+
+        from jaxtrust.core import check_size
+        from jaxtrust.core.data import read_arrays
+
+        if self.example is not None and self.input_shape is not None:
+            raise jt.InputError("--example and --input-shape do the same job. Give one of them.")
+        if self.input_shape is None:
+            return None if self.example is None else read_arrays(self.example)
+        sizes = re.split(r"[,x ]+", self.input_shape.strip("()[], "))
+        if not all(re.fullmatch(r"[1-9][0-9]{0,8}", size) for size in sizes) or len(sizes) > 8:
+            raise jt.InputError(f"--input-shape must be like 3,32,32; got {self.input_shape!r}.")
+        shape = (2, *map(int, sizes))
+        check_size(4 * int(np.prod(shape, dtype=object)), "An input of that shape")
+        return np.random.default_rng(0).random(shape, np.float32)
+
+
+def _build(found: Any, reference: str) -> Any:
+    """Calls a class or a function that takes no arguments. Anything else is the model itself."""
+    if not (inspect.isclass(found) or inspect.isroutine(found) or hasattr(found, "func")):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError:
+        if not inspect.isclass(found):
+            return found
+    try:
+        return found()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise jt.InputError(
+            f"{reference}() failed ({cause}). Name a function that builds the model with no "
+            "arguments."
+        ) from error
+
+
+def _with_weights(model: Any, path: Path) -> Any:
+    from jaxtrust.core import read_bytes
+    from jaxtrust.models import converter_for
+
+    converter = converter_for(model)
+    if converter is None or converter.with_weights is None:
+        raise jt.InputError(
+            f"--weights cannot be applied to a {type(model).__name__}. Load them in the function "
+            "that builds the model."
+        )
+    return converter.with_weights(model, path, read_bytes(path))
