@@ -1,0 +1,131 @@
+"""From a JAX function of a batch to a checked `Network`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import to_numpy
+from jaxtrust.models import GraphBuilder, Network, Request, check_conversion, held_inputs_note
+from jaxtrust_converters.jax._emitter import Emitter, Stored
+from jaxtrust_converters.jax._flax_layers import marking_linen
+from jaxtrust_converters.jax._walk import Gaps, dtypes_in, walk
+
+
+def convert(fn: Callable[..., Any], request: Request) -> Network:
+    """Converts a plain function."""
+    return convert_function(fn, input_names(fn), request, source="JAX")
+
+
+def input_names(fn: Callable[..., Any]) -> list[str]:
+    """Gives the arguments that `fn` cannot do without."""
+    try:
+        arguments = inspect.signature(fn).parameters.values()
+    except ValueError:
+        return ["x"]
+    positional = (each for each in arguments if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return [each.name for each in positional if each.default is each.empty] or ["x"]
+
+
+def convert_function(
+    fn: Callable[..., Any],
+    names: Sequence[str],
+    request: Request,
+    *,
+    source: str,
+    marked_fn: Callable[..., Any] | None = None,
+) -> Network:
+    """Converts what `fn` does to a batch of one, and checks that on a larger batch.
+
+    `marked_fn` is traced in its place, if given.
+    """
+    request.needed_example()
+    chosen, examples = request.split_inputs(names)
+    if examples[chosen] is None:
+        Request().needed_example()
+    batches = list(map(_as_batch, examples))
+
+    def on_rows(fn: Callable[..., Any], x: Any) -> Any:
+        held = [np.repeat(batch[:1], len(x), axis=0) for batch in batches]
+        return fn(*held[:chosen], x, *held[chosen + 1 :])
+
+    with _explaining(source, batches[chosen]):
+        traced, shapes = _trace(lambda *inputs: (marked_fn or fn)(*inputs), batches)
+        outputs = jax.eval_shape(lambda x: on_rows(fn, x), np.repeat(batches[chosen][:1], 2, 0))
+    place = request.choose_output(_output_names(shapes))
+    notes = held_inputs_note([name for name in names if name != names[chosen]])
+    shape = jax.tree.leaves(outputs)[place].shape
+    network = _build(
+        traced, batches, chosen, place, shape[1:] if shape[:1] == (2,) else None, notes
+    )
+
+    def source_fn(x: np.ndarray) -> Any:
+        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+            return jax.jit(lambda x: jax.tree.leaves(on_rows(fn, x))[place])(x)
+
+    check_conversion(network, source_fn, batches[chosen], source=source)
+    return network
+
+
+def _as_batch(example: Any) -> np.ndarray:
+    array = to_numpy(example)
+    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _trace(fn: Callable[..., Any], batches: list[np.ndarray]) -> tuple[Any, Any]:
+    # With jit off, no cached trace hides the marks, and scans are unrolled.
+    with jax.disable_jit(), marking_linen():
+        return jax.make_jaxpr(fn, return_shape=True)(*(batch[:1] for batch in batches))
+
+
+@contextlib.contextmanager
+def _explaining(source: str, batch: np.ndarray) -> Iterator[None]:
+    try:
+        with jax.numpy_rank_promotion("allow"):
+            yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise InputError(
+            f"The {source} model could not be traced on {batch.dtype} examples of shape "
+            f"{batch.shape[1:]} ({cause}). It must be a function that `jax.jit` accepts, of a "
+            "batch, in inference mode."
+        ) from error
+
+
+def _output_names(shapes: Any) -> list[str]:
+    paths = [path for path, _ in jax.tree.leaves_with_path(shapes)]
+    if not paths:
+        raise InputError("The model returns no array. Give a function from a batch to its logits.")
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
+
+
+def _build(
+    traced: Any,
+    batches: list[np.ndarray],
+    chosen: int,
+    place: int,
+    output_shape: tuple[int, ...] | None,
+    notes: tuple[str, ...],
+) -> Network:
+    x, dtypes = batches[chosen], dtypes_in(traced) | {batches[chosen].dtype.name}
+    if small := sorted(name for name in dtypes if name.startswith(("bfloat", "float1", "float8"))):
+        raise UnsupportedError(f"The model computes in {small[0]}. Give it in float32.")
+    is_double = "float64" in dtypes and x.dtype.kind == "f"
+    emit = Emitter(GraphBuilder(x.shape[1:], np.float64 if is_double else x.dtype))
+    inputs: list[Any] = [Stored(batch[:1]) for batch in batches]
+    inputs[chosen] = emit.reshape(emit.builder.input, (1, *x.shape[1:]))
+    y = walk(emit, traced, inputs)[place]
+    if isinstance(y, Gaps):
+        raise UnsupportedError(
+            f"The model uses what jaxtrust cannot convert: {', '.join(sorted(y.names))}. Attacks "
+            "still take it as a plain function of a batch."
+        )
+    if output_shape is None or np.prod(y.shape) != np.prod(output_shape):
+        raise UnsupportedError("The model must give an array with a row for each input.")
+    return emit.builder.build(emit.value(emit.reshape(y, output_shape)), notes=notes)

@@ -1,0 +1,173 @@
+"""Products, convolutions, pools and reductions, and the layers that marks stand for."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.models import Value
+from jaxtrust_converters.jax._emitter import (
+    Emitter,
+    NoRuleError,
+    Origin,
+    Stored,
+    Tensor,
+    as_parameter,
+)
+from jaxtrust_converters.jax._initialisers import variance_scaling
+from jaxtrust_converters.jax._marks import read_mark
+
+Shape = tuple[int, ...]
+
+
+def _dot(
+    emit: Emitter, a: Tensor, b: Tensor, *, dimension_numbers: Any, out_shape: Shape, **_: Any
+) -> Tensor:
+    (a_summed, b_summed), (a_shared, b_shared) = dimension_numbers
+    a_free, b_free = _others(a, a_summed, a_shared), _others(b, b_summed, b_shared)
+    if a_shared:
+        left = _grouped(emit, a, a_shared, a_free, a_summed)
+        right = _grouped(emit, b, b_shared, b_summed, b_free)
+        return emit.reshape(emit.op("matmul", left, right), out_shape)
+    if isinstance(a, Stored) and not isinstance(b, Stored):
+        product = _dense(emit, b, b_free, b_summed, a, a_free, a_summed)
+        y = emit.transpose(product, np.roll(np.arange(len(out_shape)), len(a_free)))
+        return _as_layer(emit, y, math.prod(out_shape[: len(a_free)]))
+    y = _dense(emit, a, a_free, a_summed, b, b_free, b_summed)
+    return _as_layer(emit, y, math.prod(out_shape[len(a_free) :])) if isinstance(b, Stored) else y
+
+
+def _dense(
+    emit: Emitter,
+    x: Tensor,
+    x_free: Shape,
+    x_summed: Shape,
+    kernel: Tensor,
+    kernel_free: Shape,
+    kernel_summed: Shape,
+) -> Value:
+    rows = _grouped(emit, x, *((axis,) for axis in x_free), x_summed)
+    matrix = _as_kernel(_grouped(emit, kernel, kernel_summed, kernel_free))
+    y = emit.op("dense" if isinstance(kernel, Stored) else "matmul", rows, matrix)
+    return emit.reshape(y, (*y.shape[:-1], *(kernel.shape[axis] for axis in kernel_free)))
+
+
+def _others(x: Tensor, *taken: Sequence[int]) -> Shape:
+    return tuple(axis for axis in range(len(x.shape)) if not any(axis in each for each in taken))
+
+
+def _grouped(emit: Emitter, x: Tensor, *groups: Sequence[int]) -> Tensor:
+    """Gives `x` with one axis for each group of its axes."""
+    moved = emit.transpose(x, [axis for group in groups for axis in group])
+    return emit.reshape(moved, [math.prod(x.shape[axis] for axis in group) for group in groups])
+
+
+def _as_kernel(kernel: Tensor) -> Tensor:
+    return as_parameter(kernel, variance_scaling(1 / max(1, math.prod(kernel.shape[:-1]))))
+
+
+def _as_layer(emit: Emitter, y: Value, num_outputs: int) -> Value:
+    return emit.note(y, Origin("layer", (), {"num_outputs": num_outputs}))
+
+
+def _conv(
+    emit: Emitter, x: Tensor, kernel: Tensor, *, dimension_numbers: Any, **params: Any
+) -> Tensor:
+    if params["batch_group_count"] != 1 or len(x.shape) < 3:
+        raise NoRuleError("`conv_general_dilated` with groups along the batch, or no window")
+    (batch, channels, *spatial), (out, into, *window), (out_batch, out_channels, *out_spatial) = (
+        dimension_numbers
+    )
+    y = emit.op(
+        "conv",
+        emit.transpose(x, (batch, *spatial, channels)),
+        _as_kernel(emit.transpose(kernel, (*window, into, out))),
+        strides=params["window_strides"],
+        padding=params["padding"],
+        dilation=params["rhs_dilation"],
+        input_dilation=params["lhs_dilation"],
+        groups=params["feature_group_count"],
+    )
+    placed = emit.transpose(y, np.argsort([out_batch, *out_spatial, out_channels]))
+    return _as_layer(emit, placed, y.shape[-1])
+
+
+def _pool(op: str) -> Callable[..., Tensor]:
+    def rule(emit: Emitter, x: Tensor, *, out_shape: Shape, **params: Any) -> Tensor:
+        if set(params["base_dilation"]) != {1} or x.dtype.kind != "f":
+            raise NoRuleError("`reduce_window` of integers or of a dilated input")
+        names = ("window_dimensions", "window_strides", "padding", "window_dilation")
+        axes = list(zip(*(params[name] for name in names), strict=True))
+        spatial = [at for at, each in enumerate(axes) if each[:3] != (1, 1, (0, 0))]
+        if not spatial:
+            return x
+        rest = _others(x, spatial)
+        order = [*rest[:-1], *spatial, *rest[-1:]]
+        images = _grouped(emit, x, rest[:-1], *((at,) for at in spatial), rest[-1:])
+        window, strides, padding, dilation = zip(*(axes[at] for at in spatial), strict=True)
+        y = emit.op(op, images, window=window, strides=strides, padding=padding, dilation=dilation)
+        return emit.transpose(emit.reshape(y, [out_shape[at] for at in order]), np.argsort(order))
+
+    return rule
+
+
+def _reduction(op: str) -> Callable[..., Tensor]:
+    def rule(emit: Emitter, x: Tensor, *, axes: Shape, out_shape: Shape, **_: Any) -> Tensor:
+        return emit.reshape(emit.op(op, x, axes=tuple(sorted(map(int, axes)))), out_shape)
+
+    return rule
+
+
+def _smallest(largest_fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda emit, x, **params: emit.op("neg", largest_fn(emit, emit.op("neg", x), **params))
+
+
+def _weight(emit: Emitter, x: Tensor, *, role: str, init: Any) -> Tensor:
+    if isinstance(x, Stored) and x.value is None:
+        x.role, x.init = role, init
+    return x
+
+
+def _operand(emit: Emitter, x: Tensor, *, name: str) -> Tensor:
+    emit.pending[name] = x
+    return x
+
+
+def _batch_norm(emit: Emitter, y: Tensor, *, axis: int, **settings: Any) -> Tensor:
+    """Takes the place of the arithmetic that made `y`, which nothing reads from now on."""
+    operands, emit.pending = emit.pending, {}
+    x = operands["x"]
+    order = [*_others(x, [axis]), axis]
+    defaults = {"scale": np.ones(x.shape[axis], y.dtype), "bias": np.zeros(x.shape[axis], y.dtype)}
+    per_channel = [
+        operands.get(name) or Stored(defaults[name]) for name in ("scale", "bias", "mean", "var")
+    ]
+    out = emit.op("batch_norm", emit.transpose(x, order), *per_channel, unbiased=False, **settings)
+    return emit.transpose(out, np.argsort(order))
+
+
+_MARKS: dict[str, Callable[..., Tensor]] = {
+    "batch_norm": _batch_norm,
+    "dropout": lambda emit, x, **settings: emit.op("dropout", x, **settings),
+    "operand": _operand,
+    "weight": _weight,
+}
+
+
+def _name(emit: Emitter, x: Tensor, *, name: str, **_: Any) -> Tensor:
+    details = read_mark(name)
+    return x if details is None else _MARKS[details.pop("kind")](emit, x, **details)
+
+
+RULES: dict[str, Callable[..., Tensor]] = {
+    "conv_general_dilated": _conv,
+    "dot_general": _dot,
+    "name": _name,
+    "reduce_max": _reduction("max"),
+    "reduce_min": _smallest(_reduction("max")),
+    "reduce_sum": _reduction("sum"),
+    "reduce_window_max": _pool("max_pool"),
+    "reduce_window_min": _smallest(_pool("max_pool")),
+    "reduce_window_sum": _pool("sum_pool"),
+}

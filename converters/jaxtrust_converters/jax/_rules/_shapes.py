@@ -1,0 +1,125 @@
+"""Primitives that only move entries."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrust_converters.jax._emitter import Emitter, NoRuleError, Stored, Tensor
+
+Shape = tuple[int, ...]
+
+MOVES = {"dynamic_slice": 1, "dynamic_update_slice": 2, "gather": 1, "rev": 1, "tile": 1}
+"""Primitives for `move_entries`, with the number of leading inputs whose entries they move."""
+
+
+def move_entries(
+    emit: Emitter,
+    evaluate_fn: Callable[..., Any],
+    sources: Sequence[Tensor],
+    places: Sequence[Stored],
+    params: dict[str, Any],
+) -> Tensor:
+    """Learns where a primitive takes each entry from, by running it on the entries' numbers."""
+    sizes = [math.prod(x.shape) for x in sources]
+    numbers = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
+    numbered = [part.reshape(x.shape) for part, x in zip(numbers, sources, strict=True)]
+    if "fill_value" in params:
+        params = {**params, "fill_value": -1}
+    indices = np.asarray(evaluate_fn(*numbered, *(each.array for each in places), **params))
+    if (indices < 0).any():
+        raise NoRuleError("`gather` beyond the end of an array")
+    flat = [emit.reshape(x, (size,)) for x, size in zip(sources, sizes, strict=True)]
+    joined = flat[0] if len(flat) == 1 else emit.op("concat", *flat, axis=0)
+    return emit.op("gather", joined, Stored(indices), axis=0)
+
+
+def _reshape(emit: Emitter, x: Tensor, *, out_shape: Shape, **_: Any) -> Tensor:
+    return emit.reshape(x, out_shape)
+
+
+def _reordering_reshape(emit: Emitter, x: Tensor, *, dimensions: Any, **params: Any) -> Tensor:
+    return _reshape(emit, x if dimensions is None else emit.transpose(x, dimensions), **params)
+
+
+def _broadcast(
+    emit: Emitter, x: Tensor, *, broadcast_dimensions: Shape, out_shape: Shape, **_: Any
+) -> Tensor:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    ordered = emit.transpose(x, np.argsort(broadcast_dimensions))
+    aligned = emit.reshape(ordered, [sizes.get(axis, 1) for axis in range(len(out_shape))])
+    return emit.broadcast(aligned, out_shape)
+
+
+def _slice(
+    emit: Emitter, x: Tensor, *, start_indices: Shape, limit_indices: Shape, **params: Any
+) -> Tensor:
+    strides = params.get("strides") or (1,) * len(x.shape)
+    return emit.op("slice", x, starts=start_indices, limits=limit_indices, strides=strides)
+
+
+def _split(emit: Emitter, x: Tensor, *, sizes: Sequence[int], axis: int, **_: Any) -> list[Tensor]:
+    def part(start: int, limit: int) -> Tensor:
+        starts = tuple(start if at == axis else 0 for at in range(len(x.shape)))
+        limits = (*x.shape[:axis], limit, *x.shape[axis + 1 :])
+        return _slice(emit, x, start_indices=starts, limit_indices=limits)
+
+    return list(itertools.starmap(part, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
+def _unstack(emit: Emitter, x: Tensor, *, axis: int, out_shape: Shape, **_: Any) -> list[Tensor]:
+    parts = _split(emit, x, sizes=[1] * x.shape[axis], axis=axis)
+    return [emit.reshape(part, out_shape) for part in parts]
+
+
+def _stack(emit: Emitter, *parts: Tensor, axis: int, out_shape: Shape, **_: Any) -> Tensor:
+    shape = (*out_shape[:axis], 1, *out_shape[axis + 1 :])
+    return emit.op("concat", *(emit.reshape(part, shape) for part in parts), axis=axis)
+
+
+def _pad(emit: Emitter, x: Tensor, fill: Tensor, *, padding_config: Any, **_: Any) -> Tensor:
+    if any(between for *_, between in padding_config):
+        raise NoRuleError("`pad` between entries")
+    return emit.op("pad", x, fill, padding=[ends[:2] for ends in padding_config])
+
+
+def _take(
+    emit: Emitter, x: Tensor, indices: Tensor, *, dimension_numbers: Any, **params: Any
+) -> Tensor:
+    """Of gathers at computed places, takes those that pick whole slices: embeddings."""
+    numbers, rank = dimension_numbers, len(indices.shape) - 1
+    axis = numbers.start_index_map[0]
+    kept = (*range(axis), *range(axis + rank, len(x.shape) - 1 + rank))
+    whole = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    found = (*numbers.start_index_map, *numbers.collapsed_slice_dims, *numbers.offset_dims)
+    if found != (axis, axis, *kept) or tuple(params["slice_sizes"]) != whole:
+        raise NoRuleError("`gather` at computed places, other than along one axis")
+    places = emit.reshape(indices, indices.shape[:-1])
+    if params["mode"].name != "FILL_OR_DROP":
+        places = emit.op("minimum", emit.op("maximum", places, 0), x.shape[axis] - 1)
+    return emit.op("gather", x, places, axis=axis)
+
+
+VIEWS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("copy", "copy_p", "sharding_constraint", "stop_gradient"), lambda emit, x, **_: x
+    ),
+    **dict.fromkeys(("device_put", "optimization_barrier"), lambda emit, *each, **_: list(each)),
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reordering_reshape,
+    "squeeze": _reshape,
+    "transpose": lambda emit, x, *, permutation, **_: emit.transpose(x, permutation),
+}
+
+RULES: dict[str, Callable[..., Any]] = {
+    **VIEWS,
+    "concatenate": lambda emit, *parts, dimension, **_: emit.op("concat", *parts, axis=dimension),
+    "gather": _take,
+    "pad": _pad,
+    "slice": _slice,
+    "split": _split,
+    "stack": _stack,
+    "unstack": _unstack,
+}

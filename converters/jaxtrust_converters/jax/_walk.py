@@ -1,0 +1,100 @@
+"""Follows a jaxpr equation by equation. This is the one module that knows how one is laid out."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxtrust_converters.jax._emitter import Emitter, NoRuleError, Stored, Tensor, is_plain
+from jaxtrust_converters.jax._rules import FOLDED_BY_RULE, MOVES, RULES, move_entries
+
+_CALLS = {
+    *("checkpoint", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"),
+    *("jit", "remat", "remat2"),
+}
+_RANDOM = "random numbers (call the model in inference mode)"
+
+
+class Gaps(NamedTuple):
+    """Stands for a value that could not be converted, and names all that is lacking for it."""
+
+    names: frozenset[str]
+
+
+def walk(emit: Emitter, traced: Any, inputs: Sequence[Tensor | Gaps]) -> list[Tensor | Gaps]:
+    """Gives the outputs of a jaxpr, closed or not."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    constants = dict(zip(jaxpr.constvars, _shared(getattr(traced, "consts", ())), strict=True))
+    known: dict[Any, Any] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> Tensor | Gaps:
+        if isinstance(atom, core.Literal):
+            aval: Any = atom.aval
+            return Stored(np.asarray(atom.val, aval.dtype), is_users=bool(aval.shape))
+        if isinstance(found := constants.get(atom), Stored):
+            return emit.reshape(found, atom.aval.shape)
+        return found or known[atom]
+
+    for equation in jaxpr.eqns:
+        outputs = _apply(emit, equation, [read(atom) for atom in equation.invars])
+        known |= zip(equation.outvars, outputs, strict=True)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def dtypes_in(traced: Any) -> set[str]:
+    """Gives the name of every dtype that a jaxpr computes in."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
+    names = {str(aval.dtype) for aval in made if hasattr(aval, "dtype")}
+    return names.union(*map(dtypes_in, core.subjaxprs(jaxpr)))
+
+
+def _apply(emit: Emitter, equation: Any, inputs: list[Any]) -> Sequence[Tensor | Gaps]:
+    name, count = equation.primitive.name, len(equation.outvars)
+    if name in _CALLS:
+        return walk(emit, equation.params.get("call_jaxpr") or equation.params["jaxpr"], inputs)
+    gaps = frozenset().union(*(each.names for each in inputs if isinstance(each, Gaps)))
+    if name.startswith(("random_", "threefry", "rng_")) or _RANDOM in gaps:
+        return [Gaps(gaps | {_RANDOM})] * count
+    if gaps:
+        return [Gaps(gaps if name in RULES or name in MOVES else gaps | {f"`{name}`"})] * count
+    try:
+        outputs = _convert(emit, equation, inputs)
+    except NoRuleError as error:
+        return [Gaps(frozenset({str(error)}))] * count
+    return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _convert(emit: Emitter, equation: Any, inputs: list[Any]) -> Any:
+    primitive, params = equation.primitive, equation.params
+
+    is_simple = not (equation.effects or list(core.jaxprs_in_params(params)))
+    if all(map(is_plain, inputs)) and primitive.name not in FOLDED_BY_RULE and is_simple:
+        return jax.tree.map(_stored, primitive.bind(*(x.array for x in inputs), **params))
+    if primitive.name in MOVES and all(map(is_plain, inputs[MOVES[primitive.name] :])):
+        count = MOVES[primitive.name]
+        return move_entries(emit, primitive.bind, inputs[:count], inputs[count:], params)
+    if primitive.name not in RULES:
+        raise NoRuleError(f"`{primitive.name}`")
+    shapes = [var.aval.shape for var in equation.outvars]
+    return RULES[primitive.name](emit, *inputs, **{**params, "out_shape": shapes[0]})
+
+
+def _shared(arrays: Sequence[Any]) -> list[Stored | Gaps]:
+    """Gives one `Stored` for all views of the same memory: JAX lists a NumPy array at each use."""
+    found: list[Stored | Gaps] = []
+    first: dict[Any, Stored | Gaps] = {}
+    for x in (_stored(each, is_users=True) for each in arrays):
+        is_whole = isinstance(x, Stored) and x.array.flags.c_contiguous
+        key = (x.array.ctypes.data, x.array.size, x.dtype) if isinstance(x, Stored) else None
+        found.append(first.setdefault(key, x) if is_whole else x)
+    return found
+
+
+def _stored(array: Any, *, is_users: bool = False) -> Stored | Gaps:
+    if jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
+        return Gaps(frozenset({_RANDOM}))
+    array = np.asarray(array)
+    return Stored(array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False), is_users)
