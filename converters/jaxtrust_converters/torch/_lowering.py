@@ -1,0 +1,324 @@
+"""Walks a program, running each step in PyTorch and lowering it by its rule.
+
+The real run gives every shape, folds whatever depends on no input or parameter, and shows which
+results share memory. A write in place is carried back through the views that led to its target,
+and the other views of that memory are taken anew when they are next read.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import to_numpy
+from jaxtrust.models import GraphBuilder, Network
+from jaxtrust_converters.torch._emitter import Call, Emitter
+from jaxtrust_converters.torch._messages import Gap, plain, refusal, some
+from jaxtrust_converters.torch._program import Program, Ref, Step, input_ref, replace_each
+from jaxtrust_converters.torch._rules import RULES, SHAPE_ONLY, UNUSED, is_known, is_passive
+from jaxtrust_converters.torch._running import Runner
+from jaxtrust_converters.torch._tensors import Rows, RowsMixError, Stored, Tensor, Traced
+from jaxtrust_converters.torch._views import write_back
+
+_ACROSS_ROWS = "across the batch, whose rows must not influence each other"
+
+
+class _Missing(NamedTuple):
+    """A value behind ops that cannot be converted. They matter only if the output needs it."""
+
+    gaps: tuple[Gap, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class _Memory:
+    """What the views of one tensor share.
+
+    Attributes:
+        varies: Whether its entries depend on the input.
+        learns: Whether they depend on a parameter.
+        is_stored: Whether it outlives the call.
+        version: How often it has been written.
+    """
+
+    varies: bool = False
+    learns: bool = False
+    is_stored: bool = False
+    version: int = 0
+
+
+class _View(NamedTuple):
+    """The call that gave a view: its result number `place` shares memory with `parent`."""
+
+    parent: "_Slot"
+    step: Step
+    arguments: dict[str, Any]
+    results: list[Any]
+    place: int
+
+
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    """One result: PyTorch's, and its lowered `value` as of one `version` of its memory."""
+
+    real: Any
+    memory: _Memory
+    view: _View | None = None
+    value: Tensor | _Missing | None = None
+    version: int = 0
+
+    @property
+    def is_constant(self) -> bool:
+        return not (self.memory.varies or self.memory.learns)
+
+    def hold(self, value: Tensor | _Missing) -> None:
+        self.value, self.version = value, self.memory.version
+
+
+def lower(program: Program, inputs: Mapping[str, torch.Tensor], chosen: str) -> Network:
+    """Gives the network for one row of the input `chosen`, with the other `inputs` held fixed."""
+    if any(step.op is None for step in program.steps):
+        raise refusal(Gap(s.name, s.where) for s in program.steps if not is_known(s))
+    with np.errstate(all="ignore"):
+        return _Walk(program, inputs, chosen).network()
+
+
+class _Walk:
+    def __init__(self, program: Program, inputs: Mapping[str, torch.Tensor], chosen: str) -> None:
+        x = inputs[chosen]
+        self.program, self.runner = program, Runner(program, len(x))
+        self.emit = Emitter(GraphBuilder(x.shape[1:], x.numpy().dtype))
+        self.rows = Rows(0, len(x)) if len(x) > 1 else None
+        self.folded: dict[str, None] = {}
+        self.detached: dict[str, None] = {}
+        self.slots: dict[int | str, list[_Slot]] = {}
+        for name, (tensor, init, _) in program.stored.items():
+            memory = _Memory(learns=init is not None, is_stored=True)
+            value = Stored(to_numpy(tensor), init) if init else None
+            self.slots[name] = [_Slot(tensor, memory, value=value)]
+        for name, tensor in inputs.items():
+            self.slots[input_ref(name).source] = [_Slot(tensor, _Memory(varies=name == chosen))]
+        row = self.emit.builder.reshape(self.emit.builder.input, (1, *x.shape[1:]))
+        self._slot(input_ref(chosen)).hold(Traced(row, self.rows))
+
+    def network(self) -> Network:
+        for step in self.runner.steps(self.slots):
+            self.slots[step.number] = self._take(step)
+        output = self._slot(self.program.output)
+        y = self._read(output)
+        if isinstance(y, _Missing):
+            order = {(s.name, s.where): s.number for s in reversed(self.program.steps)}
+            raise refusal(sorted(y.gaps, key=lambda gap: order[gap[:2]]))
+        if not output.memory.varies or not isinstance(y, Traced):
+            raise InputError("The model's output does not depend on its input. Check the model.")
+        if y.rows != self.rows or y.value.shape[:1] != (1,):
+            raise UnsupportedError(
+                f"The first axis of the model's output, of shape {y.shape}, is not the batch. "
+                "Make the model take and give one row an example."
+            )
+        if y.dtype.kind != "f":
+            raise UnsupportedError(f"The model gives {y.dtype} values. End it at its scores.")
+        builder = self.emit.builder
+        return builder.build(builder.reshape(y.value, y.shape[1:]), notes=tuple(self._notes()))
+
+    def _notes(self) -> Iterator[str]:
+        if self.folded:
+            yield (
+                f"Retrained copies keep the trained result of {some(list(self.folded))}, which "
+                "jaxtrust cannot train through."
+            )
+        if self.detached:
+            yield (
+                f"The model stops gradients in {some(list(self.detached))}. Attacks and retrained "
+                "copies use the whole gradient."
+            )
+
+    def _slot(self, ref: Ref) -> _Slot:
+        found = self.slots[ref.source]
+        if ref.index >= len(found):
+            raise InputError("The graph reads a result that its op lacks. Export the model again.")
+        return found[ref.index]
+
+    def _take(self, step: Step) -> list[_Slot]:
+        arguments = replace_each(step.arguments, Ref, self._slot)
+        reads = _slots(self._needed(step, arguments))
+        memory = _Memory(
+            varies=any(slot.memory.varies for slot in reads) or _is_random(step),
+            learns=any(slot.memory.learns for slot in reads),
+        )
+        if memory.learns and (step.no_grad or step.kind == "detach"):
+            self.detached[repr(plain(step.where, 80)) if step.where else "forward"] = None
+        if step.written:
+            return self._write(step, arguments, memory)
+        results = self.runner.call(step, _reals(arguments))
+        slots = [_result(step, arguments, results, at, memory) for at in range(len(results))]
+        if memory.varies or memory.learns:
+            for slot, value in zip(slots, self._lower(step, arguments, results), strict=True):
+                slot.hold(value if memory.varies else self._settle(step, slot, value))
+        return slots
+
+    def _needed(self, step: Step, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out a tensor of which the op needs only the shape, if that is a fixed one."""
+        name = SHAPE_ONLY.get(step.kind, "")
+        model = arguments.get(name)
+        if isinstance(model, _Slot) and isinstance(self._read(model), _Missing):
+            return arguments
+        return {key: item for key, item in arguments.items() if key != name}
+
+    def _settle(self, step: Step, slot: _Slot, value: Tensor | _Missing) -> Tensor | _Missing:
+        """Completes a value that comes from weights alone, for which PyTorch's result will do."""
+        if isinstance(value, Traced):
+            return dataclasses.replace(value, array=to_numpy(slot.real).copy())
+        if isinstance(value, _Missing):
+            self.folded[plain(step.name, 60)] = None
+            return _snapshot(slot.real)
+        return value
+
+    def _write(self, step: Step, arguments: dict[str, Any], sources: _Memory) -> list[_Slot]:
+        target = arguments[step.written[0]]
+        is_plain = step.written == list(arguments)[:1] and isinstance(target, _Slot)
+        if not is_plain or torch.Tag.inplace_view in step.op.tags:
+            raise refusal([Gap(step.name, step.where, "with this way of writing in place")])
+        if target.memory.is_stored:
+            case = "on a stored tensor, so that the model changes as it runs"
+            raise refusal([Gap(step.name, step.where, case)])
+        updates = []
+        if sources.varies or sources.learns:
+            value = self._lower(step, arguments, [target.real])[0]
+            updates = list(self._updates(step, target, value))
+        self.runner.call(step, _reals(arguments))
+        target.memory.varies |= sources.varies
+        target.memory.learns |= sources.learns
+        target.memory.version += 1
+        for slot, value in updates:
+            slot.hold(value if slot.memory.varies else self._settle(step, slot, value))
+        return [target]
+
+    def _updates(
+        self, step: Step, slot: _Slot, value: Tensor | _Missing
+    ) -> Iterator[tuple[_Slot, Tensor | _Missing]]:
+        """Yields the new value of `slot`, and of each tensor that it is a view of."""
+        yield slot, value
+        if slot.view is None:
+            return
+        parent, view_step, arguments, _, place = slot.view
+        if not slot.real.is_set_to(parent.real):
+            old = self._read(parent)
+            if isinstance(old, _Missing) or isinstance(value, _Missing):
+                value = _Missing(_gaps([old, value]))
+            else:
+                view_fn = functools.partial(self._redo, view_step, arguments, place)
+                try:
+                    value = write_back(self.emit, old, value, view_fn)
+                except UnsupportedError as error:
+                    value = _failure(step, error)
+        yield from self._updates(step, parent, value)
+
+    def _read(self, slot: _Slot) -> Any:
+        if slot.value is not None and slot.version == slot.memory.version:
+            return slot.value
+        if slot.is_constant or slot.view is None:
+            slot.hold(_snapshot(slot.real))
+        else:
+            _, step, arguments, results, place = slot.view
+            slot.hold(self._lower(step, arguments, results)[place])
+        return slot.value
+
+    def _lower(
+        self, step: Step, arguments: dict[str, Any], results: list[Any]
+    ) -> list[Tensor | _Missing]:
+        values = replace_each(self._needed(step, arguments), _Slot, self._read)
+        gaps = _gaps(values)
+        if step.kind not in RULES and not (gaps and is_passive(step)):
+            gaps += (Gap(step.name, step.where),)
+        lowered: list[Tensor | _Missing] = []
+        missing = _Missing(gaps or (Gap(step.name, step.where, "for its indices or statistics"),))
+        if not gaps:
+            try:
+                lowered += self._apply(step, arguments, values, results)
+            except UnsupportedError as error:
+                missing = _failure(step, error)
+        return lowered + [missing] * (len(results) - len(lowered))
+
+    def _apply(
+        self, step: Step, arguments: dict[str, Any], values: dict[str, Any], results: list[Any]
+    ) -> list[Tensor]:
+        rule, emit = RULES[step.kind], self.emit
+        first, *names = (name for name in values if name not in UNUSED)
+        options = {name: values[name] for name in names}
+        try:
+            inspect.signature(rule).bind(emit, first, **options)
+            shapes = [tuple(result.shape) for result in results]
+        except (AttributeError, TypeError):
+            raise UnsupportedError(f"in the form {step.op}") from None
+        if step.kind == "slice" and 0 in shapes[0]:
+            return [_snapshot(results[0])]
+        if any(0 in shape for shape in (*shapes, getattr(values[first], "shape", ()))):
+            raise UnsupportedError("with an empty tensor")
+        redo_fn = functools.partial(self._redo, step, arguments, 0)
+        emit.call = Call(shapes, str(results[0].dtype).removeprefix("torch."), redo_fn)
+        dtype, found = emit.dtype, rule(emit, values[first], **options)
+        lowered = [emit.cast(x, dtype) for x in (found if isinstance(found, list) else [found])]
+        if [x.shape for x in lowered] != shapes[: len(lowered)]:
+            raise UnsupportedError(f"with a result of shape {shapes[0]}")
+        return lowered
+
+    def _redo(
+        self, step: Step, arguments: dict[str, Any], place: int, x: np.ndarray, **changes: Any
+    ) -> np.ndarray:
+        changes[next(iter(arguments))] = torch.from_numpy(x)
+        return self.runner.call(step, {**_reals(arguments), **changes})[place].numpy()
+
+
+def _result(
+    step: Step, arguments: dict[str, Any], results: list[Any], place: int, memory: _Memory
+) -> _Slot:
+    real = results[place]
+    for parent in _slots(arguments):
+        if _address(real) and _address(real) == _address(parent.real):
+            if memory.varies and not parent.memory.varies:  # the input picks the view
+                return _Slot(real, dataclasses.replace(memory, is_stored=True))
+            return _Slot(real, parent.memory, _View(parent, step, arguments, results, place))
+    return _Slot(real, dataclasses.replace(memory))
+
+
+def _address(real: Any) -> int:
+    has_entries = isinstance(real, torch.Tensor) and real.layout == torch.strided and real.numel()
+    return real.untyped_storage().data_ptr() if has_entries else 0
+
+
+def _is_random(step: Step) -> bool:
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(step.op, "tags", ())
+    is_switched_on = step.arguments.get("train") or step.arguments.get("training")
+    if step.kind in RULES:
+        return bool(is_switched_on and step.kind.endswith(("alpha_dropout", "rrelu")))
+    return is_tagged
+
+
+def _slots(arguments: dict[str, Any]) -> list[_Slot]:
+    found: list[_Slot] = []
+    replace_each(arguments, _Slot, found.append)
+    return found
+
+
+def _gaps(values: Any) -> tuple[Gap, ...]:
+    found: list[Gap] = []
+    replace_each(values, _Missing, lambda missing: found.extend(missing.gaps))
+    return tuple(dict.fromkeys(found))
+
+
+def _reals(arguments: dict[str, Any]) -> dict[str, Any]:
+    return replace_each(arguments, _Slot, lambda slot: slot.real)
+
+
+def _snapshot(real: Any) -> Any:
+    return Stored(to_numpy(real).copy()) if isinstance(real, torch.Tensor) else real
+
+
+def _failure(step: Step, error: UnsupportedError) -> _Missing:
+    case = _ACROSS_ROWS if isinstance(error, RowsMixError) else str(error)
+    return _Missing((Gap(step.name, step.where, case),))

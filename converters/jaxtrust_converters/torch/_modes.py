@@ -1,0 +1,94 @@
+"""Train and evaluation mode. A network has both, and they differ in dropout and batch norm only.
+
+So the program that is lowered carries the flags of train mode, and is run with them turned off.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from jaxtrust.core import UnsupportedError
+from jaxtrust_converters.torch._messages import plain
+from jaxtrust_converters.torch._program import Program, Ref, Step, input_ref, replace_each
+
+DEFAULT_MOMENTUM = 0.1
+
+_DROPOUTS = ("dropout", "feature_dropout")
+_SWITCHES = {
+    **dict.fromkeys(_DROPOUTS, "train"),
+    "batch_norm": "training",
+    "scaled_dot_product_attention": "dropout_p",
+}
+"""The argument that turns on train mode, for each op whose train mode a network has."""
+
+
+def evaluation_arguments(step: Step) -> dict[str, Any]:
+    """Gives the arguments that turn train mode off for `step`."""
+    switch = _SWITCHES.get(step.kind)
+    return {switch: 0.0 if switch == "dropout_p" else False} if switch else {}
+
+
+def check_evaluates(program: Program) -> None:
+    """Refuses a program in which dropout is on, or batch norm uses the statistics of a batch."""
+    for step in program.steps:
+        is_on = step.kind in _SWITCHES and step.arguments.get(_SWITCHES[step.kind])
+        place = f"in {plain(step.where, 80)!r}" if step.where else "in forward"
+        if is_on and step.kind == "batch_norm":
+            raise UnsupportedError(
+                f"Batch norm {place} uses the statistics of the batch, so rows influence each "
+                "other. Give it running statistics (track_running_stats=True), and export in "
+                "evaluation mode."
+            )
+        if is_on and step.arguments.get("p", True):
+            raise UnsupportedError(
+                f"Dropout {place} is on, so the model's output is random. Export in evaluation "
+                "mode, and make functional dropout follow `self.training`."
+            )
+
+
+def assume_training(program: Program) -> Program:
+    """Turns on every dropout and batch norm of an evaluation graph, for want of a better one."""
+
+    def turned_on(step: Step) -> Step:
+        if step.kind == "batch_norm":  # a cumulative average shows as no momentum
+            momentum = step.arguments.get("momentum") or DEFAULT_MOMENTUM
+            return step.with_arguments(training=True, momentum=momentum)
+        return step.with_arguments(train=True) if step.kind in _DROPOUTS else step
+
+    return dataclasses.replace(program, steps=[turned_on(step) for step in program.steps])
+
+
+def first_difference(evaluating: Program, training: Program) -> str | None:
+    """Gives the module at which the two graphs part, dropout and batch norm aside, if they do."""
+    (ours, our_weights), (theirs, their_weights) = _outline(evaluating), _outline(training)
+    for (call, where), (other_call, other_where) in zip(ours, theirs, strict=False):
+        if call != other_call:
+            return other_where or where
+    for name, other_name in zip(our_weights, their_weights, strict=True):
+        if not torch.equal(evaluating.stored[name].tensor, training.stored[other_name].tensor):
+            return name
+    return None
+
+
+def _outline(program: Program) -> tuple[list[tuple[str, str]], list[str]]:
+    """Gives each call as text, with its module, and the stored tensors in the order of use."""
+    labels = {input_ref(name): f"input {place}" for place, name in enumerate(program.inputs)}
+    places: dict[int | str, int] = {}
+    calls: list[tuple[str, str]] = []
+    weights: list[str] = []
+
+    def label(ref: Ref) -> str:
+        if ref not in labels and isinstance(ref.source, str):
+            labels[ref] = f"weight {len(weights)}"
+            weights.append(ref.source)
+        return labels.get(ref) or f"step {places[ref.source]}.{ref.index}"
+
+    for step in program.steps:
+        arguments = replace_each({**step.arguments, **evaluation_arguments(step)}, Ref, label)
+        if step.kind in _DROPOUTS:
+            labels[Ref(step.number)] = next(iter(arguments.values()))
+        else:
+            places[step.number] = len(calls)
+            calls.append((f"{step.name} {step.op} {arguments}", step.where))
+    return [*calls, (label(program.output), "")], weights

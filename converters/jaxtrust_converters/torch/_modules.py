@@ -1,0 +1,203 @@
+"""Converts an `nn.Module`: calls it, exports it in both modes and lowers what they share."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.models import Network, Request
+from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
+from jaxtrust_converters.torch._borrowing import borrowed, silenced
+from jaxtrust_converters.torch._checking import check, check_precision, with_notes
+from jaxtrust_converters.torch._exported import check_has_entries, read_exported
+from jaxtrust_converters.torch._initialisers import Layer
+from jaxtrust_converters.torch._lowering import lower
+from jaxtrust_converters.torch._messages import cause, some
+from jaxtrust_converters.torch._modes import (
+    DEFAULT_MOMENTUM,
+    assume_training,
+    check_evaluates,
+    first_difference,
+)
+from jaxtrust_converters.torch._program import Program, named_leaves
+
+_Kind = inspect.Parameter
+_ROOT = "model"
+_ONLY_SOME = "Retrained copies differ from evaluation mode only in plain dropout and batch norm."
+
+
+class _Caller(nn.Module):
+    """Calls a model on its inputs, the first `num_positional` of them by position."""
+
+    def __init__(self, model: nn.Module, names: list[str], num_positional: int) -> None:
+        super().__init__()
+        self.add_module(_ROOT, model)
+        self.keywords, self.num_positional = names[num_positional:], num_positional
+
+    def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        kwargs = dict(zip(self.keywords, inputs[self.num_positional :], strict=True))
+        return named_leaves(self.model(*inputs[: self.num_positional], **kwargs), torch.Tensor)
+
+    def outputs(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        try:
+            return self(*inputs.values())
+        except Exception as error:
+            raise InputError(
+                f"The model fails on {describe(list(inputs.values()))} ({cause(error)}). Give "
+                "an example that it takes."
+            ) from error
+
+
+def convert_module(model: nn.Module, request: Request) -> Network:
+    """Gives the checked network, and leaves `model` as it was."""
+    caller, batches = _read_inputs(model, request)
+    with borrowed(model, training=False):
+        batches, output, repeats = _try_out(caller, batches, request)
+        evaluating = _export(caller, batches).giving(output)
+    check_evaluates(evaluating)
+    program, notes = _with_train_mode(caller, batches, evaluating)
+    inputs = dict(zip(program.inputs, batches.of_size().values(), strict=True))
+    network = lower(program, inputs, list(inputs)[list(batches.examples).index(batches.chosen)])
+    if not repeats:
+        raise UnsupportedError(
+            "The model gives different outputs when it is called twice on the same input. Remove "
+            "what is random or keeps state in evaluation mode."
+        )
+    with borrowed(model, training=False):
+        check(network, batches, lambda inputs: caller.outputs(inputs)[output])
+    return with_notes(network, program, batches, notes)
+
+
+def _read_inputs(model: nn.Module, request: Request) -> tuple[_Caller, Batches]:
+    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    for name, tensor in tensors.items():
+        check_has_entries(name, tensor)
+    # A buffer made from NumPy is often float64 and cast in `forward`, so parameters come first.
+    stored = list(model.parameters()) or tensors.values()
+    dtypes = [tensor.dtype for tensor in stored if tensor.is_floating_point()]
+    for dtype in dtypes:
+        check_precision(dtype)
+    request.needed_example()
+    names, num_positional = _input_names(model, request)
+    chosen, examples = request.split_inputs(names)
+    floats = dtypes[0] if dtypes else None
+    given = {name: as_tensor(x, name, floats) for name, x in zip(names, examples, strict=True)}
+    return _Caller(model, names, num_positional), Batches(given, names[chosen])
+
+
+def _input_names(model: nn.Module, request: Request) -> tuple[list[str], int]:
+    """Gives the arguments of `forward` to fill, and how many of the first go by position."""
+    found = inspect.signature(model.forward).parameters.values()
+    named = [each for each in found if each.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
+    in_order = [each.name for each in named if each.kind != _Kind.KEYWORD_ONLY]
+    known, example = [each.name for each in named], request.example
+    wanted = {each.name for each in named if each.default is _Kind.empty}
+    if isinstance(example, Mapping):
+        takes_any = any(each.kind == _Kind.VAR_KEYWORD for each in found)
+        known += [key for key in example if key not in known and takes_any]
+        # With a key that `forward` lacks, the refusal lists every argument that it has.
+        wanted.update(example if example.keys() <= set(known) else known)
+    elif request.input in known and not isinstance(example, tuple):
+        wanted.add(str(request.input))
+    else:
+        count = len(example) if isinstance(example, tuple) else 1
+        if any(each.kind == _Kind.VAR_POSITIONAL for each in found):
+            extra = [str(place) for place in range(len(in_order), count)]
+            in_order, known = in_order + extra, in_order + extra + known[len(in_order) :]
+        wanted.update(in_order[: count if count <= len(in_order) else 1])
+    names = [name for name in known if name in wanted]
+    if not names:
+        raise InputError("The model's `forward` names no input. Give `example` as a dict of them.")
+    in_place = itertools.takewhile(
+        lambda pair: pair[0] == pair[1], zip(names, in_order, strict=False)
+    )
+    return names, len(list(in_place))
+
+
+def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batches, str, bool]:
+    """Finds whether the batch is fixed, the output to analyse, and whether that repeats."""
+    try:
+        caller.outputs(batches.of_size(OPEN_BATCH + 1))
+        outputs = caller.outputs(batches.of_size())
+    except InputError:
+        batches = dataclasses.replace(batches, fixed=len(batches.examples[batches.chosen]))
+        outputs = caller.outputs(batches.of_size())
+    if not outputs:
+        raise UnsupportedError("The model returns no tensor. Make `forward` return its scores.")
+    name = list(outputs)[request.choose_output(list(outputs))]
+    first, rows = outputs[name].clone(), batches.fixed or OPEN_BATCH
+    if first.shape[:1] != (rows,):
+        raise InputError(
+            f"For {rows} {describe(list(batches.examples.values()))}, the model gives an array of "
+            f"shape {tuple(first.shape)}. It must give a row for each: check the example's shape."
+        )
+    again = caller.outputs(batches.of_size())[name]
+    slack = 1e-6 * float(first.double().nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0
+    repeats = first.shape == again.shape and torch.allclose(first, again, 0, slack, equal_nan=True)
+    return batches, name, repeats
+
+
+def _with_train_mode(
+    caller: _Caller, batches: Batches, evaluating: Program
+) -> tuple[Program, list[str]]:
+    """Gives train mode's graph if it evaluates as the other does, and notes on what is lost."""
+    (output,), notes = evaluating.outputs, list(_layer_notes(caller.model))
+    try:
+        with borrowed(caller.model, training=True):
+            training = _export(caller, batches)
+    except Exception as error:
+        reason = cause(error.__cause__ or error)
+        return assume_training(evaluating), [
+            f"Train mode cannot be traced ({reason}). {_ONLY_SOME}"
+        ]
+    if training.outputs.keys() != evaluating.outputs.keys():
+        notes.append("In train mode the model has other outputs, which retrained copies lack.")
+    if training.outputs:
+        main = output if output in training.outputs else next(iter(training.outputs))
+        training = training.giving(main)
+    where = first_difference(evaluating, training) if training.outputs else ""
+    if where is None:
+        return training, notes
+    lost = f"Train mode does more in {repr(where) if where else 'forward'}. {_ONLY_SOME}"
+    return assume_training(evaluating), [*notes, lost]
+
+
+def _layer_notes(model: nn.Module) -> Iterator[str]:
+    modules = list(model.named_modules())
+    if cumulative := [repr(path) for path, each in modules if _averages_cumulatively(each)]:
+        yield (
+            f"Batch norm in {some(cumulative)} averages over all batches; retrained copies use a "
+            f"momentum of {DEFAULT_MOMENTUM}."
+        )
+    if scaled := [repr(path) for path, each in modules if getattr(each, "scale_grad_by_freq", 0)]:
+        yield f"Retrained copies do not scale the gradient of {some(scaled)} by frequency."
+
+
+def _averages_cumulatively(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None
+
+
+def _export(caller: _Caller, batches: Batches) -> Program:
+    """Exports a borrowed model."""
+    layers = {}
+    for path, module in caller.named_modules(remove_duplicate=False):
+        own = (kind for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn."))
+        slope = module.init if isinstance(module, nn.PReLU) else 0.0
+        layers[path] = Layer(tuple(kind.__name__ for kind in own), slope)
+        if _averages_cumulatively(module):  # which reads a counter's value, and so cannot be traced
+            module.momentum = DEFAULT_MOMENTUM
+    try:
+        with silenced(), torch.enable_grad():
+            exported = torch.export.export(caller, tuple(batches.of_size().values()), strict=False)
+    except Exception as error:
+        raise UnsupportedError(
+            f"torch.export cannot trace the model ({cause(error)}). Its `forward` must use only "
+            "PyTorch ops, and not branch on the values of tensors."
+        ) from error
+    program = read_exported(exported, layers)
+    steps = [dataclasses.replace(s, where=s.where[len(_ROOT) + 1 :]) for s in program.steps]
+    return dataclasses.replace(program, steps=steps)
