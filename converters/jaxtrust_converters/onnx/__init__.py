@@ -9,7 +9,8 @@ __all__ = ["CONVERTER"]
 
 def _claims_file(path: Path, content: bytes) -> bool:
     # The format has no magic number, but its first field is the IR version: tag 8, then a byte.
-    return content[:1] == b"\x08" and content[1:2] < b"\x80"
+    # A SavedModel's graph begins in the same way.
+    return content[:1] == b"\x08" and content[1:2] < b"\x80" and path.name != "saved_model.pb"
 
 
 CONVERTER = Converter(

@@ -1,0 +1,140 @@
+"""From a TensorFlow function to a `Network`: through tf2onnx, and checked against TensorFlow."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import tensorflow as tf
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.models import Network, Request, check_conversion, held_inputs_note
+from jaxtrust_converters.onnx._convert import convert as convert_onnx
+from jaxtrust_converters.tensorflow._calls import Call, find_call, output_names
+from jaxtrust_converters.tensorflow._examples import as_numbers, batch_for, input_dtype
+from jaxtrust_converters.tensorflow._importing import import_quietly, silenced
+from jaxtrust_converters.tensorflow._messages import reason
+from jaxtrust_converters.tensorflow._safety import check_graph
+
+_OPSET = 18
+_FOLDED = (
+    "The model came through tf2onnx, which drops dropout and folds batch norm and other constants "
+    "into the weights, rounding them. Shadow models differ from the model as it was trained."
+)
+
+
+def convert(obj: Any, request: Request) -> Network:
+    """Converts a `tf.function`, a concrete function, a module or a loaded SavedModel."""
+    call = find_call(obj, request.example)
+    chosen, examples = request.split_inputs(call.names)
+    batches = list(map(_batch, call.specs, examples))
+    x, fixed = batches[chosen], _fixed_rows(call.specs[chosen])
+    is_whole = _is_unbatched(call.specs[chosen])
+    fn = _of_one_input(call, batches, chosen, request)
+
+    def source_fn(x: np.ndarray) -> np.ndarray:
+        with tf.device("/cpu:0"), silenced():  # a GPU would round products to TensorFloat-32
+            try:
+                return _run(fn, x, fixed, is_whole=is_whole)
+            except (tf.errors.OpError, TypeError, ValueError) as error:
+                raise _misfit(x, error) from error
+
+    shape = x.shape[1:] if is_whole else (fixed or 1, *x.shape[1:])
+    model = _export(fn, tf.TensorSpec(shape, x.dtype, "input"), x)
+    try:
+        network = convert_onnx(model, Request(example=x))
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            str(error).partition(", or cut them off")[0].rstrip(".") + "."
+        ) from None
+    check_conversion(network, source_fn, x, source="TensorFlow")
+    held = held_inputs_note([name for at, name in enumerate(call.names) if at != chosen])
+    return dataclasses.replace(network, notes=(*network.notes, *held, _FOLDED))
+
+
+def _is_unbatched(spec: Any) -> bool:
+    return spec is not None and spec.shape.rank in (0, 1) and spec.shape.is_fully_defined()
+
+
+def _fixed_rows(spec: Any) -> int | None:
+    return spec.shape[0] if spec is not None and spec.shape.rank else None
+
+
+def _batch(spec: Any, example: Any) -> np.ndarray:
+    if spec is None:
+        given = np.dtype(np.float32) if example is None else as_numbers(example).dtype
+        return batch_for(example, None, np.dtype(np.float32) if given.kind == "f" else given)
+    first = 0 if _is_unbatched(spec) else 1
+    shape = None if spec.shape.rank is None else tuple(spec.shape.as_list()[first:])
+    return batch_for(example, shape, input_dtype(spec.dtype.name))
+
+
+def _of_one_input(
+    call: Call, batches: list[np.ndarray], chosen: int, request: Request
+) -> Callable[[Any], Any]:
+    """Gives the chosen output as a function of the chosen input, with the others held."""
+
+    def fn(x: Any) -> Any:
+        rows = 1 if _is_unbatched(call.specs[chosen]) else x.shape[0]
+        inputs = [
+            tf.constant(batch[0] if _is_unbatched(spec) else np.repeat(batch[:1], rows, axis=0))
+            for batch, spec in zip(batches, call.specs, strict=True)
+        ]
+        outputs = call.fn(*inputs[:chosen], x, *inputs[chosen + 1 :])
+        return tf.nest.flatten(outputs)[request.choose_output(output_names(outputs))]
+
+    return fn
+
+
+def _run(fn: Callable[[Any], Any], x: np.ndarray, rows: int | None, *, is_whole: bool) -> Any:
+    if is_whole:
+        return np.stack([fn(tf.constant(row)) for row in x])
+    rows = rows or len(x)
+    batches = np.resize(x, (-(-len(x) // rows), rows, *x.shape[1:]))
+    outputs = [np.asarray(fn(tf.constant(batch))) for batch in batches]
+    return outputs[0] if rows == len(x) else np.concatenate(outputs)[: len(x)]
+
+
+def _export(fn: Callable[[Any], Any], spec: Any, x: np.ndarray) -> onnx.ModelProto:
+    tf2onnx = import_quietly("tf2onnx")
+    function = tf.function(fn, autograph=False)
+    with silenced():
+        try:
+            graph = function.get_concrete_function(spec).graph.as_graph_def()
+        except InputError:
+            raise
+        except Exception as error:
+            raise _misfit(x, error) from error
+        check_graph(graph)
+        try:
+            model, _ = tf2onnx.convert.from_function(function, [spec], opset=_OPSET)
+        except Exception as error:
+            raise UnsupportedError(
+                f"tf2onnx cannot export the model ({reason(error)}). If it was made with Keras, "
+                "convert the Keras model or its .keras file."
+            ) from error
+    _spell_out_erfc(model.graph)
+    return model
+
+
+def _spell_out_erfc(graph: onnx.GraphProto) -> None:
+    """tf2onnx writes GELU with `Erfc`, which ONNX does not define."""
+    for node in [node for node in graph.node if node.op_type == "Erfc"]:
+        x, y = node.input[0], node.output[0]
+        node.op_type, node.output[0] = "Erf", f"{y}/erf"
+        del node.attribute[:]
+        graph.node.extend(
+            [
+                onnx.helper.make_node("Constant", [], [f"{y}/1"], value_float=1.0),
+                onnx.helper.make_node("CastLike", [f"{y}/1", x], [f"{y}/one"]),
+                onnx.helper.make_node("Sub", [f"{y}/one", f"{y}/erf"], [y]),
+            ]
+        )
+
+
+def _misfit(x: np.ndarray, error: Exception) -> InputError:
+    return InputError(
+        f"The TensorFlow model cannot be traced or run on {x.dtype} examples of shape "
+        f"{x.shape[1:]} ({reason(error)}). Give a batch of inputs that it takes as `example`."
+    )
