@@ -96,6 +96,25 @@ def test_code_that_runs_only_in_training_never_reaches_inference():
     assert "own code does only in training" in network.notes[0]
 
 
+class Unaware(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.norm = layers.BatchNormalization()
+
+    def call(self, x):
+        return self.norm(x)
+
+
+def test_a_call_without_the_training_argument_trains_as_under_fit_once_compiled():
+    model = Unaware()
+    model(X)
+    assert nodes_of(jt.convert(model), "batch_norm")
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.train_on_batch(X + 1, X)
+    assert not model.norm.moving_mean.numpy().any()
+    assert not nodes_of(jt.convert(model), "batch_norm")
+
+
 def test_notes_name_what_training_leaves_out():
     stack = [layers.RandomFlip(name="flip"), layers.RandomRotation(0.1, name="turn")]
     options = {"kernel_regularizer": "l2", "bias_constraint": "non_neg"}
