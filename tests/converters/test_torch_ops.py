@@ -1,4 +1,4 @@
-"""Every rule, against PyTorch: outputs and input gradients, on rows that the conversion never saw."""
+"""Every rule, against PyTorch: outputs and input gradients on rows that are new to it."""
 
 import warnings
 

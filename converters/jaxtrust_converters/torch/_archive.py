@@ -230,8 +230,8 @@ def _unlisted(output: Json) -> list[Json]:
 def _name(arguments: list[Json], items: list[Any], values: dict[str, Any]) -> None:
     for argument, item in zip(arguments, items, strict=True):
         (content,) = argument.values()
-        if isinstance(content, dict):
-            values[content.get("name", content.get("as_name"))] = item
+        if isinstance(content, dict) and (name := content.get("name") or content.get("as_name")):
+            values[name] = item
 
 
 def _argument(argument: Json, values: dict[str, Any]) -> Any:

@@ -25,8 +25,9 @@ from jaxtrust_converters.torch._running import run
 def convert(obj: Any, request: Request) -> Network:
     """Converts a module, an `ExportedProgram` or the `Program` of a file."""
     obj = unwrapped(obj)
-    if isinstance(obj, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        raise torchscript_refusal("The model")
+    for path, part in obj.named_modules() if isinstance(obj, torch.nn.Module) else [("", obj)]:
+        if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise torchscript_refusal(f"The model's {path!r}" if path else "The model")
     if request.output is not None:  # the tensors of a tuple are named by their places in it
         request = dataclasses.replace(request, output=str(request.output))
     with isolated():

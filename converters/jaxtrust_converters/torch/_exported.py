@@ -80,7 +80,7 @@ def read_exported(
             given.append(input_ref(node.name))
         else:
             check_has_entries(spec.target, item)
-            tensors[spec.target] = item.detach().to("cpu", copy=True)
+            tensors[spec.target] = item.detach().to("cpu", copy=True).to_dense()
             if spec.kind.name == "PARAMETER":
                 learns[spec.target] = item.requires_grad
             given.append(Ref(first_names.setdefault(_identity(item), spec.target)))

@@ -18,7 +18,7 @@ from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import GraphBuilder, Network
 from jaxtrust_converters.torch._emitter import Call, Emitter
-from jaxtrust_converters.torch._messages import Gap, plain, refusal, some
+from jaxtrust_converters.torch._messages import Gap, module_name, plain, refusal, some
 from jaxtrust_converters.torch._program import Program, Ref, Step, input_ref, replace_each
 from jaxtrust_converters.torch._rules import RULES, SHAPE_ONLY, UNUSED, is_known, is_passive
 from jaxtrust_converters.torch._running import Runner
@@ -151,7 +151,7 @@ class _Walk:
             learns=any(slot.memory.learns for slot in reads),
         )
         if memory.learns and (step.no_grad or step.kind == "detach"):
-            self.detached[repr(plain(step.where, 80)) if step.where else "forward"] = None
+            self.detached[module_name(step.where)] = None
         if step.written:
             return self._write(step, arguments, memory)
         results = self.runner.call(step, _reals(arguments))
@@ -257,7 +257,7 @@ class _Walk:
             raise UnsupportedError(f"in the form {step.op}") from None
         if step.kind == "slice" and 0 in shapes[0]:
             return [_snapshot(results[0])]
-        if any(0 in shape for shape in (*shapes, getattr(values[first], "shape", ()))):
+        if 0 in shapes[0] or 0 in getattr(values[first], "shape", ()):
             raise UnsupportedError("with an empty tensor")
         redo_fn = functools.partial(self._redo, step, arguments, 0)
         emit.call = Call(shapes, str(results[0].dtype).removeprefix("torch."), redo_fn)

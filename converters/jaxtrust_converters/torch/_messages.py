@@ -21,7 +21,7 @@ def refusal(gaps: Iterable[Gap]) -> UnsupportedError:
     places: dict[str, dict[str, None]] = {}
     for op, where, case in gaps:
         label = f"{plain(op, 60)} {case}".strip()
-        places.setdefault(label, {})[repr(plain(where, 80)) if where else "forward"] = None
+        places.setdefault(label, {})[module_name(where)] = None
     listing = "; ".join(f"{label} (in {some(list(found))})" for label, found in places.items())
     return UnsupportedError(
         f"The PyTorch model uses ops that jaxtrust cannot convert: {listing}. Rewrite these with "
@@ -35,6 +35,11 @@ def torchscript_refusal(subject: str) -> UnsupportedError:
         f"{subject} is TorchScript, which jaxtrust does not read. Give the module that it was "
         "made from, or a .pt2 or ONNX export of that."
     )
+
+
+def module_name(where: str) -> str:
+    """Names the module at a path."""
+    return repr(plain(where, 80)) if where else "forward"
 
 
 def some(names: list[str]) -> str:

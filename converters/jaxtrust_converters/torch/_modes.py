@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from jaxtrust.core import UnsupportedError
-from jaxtrust_converters.torch._messages import plain
+from jaxtrust_converters.torch._messages import module_name
 from jaxtrust_converters.torch._program import Program, Ref, Step, input_ref, replace_each
 
 DEFAULT_MOMENTUM = 0.1
@@ -33,7 +33,7 @@ def check_evaluates(program: Program) -> None:
     """Refuses a program in which dropout is on, or batch norm uses the statistics of a batch."""
     for step in program.steps:
         is_on = step.kind in _SWITCHES and step.arguments.get(_SWITCHES[step.kind])
-        place = f"in {plain(step.where, 80)!r}" if step.where else "in forward"
+        place = f"in {module_name(step.where)}"
         if is_on and step.kind == "batch_norm":
             raise UnsupportedError(
                 f"Batch norm {place} uses the statistics of the batch, so rows influence each "

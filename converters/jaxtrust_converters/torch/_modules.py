@@ -12,11 +12,12 @@ from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.models import Network, Request
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
 from jaxtrust_converters.torch._borrowing import borrowed, silenced
+from jaxtrust_converters.torch._branches import BranchWatch
 from jaxtrust_converters.torch._checking import check, check_precision, with_notes
 from jaxtrust_converters.torch._exported import check_has_entries, read_exported
 from jaxtrust_converters.torch._initialisers import Layer
 from jaxtrust_converters.torch._lowering import lower
-from jaxtrust_converters.torch._messages import cause, some
+from jaxtrust_converters.torch._messages import cause, module_name, some
 from jaxtrust_converters.torch._modes import (
     DEFAULT_MOMENTUM,
     assume_training,
@@ -56,18 +57,14 @@ def convert_module(model: nn.Module, request: Request) -> Network:
     """Gives the checked network, and leaves `model` as it was."""
     caller, batches = _read_inputs(model, request)
     with borrowed(model, training=False):
-        batches, output, repeats = _try_out(caller, batches, request)
+        batches, output = _try_out(caller, batches, request)
         evaluating = _export(caller, batches).giving(output)
     check_evaluates(evaluating)
     program, notes = _with_train_mode(caller, batches, evaluating)
     inputs = dict(zip(program.inputs, batches.of_size().values(), strict=True))
     network = lower(program, inputs, list(inputs)[list(batches.examples).index(batches.chosen)])
-    if not repeats:
-        raise UnsupportedError(
-            "The model gives different outputs when it is called twice on the same input. Remove "
-            "what is random or keeps state in evaluation mode."
-        )
     with borrowed(model, training=False):
+        _check_traceable(caller, batches, output)
         check(network, batches, lambda inputs: caller.outputs(inputs)[output])
     return with_notes(network, program, batches, notes)
 
@@ -118,8 +115,8 @@ def _input_names(model: nn.Module, request: Request) -> tuple[list[str], int]:
     return names, len(list(in_place))
 
 
-def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batches, str, bool]:
-    """Finds whether the batch is fixed, the output to analyse, and whether that repeats."""
+def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batches, str]:
+    """Finds whether the model fixes its batch, and the output to analyse."""
     try:
         caller.outputs(batches.of_size(OPEN_BATCH + 1))
         outputs = caller.outputs(batches.of_size())
@@ -129,16 +126,32 @@ def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batch
     if not outputs:
         raise UnsupportedError("The model returns no tensor. Make `forward` return its scores.")
     name = list(outputs)[request.choose_output(list(outputs))]
-    first, rows = outputs[name].clone(), batches.fixed or OPEN_BATCH
-    if first.shape[:1] != (rows,):
+    shape, rows = tuple(outputs[name].shape), batches.fixed or OPEN_BATCH
+    if shape[:1] != (rows,):
         raise InputError(
             f"For {rows} {describe(list(batches.examples.values()))}, the model gives an array of "
-            f"shape {tuple(first.shape)}. It must give a row for each: check the example's shape."
+            f"shape {shape}. It must give a row for each: check the example's shape."
         )
-    again = caller.outputs(batches.of_size())[name]
-    slack = 1e-6 * float(first.double().nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0
-    repeats = first.shape == again.shape and torch.allclose(first, again, 0, slack, equal_nan=True)
-    return batches, name, repeats
+    return batches, name
+
+
+def _check_traceable(caller: _Caller, batches: Batches, output: str) -> None:
+    """Refuses what Python does around the ops, which no graph shows."""
+    inputs = batches.of_size()
+    with BranchWatch(inputs[batches.chosen]) as watch:
+        caller.outputs(inputs)
+    if watch.branched:
+        raise UnsupportedError(
+            "The model's `forward` branches on values that depend on its input, so no one graph "
+            "describes it. Use `torch.where` instead."
+        )
+    first, again = (caller.outputs(batches.of_size())[output].clone() for _ in range(2))
+    slack = 1e-6 * float(first.nan_to_num(0, 0, 0).abs().max())
+    if not torch.allclose(first, again, rtol=0, atol=slack, equal_nan=True):
+        raise UnsupportedError(
+            "The model gives different outputs when it is called twice on the same input. Remove "
+            "what is random or keeps state in evaluation mode."
+        )
 
 
 def _with_train_mode(
@@ -162,18 +175,20 @@ def _with_train_mode(
     where = first_difference(evaluating, training) if training.outputs else ""
     if where is None:
         return training, notes
-    lost = f"Train mode does more in {repr(where) if where else 'forward'}. {_ONLY_SOME}"
+    lost = f"Train mode does more in {module_name(where)}. {_ONLY_SOME}"
     return assume_training(evaluating), [*notes, lost]
 
 
 def _layer_notes(model: nn.Module) -> Iterator[str]:
     modules = list(model.named_modules())
-    if cumulative := [repr(path) for path, each in modules if _averages_cumulatively(each)]:
+    if cumulative := [module_name(path) for path, each in modules if _averages_cumulatively(each)]:
         yield (
             f"Batch norm in {some(cumulative)} averages over all batches; retrained copies use a "
             f"momentum of {DEFAULT_MOMENTUM}."
         )
-    if scaled := [repr(path) for path, each in modules if getattr(each, "scale_grad_by_freq", 0)]:
+    if scaled := [
+        module_name(path) for path, each in modules if getattr(each, "scale_grad_by_freq", 0)
+    ]:
         yield f"Retrained copies do not scale the gradient of {some(scaled)} by frequency."
 
 

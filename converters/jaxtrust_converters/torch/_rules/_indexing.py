@@ -49,7 +49,8 @@ def _gather(emit: Emitter, x: Tensor, origins: list[np.ndarray]) -> Tensor:
     total, stride = x.rows.total, x.rows.stride(x.shape)
     owners, within = places // stride % total, places // (stride * total) * stride + places % stride
     rows = rows_at(emit.call.shape, total, max(int(np.argmax(owners > 0)), 1))
-    owners, within = (a.reshape(-1, total, rows.stride(emit.call.shape)) for a in (owners, within))
+    by_row = -1, total, rows.stride(emit.call.shape)
+    owners, within = owners.reshape(by_row), within.reshape(by_row)
     if (owners != np.arange(total)[:, None]).any() or (within != within[:, :1]).any():
         raise RowsMixError
     picked = emit.reshape(emit.take(flat, within[:, 0].ravel(), 0), rows.one_row(emit.call.shape))

@@ -89,7 +89,7 @@ def _rms_norm(
     weight: Tensor | None,
     eps: float | None,
 ) -> Tensor:
-    eps = float(np.finfo(emit.float).eps) if eps is None else eps
+    eps = float(np.finfo(emit.float.name).eps) if eps is None else eps
     return _affine(emit, _standardise(emit, x, -len(normalized_shape), eps, centre=False), weight)
 
 
