@@ -8,7 +8,7 @@ from jaxtrust.attacks._losses import LOSSES
 from jaxtrust.attacks._result import AttackResult
 from jaxtrust.attacks._search import Effort, search
 from jaxtrust.attacks._subject import Subject
-from jaxtrust.core import Clip, InputError, check_choice, check_count, check_seed
+from jaxtrust.core import Clip, Eps, InputError, check_choice, check_count, check_seed
 from jaxtrust.core.data import example_batch
 from jaxtrust.models import as_classifier
 
@@ -19,7 +19,7 @@ def apgd(
     y: Any = None,
     *,
     norm: str = "linf",
-    eps: float,
+    eps: Eps,
     clip: Clip = "auto",
     loss: str | Sequence[str] = Effort.losses,
     num_steps: int = Effort.num_steps,
@@ -38,7 +38,9 @@ def apgd(
         x: The examples. With `y` left out, a pair `(x, y)`, or a PyTorch Dataset or DataLoader.
         y: Their true labels.
         norm: `"linf"` or `"l2"`.
-        eps: The largest change allowed, in the units of the model's input.
+        eps: The largest change allowed, in the units of the model's input. For a table in Linf, it
+            may map column names to radii; the other columns then stay as they are, as categories
+            and missing cells always do.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
         loss: `"ce"`, `"dlr"` or `"targeted"`, or several, each tried on the survivors of the last.
@@ -78,7 +80,8 @@ def apgd(
         ball=ball,
         labels=subject.data.y,
         predictions=subject.predictions,
-        adversarial=outcome.points,
+        classes=subject.data.classes,
+        adversarial=subject.data.as_given(outcome.points),
         adversarial_predictions=outcome.predictions,
         num_gradients=outcome.num_gradients,
     )

@@ -39,14 +39,14 @@ class State(NamedTuple):
     previous: Point
     previous_loss: Float[Array, ""]
     best: Iterate
-    step_size: Float[Array, ""]
+    step_size: Float[Array, " *axes"]
     steps_taken: Int[Array, ""]
     window: Window
 
 
 def init(start: Point, region: Region, num_steps: Int[Array, ""]) -> State:
     """Gives the state before the first evaluation."""
-    zero, lowest = jnp.zeros_like(num_steps), jnp.full_like(region.radius, -jnp.inf)
+    zero, lowest = jnp.zeros_like(num_steps), jnp.full((), -jnp.inf, region.radius.dtype)
     length = _share(num_steps, 22)
     window = Window(length, length, zero, lowest, jnp.array(True))
     best = Iterate(start, lowest, jnp.zeros_like(start))

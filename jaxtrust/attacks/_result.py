@@ -4,9 +4,10 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
-from jaxtrust.core import Ball, Result, describe_share, plot_counts
+from jaxtrust.core import Ball, Examples, Result, describe_share, plot_counts
+from jaxtrust.core.data import Label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,9 +19,11 @@ class AttackResult(Result):
 
     Attributes:
         ball: The changes that were allowed: `norm`, `eps` and `clip`.
-        labels: The true class of each example.
+        classes: The label that each class index stands for, if known.
+        labels: The index of each example's true class.
         predictions: The model's class for each example as given.
-        adversarial: The inputs in the model's layout, changed only where the attack succeeded.
+        adversarial: The inputs in the model's layout, changed only where the attack succeeded. A
+            table that the model matches by its columns comes back as a DataFrame.
         adversarial_predictions: The model's class for each of those.
         num_gradients: The gradients spent, which can vary a little with the workers' timing.
     """
@@ -29,9 +32,10 @@ class AttackResult(Result):
     figure_names = ("clean_accuracy", "robust_accuracy")
 
     ball: Ball
+    classes: tuple[Label, ...] | None = None
     labels: Int[np.ndarray, " rows"]
     predictions: Int[np.ndarray, " rows"]
-    adversarial: Float[np.ndarray, " rows *shape"]
+    adversarial: Examples
     adversarial_predictions: Int[np.ndarray, " rows"]
     num_gradients: int
 
@@ -65,8 +69,9 @@ class AttackResult(Result):
 
     def _describe(self) -> str:
         correct, total = int(np.sum(self.predictions == self.labels)), len(self.labels)
+        held = f"\n{self.ball.held}" if self.ball.held else ""
         return (
-            f"Attacked with changes of {self.ball.describe()}.\n"
+            f"Attacked with changes of {self.ball.describe()}.{held}\n"
             f"Correct as given: {describe_share(correct, total)}.\n"
             f"Still correct under attack: {describe_share(int(self.robust.sum()), total)}.\n"
             "A stronger attack may break more: this is not a proof."

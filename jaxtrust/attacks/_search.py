@@ -142,7 +142,7 @@ class _Queue:
         goal = np.stack([self._rivals[rows, 0], losses, self._rivals[rows, ranks + 1]])
         stream = np.stack([np.full_like(rows, self._seed), rows, runs], axis=1).astype(np.uint32)
         num_steps: Any = np.full(len(rows), self.effort.num_steps, np.int32)
-        region: Any = (data.x, *self.ball.inner(data.x, data.unrounded))
+        region: Any = (self.ball.centres(data.x), *self.ball.inner(data.x, data.unrounded))
         return _lanes.Job(Region(*region), Goal(*goal.astype(np.int32)), num_steps, stream)  # type: ignore[arg-type]
 
     def report(self, ticket: int, finding: _lanes.Finding, num_gradients: int) -> None:
@@ -166,8 +166,9 @@ class _Queue:
             broken[rows] = changed & self.ball.contains(x[rows], self._points[rows])
             predictions[broken] = scores[broken[rows]].argmax(axis=1)
         self._points[~broken] = x[~broken]
+        self._points[np.isnan(x)] = np.nan
         tried = np.isin(np.arange(len(x)), self._rows[: self._next])
-        blind = tried & ~broken & (self._had_nan | ~self._had_gradient) & (self.ball.eps > 0)
+        blind = tried & ~broken & (self._had_nan | ~self._had_gradient) & self.ball.has_room(x)
         return Outcome(self._points, predictions, broken, blind, self._num_gradients, finished)
 
     def _split(self, tickets: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxtrust.core import Ball, Clip, InputError, Provenance, provenance, warn
-from jaxtrust.core.data import Dataset, as_dataset, warn_if_near_chance
+from jaxtrust.core.data import Dataset, Schema, as_dataset, warn_if_near_chance
 from jaxtrust.models import Classifier, Network, check_attackable
 
 _FEWEST_TELLING_ROWS = 3
@@ -55,7 +55,10 @@ class Subject:
     def ball(self, norm: str, eps: Any, clip: Clip) -> Ball:
         """Gives the checked set of allowed changes, if the model can be attacked in it."""
         check_attackable(self.model)
-        return Ball.checked(norm, eps, clip, x=self.data.x, own_range=self.model.clip)
+        x, schema = self.data.x, self.data.schema
+        if schema is None and hasattr(eps, "items") and x.ndim == 2:
+            schema = Schema.of_quantities(x.shape[1]).with_names(self.data.feature_names)
+        return Ball.checked(norm, eps, clip, x=x, own_range=self.model.clip, schema=schema)
 
     def provenance(self, settings: dict[str, Any], seed: int) -> Provenance:
         """Records a run on this model and data."""

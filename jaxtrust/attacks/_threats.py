@@ -11,12 +11,15 @@ Point = Float[Array, " *shape"]
 
 
 class Region(NamedTuple):
-    """A ball of `radius` around `centre`, cut by a box that lies within `radius` on each axis."""
+    """A ball of `radius` around `centre`, cut by a box that lies within `radius` on each axis.
+
+    In Linf, each axis may have a radius of its own.
+    """
 
     centre: Point
     lower: Point
     upper: Point
-    radius: Float[Array, ""]
+    radius: Float[Array, " *axes"]
 
 
 class Threat(NamedTuple):

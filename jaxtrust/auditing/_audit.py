@@ -11,6 +11,7 @@ from jaxtrust.auditing._result import AuditResult
 from jaxtrust.auditing._robustness import measure_bracket
 from jaxtrust.core import (
     Clip,
+    Eps,
     check_count,
     check_number,
     check_seed,
@@ -35,7 +36,7 @@ def audit(
     train: Any = None,
     test: Any,
     norm: str = "linf",
-    eps: float | None = None,
+    eps: Eps | None = None,
     clip: Clip = "auto",
     num_examples: int = 100,
     recipe: Recipe | None = None,
@@ -52,7 +53,8 @@ def audit(
         norm: `"linf"` or `"l2"`.
         eps: The radius that the verdict is about; the chart reaches four times as far. By default,
             in Linf, 0.1 of the range for grey pictures, 2/255 of it for colour ones, and a tenth
-            of the median column's standard deviation for tables.
+            of a standard deviation for tables: each column's own if the model knows its columns,
+            else the median column's. For a table in Linf, it may map column names to radii.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
         num_examples: How many test records are attacked and certified: the first ones, or a
@@ -82,7 +84,8 @@ def audit(
     members = None if train is None else as_dataset(train, None, network, name="train")
     subject = Subject.checked(network, test, None, name="test")
     check_same_columns({"test": subject.data} | ({"train": members} if members else {}))
-    eps = None if eps is None else check_number("eps", eps, positive=True)
+    if eps is not None and not hasattr(eps, "items"):
+        eps = check_number("eps", eps, positive=True)
 
     with progress("Auditing", 2) as advance:
         shared: Any = {"budget": budget, "seed": seed}
@@ -94,6 +97,7 @@ def audit(
     notes = [*subject.notes, *(members.notes if members else ()), *remarks]
     notes += membership.notes if membership else ()
     settings = {"num_examples": num_examples, "recipe": recipe and recipe_settings(recipe)}
+    kind = "model of a table" if network.schema else "network"
     return AuditResult(
         provenance=provenance(
             model_hash=network.fingerprint(),
@@ -102,7 +106,7 @@ def audit(
             seed=seed,
         ),
         notes=tuple(dict.fromkeys(notes)),
-        model=f"A {network.num_classes}-class network with {network.num_parameters:,} parameters",
+        model=f"A {network.num_classes}-class {kind} with {network.num_parameters:,} parameters",
         num_test=len(subject.data),
         num_correct=int(subject.correct.sum()),
         commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),

@@ -29,7 +29,8 @@ class Bracket:
 
     Attributes:
         ball: The allowed changes at the radius that the verdict is about.
-        radii: Increasing from 0, with that radius among them.
+        radii: Increasing from 0, with that radius among them. If each column has its own, these
+            are multiples of it.
         rows: The index of each example in the test data.
         correct: Whether each is classified correctly as given.
         proved: For each radius, whether each is correct and proved stable.
@@ -91,7 +92,8 @@ class Bracket:
         ax.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
         ax.locator_params(axis="x", nbins=5)
         ax.tick_params(labelsize=12)
-        ax.set_xlabel("Size of the allowed change (radius)", fontsize=12)
+        unit = "multiple of each radius" if self.ball.scales else "radius"
+        ax.set_xlabel(f"Size of the allowed change ({unit})", fontsize=12)
         ax.set_ylabel("Examples answered correctly", fontsize=12)
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=11, frameon=False)
         return ax

@@ -70,6 +70,11 @@ def on_robustness(bracket: Bracket) -> Finding:
     total, correct = len(bracket.rows), int(bracket.correct.sum())
     proved, unbroken = bracket.num_proved, bracket.num_unbroken
     level, verdict = _judge_robustness(correct, unbroken, proved)
+    held = [bracket.ball.held] if bracket.ball.held else []
+    if held:
+        verdict += (
+            " Changes to categories, missing cells or columns with no radius are not covered."
+        )
     harden = (
         "If anyone could gain by tampering with inputs, retrain with adversarial training, and do "
         "not let this model decide alone until then."
@@ -87,6 +92,7 @@ def on_robustness(bracket: Bracket) -> Finding:
         verdict=verdict,
         evidence=(
             f"Allowed changes: {bracket.ball.describe()}.",
+            *held,
             f"Correct as given: {describe_share(correct, total)}.",
             f"Still correct under attack: {describe_share(unbroken, total)}.",
             f"Proved correct under every allowed change: {describe_share(proved, total)}.",

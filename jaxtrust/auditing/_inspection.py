@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtrust.bounds import check_supported
 from jaxtrust.core import COLOURS, Result, UnsupportedError, new_axes, provenance
+from jaxtrust.core.data import Column, Label, Schema, quote, quote_all
 from jaxtrust.models import Graph, Network, Node, ancestors, check_attackable, check_has_labels
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class Inspection(Result):
         num_parameters: The number of values that training sets by gradient.
         layers: In the order of evaluation, without those that only rearrange values.
         engines: For each command, None if it applies, or else why it does not.
+        classes: The label of each class, if the model has them.
+        schema: The columns of its input, if that is a table.
     """
 
     kind = "inspection"
@@ -43,6 +46,8 @@ class Inspection(Result):
     num_parameters: int
     layers: tuple[Layer, ...]
     engines: dict[str, str | None]
+    classes: tuple[Label, ...] | None = None
+    schema: Schema | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the number of parameters in each layer."""
@@ -52,7 +57,7 @@ class Inspection(Result):
         return ax
 
     def _details(self) -> dict[str, object]:
-        names = ("input_shape", "output_shape", "layers", "engines")
+        names = ("input_shape", "output_shape", "layers", "engines", "classes", "schema")
         return {name: getattr(self, name) for name in names}
 
     def _describe(self) -> str:
@@ -63,9 +68,12 @@ class Inspection(Result):
         engines = (
             f"  {name}: {'no. ' + why if why else 'yes'}" for name, why in self.engines.items()
         )
+        remark = "" if self.schema else " Convolutions run channels-last."
         lines = [
             f"Input {self.input_shape} of {self.dtype}, output {self.output_shape}, "
-            f"{self.num_parameters:,} parameters. Convolutions run channels-last.",
+            f"{self.num_parameters:,} parameters.{remark}",
+            *([f"Classes: {quote_all(self.classes)}."] if self.classes else []),
+            *(_describe_columns(self.schema) if self.schema else []),
             f"{'':4}  {'Layer':12} {'Output shape':22} {'Parameters':>12}",
             *layers,
             "Engines that apply:",
@@ -96,7 +104,28 @@ def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
         num_parameters=model.num_parameters,
         layers=layers,
         engines={"audit": labels, "attack": attacks, "certify": proofs, "privacy": labels},
+        classes=model.classes,
+        schema=model.schema,
     )
+
+
+def _describe_columns(schema: Schema) -> list[str]:
+    heading = f"Columns, matched by {'name' if schema.named else 'position'}:"
+    if schema.is_plain:
+        return [f"{heading} the numbers {quote_all(schema.names)}."]
+    return [heading, *(f"  {quote(each.name)}: {_describe_cells(each)}" for each in schema.columns)]
+
+
+def _describe_cells(column: Column) -> str:
+    parts = {
+        "not read": not column.used,
+        "a number": column.is_quantity,
+        f"one of {quote_all(column.categories or ())}": bool(column.categories),
+        "any other category": column.takes_unknown,
+        "missing": column.takes_missing,
+        f"{quote_all(column.markers)} for missing": bool(column.markers),
+    }
+    return ", or ".join(part for part, applies in parts.items() if applies)
 
 
 def _objection(check_fn: Callable[[Any], None], subject: Any) -> str | None:

@@ -17,7 +17,7 @@ from jaxtrust.core.data import image_layout
 if TYPE_CHECKING:
     from jaxtrust.auditing._result import AuditResult
 
-_MOST_FEATURES = 5
+_MOST_FEATURES = 8
 
 
 def render(result: "AuditResult") -> str:
@@ -30,7 +30,9 @@ def render(result: "AuditResult") -> str:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = lambda share: f"{share:.0%}"
-    environment.filters["plain"] = lambda item: item if isinstance(item, str) else json.dumps(item)
+    environment.filters["plain"] = lambda item: (
+        item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+    )
     plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
     bracket = result.robustness
@@ -53,10 +55,14 @@ def _chart(plot_fn: Callable[[Any], Any]) -> str:
 def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
     before, after = exhibit.original, exhibit.adversarial
     if image_layout(before.shape) is None:
-        change = np.abs(after - before).ravel()
+        change = np.nan_to_num(np.abs(after - before)).ravel()
+        if bracket.ball.scales:
+            change = (change / [scale or 1 for scale in bracket.ball.scales]).round(9)
         moved = np.argsort(-change, kind="stable")[: np.count_nonzero(change)]
         names = bracket.feature_names or [f"value {index}" for index in range(before.size)]
-        rows = [(names[i], before.flat[i], after.flat[i]) for i in moved[:_MOST_FEATURES]]
+        rows = [
+            (names[i], *_told_apart(before.flat[i], after.flat[i])) for i in moved[:_MOST_FEATURES]
+        ]
         return {"of": exhibit, "features": rows, "num_changed": len(moved), "pictures": []}
     low, high = bracket.ball.clip or (
         min(before.min(), after.min()),
@@ -69,6 +75,13 @@ def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
         _picture(after, low, high),
     ]
     return {"of": exhibit, "pictures": pictures}
+
+
+def _told_apart(before: float, after: float) -> tuple[str, str]:
+    """Words two numbers with enough digits to show their difference."""
+    lost = np.log10(max(abs(before), abs(after)) / abs(after - before))
+    digits = int(np.clip(lost + 4, 6, 17))
+    return f"{before:.{digits}g}", f"{after:.{digits}g}"
 
 
 def _picture(values: np.ndarray, low: float, high: float) -> str:

@@ -1,5 +1,6 @@
 """Fills in the bracket: attacks and proofs at the main radius first, then at those around it."""
 
+import dataclasses
 import math
 import time
 from typing import Any
@@ -12,8 +13,8 @@ from jaxtrust.auditing._bracket import Bracket, Exhibit
 from jaxtrust.auditing._plan import ATTACK_ENDS, MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.bounds import check_supported, crown_multiply_adds
 from jaxtrust.certification import check_agreement, prove, recheck_near_misses
-from jaxtrust.core import Ball, Clip, UnsupportedError
-from jaxtrust.core.data import image_layout
+from jaxtrust.core import Ball, Clip, Eps, UnsupportedError
+from jaxtrust.core.data import Schema, image_layout
 from jaxtrust.models import as_network
 
 _MULTIPLES = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
@@ -27,7 +28,7 @@ _FEWEST_WORTH_PROVING = 10
 def measure_bracket(
     subject: Subject,
     norm: str,
-    eps: float | None,
+    eps: Eps | None,
     clip: Clip,
     num_examples: int,
     *,
@@ -36,18 +37,38 @@ def measure_bracket(
 ) -> tuple[Bracket | None, list[str], list[Gap]]:
     """Gives the bracket if the model can be attacked, notes on it, and what was left unchecked."""
     try:
-        ball, notes = subject.ball(norm, eps or 0, clip), []
+        ball, notes = subject.ball(norm, 0 if eps is None else eps, clip), []
     except UnsupportedError as error:
         return None, [], [Gap("Robustness to small changes", str(error))]
     if eps is None:
-        ball = ball.with_eps(_default_eps(subject.data.x, ball.norm))
-        notes.append(
-            f"The radius {ball.eps:.4g} is a default for this kind of data. Set --eps to the "
-            "largest change that should not matter in your application."
-        )
+        ball, note = _default_ball(subject.data.x, ball)
+        notes.append(note)
     rows = _choose_rows(subject.data.y, num_examples, seed)
     bracket_search = _BracketSearch(subject.take(rows), ball, budget=budget, seed=seed)
-    return bracket_search.run(rows), notes + bracket_search.notes, bracket_search.gaps
+    bracket = bracket_search.run(rows)
+    held = [Gap("Changes to some cells of the table", ball.held)] if ball.held else []
+    return bracket, notes + bracket_search.notes, held + bracket_search.gaps
+
+
+def _default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Ball, str]:
+    """Gives `ball` a radius that suits the data, and a note that says so."""
+    advice = "the largest change that should not matter in your application."
+    deviations = None if ball.schema is None else _deviations(x, ball.schema)
+    if ball.norm == "linf" and deviations is not None and deviations.any():
+        scales = tuple(float(f"{0.1 * each:.1g}") for each in deviations)
+        return dataclasses.replace(ball, eps=1.0, scales=scales), (
+            "The radii are a default: a tenth of each column's standard deviation. Set --eps "
+            f"COLUMN=RADIUS,... to {advice}"
+        )
+    eps = _default_eps(x, ball.norm, deviations)
+    note = f"The radius {eps:.4g} is a default for this kind of data. Set --eps to {advice}"
+    return ball.with_eps(eps), note
+
+
+def _deviations(x: Float[np.ndarray, "rows columns"], schema: Schema) -> np.ndarray:
+    """Gives each column's standard deviation over the cells that may change, or 0."""
+    cells = np.ma.masked_array(np.nan_to_num(x), schema.fixed(x))
+    return np.where(cells.ptp(axis=0).filled(0) > 0, cells.std(axis=0).filled(0), 0)
 
 
 def _choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -59,11 +80,13 @@ def _choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     return np.sort(np.random.default_rng(seed).permutation(len(labels))[:count])
 
 
-def _default_eps(x: Float[np.ndarray, " rows *shape"], norm: str) -> float:
+def _default_eps(
+    x: Float[np.ndarray, " rows *shape"], norm: str, deviations: np.ndarray | None
+) -> float:
     """Gives the customary radius for such pictures, or a tenth of a table's usual deviation."""
     layout, span = image_layout(x.shape[1:]), float(np.ptp(x))
     if layout is None:
-        deviations = x.std(axis=0, dtype=np.float64)
+        deviations = x.std(axis=0, dtype=np.float64) if deviations is None else deviations
         eps = (
             float(f"{0.1 * np.median(deviations[deviations > 0]):.1g}") if deviations.any() else 0.1
         )
@@ -107,6 +130,7 @@ class _BracketSearch:
             self._fill_in(at, method, time.monotonic() + share * (end - time.monotonic()))
         for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
             check_agreement(ball, proved, broken)
+        data = self._subject.data
         return Bracket(
             ball=self._balls[_MAIN],
             radii=np.array([ball.eps for ball in self._balls]),
@@ -115,7 +139,7 @@ class _BracketSearch:
             proved=self._proved & correct,
             unbroken=~self._broken & correct,
             exhibits=_exhibits(self._subject, outcome, rows),
-            feature_names=self._subject.data.feature_names,
+            feature_names=data.schema.names if data.schema else data.feature_names,
         )
 
     def _attack(
@@ -183,7 +207,7 @@ class _BracketSearch:
 
 def _exhibits(subject: Subject, outcome: Outcome, rows: np.ndarray) -> tuple[Exhibit, ...]:
     data = subject.data
-    names = data.classes or [str(label) for label in range(subject.model.num_classes)]
+    names = [str(label) for label in data.classes or range(subject.model.num_classes)]
     return tuple(
         Exhibit(
             index=int(rows[i]),

@@ -9,7 +9,7 @@ from jaxtrust.attacks import QUICK, Effort, Subject, search
 from jaxtrust.bounds import METHODS, check_supported
 from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
 from jaxtrust.certification._result import CertificationResult
-from jaxtrust.core import Clip, check_choice, check_number, check_seed
+from jaxtrust.core import Clip, Eps, check_choice, check_number, check_seed
 from jaxtrust.core.data import example_batch
 from jaxtrust.models import as_network
 
@@ -25,7 +25,7 @@ def certify(
     y: Any = None,
     *,
     norm: str = "linf",
-    eps: float,
+    eps: Eps,
     clip: Clip = "auto",
     timeout: float = 10.0,
     method: str = "crown",
@@ -41,7 +41,9 @@ def certify(
         x: The examples. With `y` left out, a pair `(x, y)`, or a PyTorch Dataset or DataLoader.
         y: Their true labels.
         norm: `"linf"` or `"l2"`.
-        eps: The largest change allowed, in the units of the model's input.
+        eps: The largest change allowed, in the units of the model's input. For a table in Linf, it
+            may map column names to radii; the other columns then stay as they are, as categories
+            and missing cells always do.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
         timeout: Seconds for each example, compilation apart.
@@ -86,18 +88,19 @@ def certify(
     broken = quick.broken | full.broken
     proofs = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
 
-    counterexamples = np.full(subject.data.x.shape, np.nan, _float_type(x, network.dtype))
+    points = subject.data.x.astype(_float_type(x, network.dtype))
     for outcome in (quick, full):
-        counterexamples[outcome.broken] = outcome.points[outcome.broken]
+        points[outcome.broken] = outcome.points[outcome.broken]
     settings = {**ball.settings(), "timeout": timeout, "method": method}
     return CertificationResult(
         provenance=subject.provenance(settings, seed),
         notes=subject.notes + full.warn_if_blind() + (() if full.finished else (_CUT_SHORT,)),
         ball=ball,
+        classes=subject.data.classes,
         labels=subject.data.y,
         predictions=subject.predictions,
         margins=proofs.margins,
-        counterexamples=counterexamples,
+        counterexamples=subject.data.as_given(points, only=broken),
     )
 
 

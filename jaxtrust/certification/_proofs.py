@@ -114,8 +114,8 @@ def _margins(
 ) -> tuple[Float[np.ndarray, " batch"], Float[np.ndarray, " batch"]]:
     x: Any = subject.data.x
     lower, upper, radius = cast(Any, ball.outer(x, bounder.dtype))
-    box = Box(lower, upper)
-    regions = Region(box) if ball.norm == "linf" else Region(box, x, radius)
+    box, centres = Box(lower, upper), cast(Any, ball.centres(x))
+    regions = Region(box) if ball.norm == "linf" else Region(box, centres, radius)
     rows = _label_against_others(subject)
     bounds, seconds_left = bounder(regions, rows, timeout=timeouts, should_stop=should_stop)
     graph = as_network(subject.model).graph

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import Ball, Result, Status, describe_share, plot_counts
+from jaxtrust.core import Ball, Examples, Result, Status, describe_share, plot_counts
+from jaxtrust.core.data import Label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,10 +21,12 @@ class CertificationResult(Result):
 
     Attributes:
         ball: The changes that were allowed: `norm`, `eps` and `clip`.
-        labels: The true class of each example.
+        classes: The label that each class index stands for, if known.
+        labels: The index of each example's true class.
         predictions: The model's class for each example as given.
         margins: A lower bound on that class's lead over all others. Above 0, it is the proof.
-        counterexamples: An allowed input with another label, in the model's layout, or NaN.
+        counterexamples: An allowed input with another label, in the model's layout, or a row of
+            NaN. A table that the model matches by its columns comes back as a DataFrame.
     """
 
     kind = "certification"
@@ -37,10 +40,11 @@ class CertificationResult(Result):
     )
 
     ball: Ball
+    classes: tuple[Label, ...] | None = None
     labels: Int[np.ndarray, " rows"]
     predictions: Int[np.ndarray, " rows"]
     margins: Float[np.ndarray, " rows"]
-    counterexamples: Float[np.ndarray, " rows *shape"]
+    counterexamples: Examples
 
     @property
     def status(self) -> np.ndarray:
@@ -100,16 +104,19 @@ class CertificationResult(Result):
 
     @property
     def _broken(self) -> Bool[np.ndarray, " rows"]:
-        return ~np.isnan(self.counterexamples.reshape(len(self.labels), -1)[:, 0])
+        found = self.counterexamples
+        empty = found.isna().to_numpy() if hasattr(found, "isna") else np.isnan(found)
+        return ~empty.reshape(len(self.labels), -1).all(axis=1)
 
     def _describe(self) -> str:
         def share(flags: np.ndarray) -> str:
             return describe_share(int(flags.sum()), len(flags))
 
+        held = f"\n{self.ball.held}" if self.ball.held else ""
         return (
             f"Under changes of {self.ball.describe()}, the model's answer is proved stable on "
             f"{self.num_safe:,} examples, can be changed on {self.num_unsafe:,}, and is undecided "
-            f"on {self.num_undecided:,}.\n"
+            f"on {self.num_undecided:,}.{held}\n"
             f"Correct as given: {share(self._correct)}.\n"
             f"Correct and not broken: {share(self._correct & ~self._broken)}.\n"
             f"Correct and proved stable: {share(self._correct & self._proved)}."

@@ -1,7 +1,7 @@
 """What every engine shares. Internal: users import from `jaxtrust` itself."""
 
 from jaxtrust.core._archives import archive_names, open_archive
-from jaxtrust.core._ball import Ball, Clip
+from jaxtrust.core._ball import Ball, Clip, Eps, round_towards
 from jaxtrust.core._batching import (
     Workers,
     batch_size_for,
@@ -24,10 +24,13 @@ from jaxtrust.core._files import (
     check_size,
     check_writable,
     discard_unfinished_writes,
+    parse_size,
     read_bytes,
+    read_text,
     size_limit,
     write_atomically,
 )
+from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance
@@ -38,6 +41,8 @@ __all__ = [
     "COLOURS",
     "Ball",
     "Clip",
+    "Eps",
+    "Examples",
     "InputError",
     "JaxtrustWarning",
     "Provenance",
@@ -66,12 +71,15 @@ __all__ = [
     "on_accelerator",
     "open_archive",
     "pad_rows",
+    "parse_size",
     "plot_counts",
     "precision_scope",
     "progress",
     "provenance",
     "read_bytes",
     "read_result",
+    "read_text",
+    "round_towards",
     "size_limit",
     "stop_progress",
     "warn",

@@ -1,7 +1,9 @@
 """The set of inputs that attacks search and proofs cover: one definition for both."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -9,9 +11,11 @@ from jaxtyping import Bool, Float
 
 from jaxtrust.core._checks import check_choice, check_number
 from jaxtrust.core._errors import InputError
-from jaxtrust.core.data import image_layout
+from jaxtrust.core._radii import check_radii, describe_held, describe_radii
+from jaxtrust.core.data import Schema, image_layout, missing_stand_in
 
 Clip = tuple[float, float] | Literal["auto"] | None
+Eps = float | Mapping[Any, float]
 Points = Float[np.ndarray, " rows *shape"]
 
 _ORDERS = {"linf": np.inf, "l2": 2}
@@ -19,22 +23,58 @@ _ORDERS = {"linf": np.inf, "l2": 2}
 
 @dataclasses.dataclass(frozen=True)
 class Ball:
-    """All inputs within `eps` of a point in the norm `norm`, and inside `clip` if it is set."""
+    """All inputs within `eps` of a point in the norm `norm`, and inside `clip` if it is set.
+
+    Attributes:
+        schema: For a table, its columns. Categories and missing cells stay as they are.
+        scales: If each column has its own radius, that radius divided by `eps`; see `radii`.
+    """
 
     norm: str
     eps: float
     clip: tuple[float, float] | None
+    schema: Schema | None = None
+    scales: tuple[float, ...] | None = None
 
     @classmethod
     def checked(
-        cls, norm: str, eps: Any, clip: Clip, *, x: Points, own_range: tuple[float, float] | None
+        cls,
+        norm: str,
+        eps: Any,
+        clip: Clip,
+        *,
+        x: Points,
+        own_range: tuple[float, float] | None,
+        schema: Schema | None = None,
     ) -> "Ball":
         """Checks the user's options against the points `x`, and settles `clip="auto"`."""
         if isinstance(clip, str) and clip == "auto":
             in_unit_range = image_layout(x.shape[1:]) and x.min() >= 0 and x.max() <= 1
             clip = own_range or ((0.0, 1.0) if in_unit_range else None)
-        limits = None if clip is None else _check_clip(clip, x)
-        return cls(check_choice("norm", norm, _ORDERS), check_number("eps", eps), limits)
+        free = x if schema is None else np.where(schema.fixed(x), np.nan, x)
+        limits = None if clip is None else _check_clip(clip, free)
+        norm = check_choice("norm", norm, _ORDERS)
+        if not hasattr(eps, "items"):
+            return cls(norm, check_number("eps", eps), limits, schema)
+        if schema is None or norm != "linf":
+            raise InputError(
+                'A radius for each column needs a table, and `norm="linf"`. Give `eps` as one '
+                "number."
+            )
+        return cls(norm, 1.0, limits, schema, check_radii(eps, schema))
+
+    @property
+    def radii(self) -> dict[str, float] | None:
+        """For a table, the most that each column may change; without those that may not."""
+        if self.schema is None:
+            return None
+        pairs = zip(self.schema.columns, self.scales or itertools.repeat(1.0), strict=False)
+        return {each.name: self.eps * scale for each, scale in pairs if each.is_quantity and scale}
+
+    @property
+    def held(self) -> str | None:
+        """A sentence on the cells of a table that stay as they are, if there are any."""
+        return describe_held(self.schema, self.scales) if self.schema else None
 
     def with_eps(self, eps: float) -> "Ball":
         """Gives the same set at another radius."""
@@ -42,8 +82,12 @@ class Ball:
 
     def describe(self) -> str:
         """Words the set, to follow "changes of"."""
+        values = "numeric column" if self.held else "input value"
+        each = (
+            describe_radii(self.radii or {}) if self.scales else f"{self.eps:.4g} in each {values}"
+        )
         size = {
-            "linf": f"at most {self.eps:.4g} in each input value (Linf)",
+            "linf": f"at most {each} (Linf)",
             "l2": f"at most {self.eps:.4g} in total length (L2)",
         }[self.norm]
         if self.clip is None:
@@ -52,33 +96,49 @@ class Ball:
 
     def settings(self) -> dict[str, Any]:
         """Gives the options that reproduce this set, as JSON values."""
-        return {"norm": self.norm, "eps": self.eps, "clip": self.clip and list(self.clip)}
+        eps = self.radii if self.scales else self.eps
+        return {"norm": self.norm, "eps": eps, "clip": self.clip and list(self.clip)}
+
+    def centres(self, x: Points) -> Points:
+        """Gives `x` with a number that the model reads as missing in place of each NaN."""
+        return x if self.schema is None else np.where(np.isnan(x), missing_stand_in(x.dtype), x)
+
+    def has_room(self, x: Points) -> Bool[np.ndarray, " rows"]:
+        """Says of each row whether any of its values may change."""
+        if self.schema is None:
+            return np.full(len(x), self.eps > 0)
+        return ((self._reach() > 0) & ~self.schema.fixed(x)).any(axis=1)
 
     def inner(
         self, x: Points, unrounded: Points | None = None
-    ) -> tuple[Points, Points, Float[np.ndarray, " rows"]]:
+    ) -> tuple[Points, Points, Float[np.ndarray, " rows *columns"]]:
         """Gives a box and radii, in `x`'s dtype, within the set around `x` and `unrounded` too."""
-        lower, upper = self._box(x, self.eps)
+        lower, upper = self._box(x, self._reach())
         if unrounded is not None:
-            others = self._box(unrounded, self.eps)
+            others = self._box(unrounded, self._reach())
             lower, upper = np.maximum(lower, others[0]), np.minimum(upper, others[1])
-        lower, upper = _round(lower, x.dtype, np.inf), _round(upper, x.dtype, -np.inf)
+        lower, upper = round_towards(lower, x.dtype, np.inf), round_towards(upper, x.dtype, -np.inf)
         # An attack measures lengths in `x`'s dtype, which can be off by this much.
-        radius = np.full(len(x), self.eps * (1 - 1e-5 * (self.norm == "l2")), x.dtype)
-        return np.minimum(lower, x), np.maximum(upper, x), radius
+        reach = self._reach() * (1 - 1e-5 * (self.norm == "l2"))
+        radius, centres = (
+            np.full(x.shape if self.scales else len(x), reach, x.dtype),
+            self.centres(x),
+        )
+        return np.minimum(lower, centres), np.maximum(upper, centres), radius
 
     def outer(self, x: Points, dtype: Any) -> tuple[Points, Points, Float[np.ndarray, " rows"]]:
         """Gives a box and radii, in `dtype`, that hold the set however its points are rounded."""
         rounding = self._rounding(x)
-        lower, upper = self._box(x, self.eps + rounding)
+        lower, upper = self._box(x, self._reach() + rounding)
         # Through `x`'s dtype, since the model may see a limit such as 0.1 rounded either way.
-        lower, upper = _round(lower, x.dtype, -np.inf), _round(upper, x.dtype, np.inf)
-        radius = _round(self.eps + self._lengths(rounding), dtype, np.inf)
+        lower, upper = round_towards(lower, x.dtype, -np.inf), round_towards(upper, x.dtype, np.inf)
+        radius = round_towards(self.eps + self._lengths(rounding), dtype, np.inf)
         return lower.astype(dtype), upper.astype(dtype), radius
 
     def contains(self, x: Points, moved: Points) -> Bool[np.ndarray, " rows"]:
         """Says of each row of `moved` whether it lies in the set around that row of `x`."""
         lower, upper, _ = self.inner(x)
+        x, moved = self.centres(x), self.centres(moved)
         in_box: Any = ((lower <= moved) & (moved <= upper)).reshape(len(x), -1).all(axis=1)
         if self.norm == "linf":
             return in_box
@@ -86,19 +146,28 @@ class Ball:
 
     def _box(self, x: Points, reach: Any) -> tuple[Points, Points]:
         low, high = self.clip or (-np.inf, np.inf)
-        exact = x.astype(np.float64)
-        return np.maximum(exact - reach, low), np.minimum(exact + reach, high)
+        exact = self.centres(x).astype(np.float64)
+        lower, upper = np.maximum(exact - reach, low), np.minimum(exact + reach, high)
+        if self.schema is None:
+            return lower, upper
+        fixed = self.schema.fixed(x)
+        return np.where(fixed, exact, lower), np.where(fixed, exact, upper)
+
+    def _reach(self) -> Any:
+        return self.eps * np.array([self.scales]) if self.scales else self.eps
 
     def _rounding(self, x: Points) -> Points:
         """Bounds the error of casting a point to `x`'s dtype and of adding a change to it there."""
-        limits = np.finfo(x.dtype)
-        return 2 * float(limits.eps) * (np.abs(x, dtype=np.float64) + self.eps) + float(limits.tiny)
+        limits, sizes = np.finfo(x.dtype), np.abs(x, dtype=np.float64) + self._reach()
+        rounding = 2 * float(limits.eps) * sizes + float(limits.tiny)
+        return rounding if self.schema is None else np.where(self.schema.fixed(x), 0, rounding)
 
     def _lengths(self, offsets: Points) -> Float[np.ndarray, " rows"]:
         return np.linalg.norm(offsets.reshape(len(offsets), -1), _ORDERS[self.norm], axis=1)
 
 
-def _round(exact: np.ndarray, dtype: Any, towards: float) -> np.ndarray:
+def round_towards(exact: np.ndarray, dtype: Any, towards: float) -> np.ndarray:
+    """Casts to `dtype`, rounding towards one of the infinities."""
     with np.errstate(over="ignore"):
         nearest = exact.astype(dtype)
         behind = nearest < exact if towards > 0 else nearest > exact

@@ -13,6 +13,8 @@ import jax
 import jaxtyping
 import numpy as np
 
+from jaxtrust.core._frame_encoding import Examples, decode_frame, encode_frame
+
 _LONGEST_LIST = 4096
 _NOT_FINITE = ("nan", "inf", "-inf")
 
@@ -27,6 +29,8 @@ def encode(value: Any) -> Any:
         }
     if isinstance(value, np.ndarray | jax.Array):
         return _encode_array(np.asarray(value))
+    if hasattr(value, "iloc"):
+        return encode_frame(value)
     if isinstance(value, np.generic):
         return encode(value.item())
     if isinstance(value, Mapping):
@@ -44,15 +48,19 @@ def decode(hint: Any, data: Any) -> Any:
     if hint is Any:
         return data
     if origin in (typing.Union, types.UnionType):
-        (present,) = (option for option in arguments if option is not types.NoneType)
-        return None if data is None else decode(present, data)
+        if type(data) in arguments:
+            return data
+        present = next(option for option in arguments if option is not types.NoneType)
+        return decode(present, data)
     if origin is tuple:
         items = _expect(list, data)
         hints = arguments[:1] * len(items) if arguments[-1] is Ellipsis else arguments
         return tuple(decode(*pair) for pair in zip(hints, items, strict=True))
     if origin in (dict, Mapping):
         return {key: decode(arguments[1], item) for key, item in _expect(dict, data).items()}
-    if hint is np.ndarray or issubclass(hint, jaxtyping.AbstractArray):
+    if hint is Examples and "columns" in _expect(dict, data):
+        return decode_frame(data)
+    if hint in (np.ndarray, Examples) or issubclass(hint, jaxtyping.AbstractArray):
         return _decode_array(_expect(dict, data))
     if dataclasses.is_dataclass(hint):
         return _decode_dataclass(hint, _expect(dict, data))

@@ -1,5 +1,6 @@
 """Reading files under a size limit, and writing them atomically."""
 
+import codecs
 import contextlib
 import gzip
 import os
@@ -23,7 +24,7 @@ _unfinished: set[Path] = set()
 @contextlib.contextmanager
 def size_limit(max_size: int | str | None) -> Iterator[None]:
     """Sets, for this scope, the most that a file may unpack to or declare. None keeps it."""
-    token = _limit.set(_limit.get() if max_size is None else _parse_size(max_size, "`max_size`"))
+    token = _limit.set(_limit.get() if max_size is None else parse_size(max_size, "`max_size`"))
     try:
         yield
     finally:
@@ -33,7 +34,7 @@ def size_limit(max_size: int | str | None) -> Iterator[None]:
 def check_size(num_bytes: int, what: str) -> None:
     """Refuses `what` if it needs more than the size limit. Call it before allocating."""
     variable = "JAXTRUST_MAX_SIZE"
-    limit = _limit.get() or _parse_size(os.environ.get(variable, _DEFAULT_LIMIT), variable)
+    limit = _limit.get() or parse_size(os.environ.get(variable, _DEFAULT_LIMIT), variable)
     if num_bytes > limit:
         raise InputError(
             f"{what} needs at least {_show_size(num_bytes)}, over the size limit of "
@@ -56,6 +57,13 @@ def read_bytes(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: str | PathLike[str]) -> str:
+    """Gives a text file's content. It may be UTF-16, or not UTF-8 where that does not matter."""
+    content = read_bytes(path)
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 def check_writable(path: str | PathLike[str], inputs: Iterable[Path] = ()) -> None:
@@ -117,7 +125,8 @@ def _unpack(path: Path) -> bytes:
         return file.read(size)
 
 
-def _parse_size(size: int | str, name: str) -> int:
+def parse_size(size: int | str, name: str) -> int:
+    """Gives the bytes of a number, or of a text such as `"4G"`."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(?:i?b)?", str(size).strip().lower())
     num_bytes = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     if num_bytes < 1:

@@ -106,5 +106,5 @@ def read_result(path: str | PathLike[str], find_class_fn: Callable[[str], type[R
     cls = find_class_fn(str(stored.get("kind")))
     try:
         return decode(cls, stored["data"])
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is a damaged result ({error!r}). Save it again.") from None

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxtrust.core import InputError, batch_size_for, map_batches, precision_scope
+from jaxtrust.core.data import Label, Schema
 
 
 class Classifier(abc.ABC):
@@ -20,11 +21,13 @@ class Classifier(abc.ABC):
         clip: The range of valid inputs, if the model has one.
         classes: The label of each output, if the model names them.
         notes: What results must say about how the model was converted.
+        schema: The columns of its input, if that is a table.
     """
 
     clip: tuple[float, float] | None = None
-    classes: tuple[str, ...] | None = None
+    classes: tuple[Label, ...] | None = None
     notes: tuple[str, ...] = ()
+    schema: Schema | None = None
 
     @property
     @abc.abstractmethod

@@ -13,8 +13,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxtrust.core import InputError, digest, precision_scope, write_atomically
-from jaxtrust.core.data import to_numpy
+from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
+from jaxtrust.models import _substitution  # noqa: F401 (it adds its op to the table)
 from jaxtrust.models._classifier import Classifier, as_class_scores
+from jaxtrust.models._fitting import Fitting
 from jaxtrust.models._graph import Graph, Node
 from jaxtrust.models._heads import check_has_labels
 from jaxtrust.models._initialisers import draw
@@ -35,15 +37,19 @@ class Network(Classifier):
 
     Attributes:
         clip: The range of valid inputs, if the model has one.
-        classes: The label of each output, if the model names them.
+        classes: The label of each class, if the model has them: text, numbers or booleans.
         notes: What results must say about how the model was converted.
+        schema: The columns of its input, if that is a table. Calls then take DataFrames too.
+        fitting: How it was trained, if its source records that.
     """
 
     graph: Graph = dataclasses.field(metadata=_STATIC)
     weights: Weights
     clip: tuple[float, float] | None = dataclasses.field(default=None, metadata=_STATIC)
-    classes: tuple[str, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    classes: tuple[Label, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
     notes: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    schema: Schema | None = dataclasses.field(default=None, metadata=_STATIC)
+    fitting: Fitting | None = dataclasses.field(default=None, metadata=_STATIC)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -72,7 +78,11 @@ class Network(Classifier):
         return sum(node.size for node in nodes if node.attrs["role"] == "parameter")
 
     def __call__(self, x: ArrayLike) -> Array:
-        """Gives the outputs as the source model gives them, for a batch or a single example."""
+        """Gives the outputs as the source model gives them, for a batch or a single example.
+
+        Unless JAX is in 64-bit mode, a float64 model gives a NumPy array, or works in float32
+        while it is traced.
+        """
         return self._apply(x, len(self.graph.nodes) - 1, flatten=False)
 
     def logits(self, x: ArrayLike) -> Float[Array, "*batch outputs"]:
@@ -80,9 +90,10 @@ class Network(Classifier):
         return self._apply(x, self.graph.logits, flatten=True)
 
     def predict(self, x: ArrayLike) -> np.ndarray:
-        """Gives the label of each example: its name in `classes`, or else its index."""
+        """Gives the label of each example: one of `classes`, or else an index."""
         batch, single = self._as_batch(x)
-        scores = self.host_scores(np.asarray(batch)) if len(batch) else np.zeros((0, 1))
+        rows = np.asarray(batch, self.dtype)
+        scores = self.host_scores(rows) if len(rows) else np.zeros((0, 1))
         labels = scores.argmax(axis=-1)
         named = labels if self.classes is None else np.asarray(self.classes)[labels]
         return named[0] if single else named
@@ -102,7 +113,8 @@ class Network(Classifier):
 
     def fingerprint(self) -> str:
         """Gives the SHA-256 of the structure and weights."""
-        return digest(repr([tuple(node) for node in self.graph.nodes]), *self.weights)
+        columns = [repr(self.schema)] if self.schema else []
+        return digest(repr([tuple(node) for node in self.graph.nodes]), *columns, *self.weights)
 
     def trainable(self) -> tuple[bool, ...]:
         """Says of each weight whether training sets it by gradient."""
@@ -172,23 +184,43 @@ class Network(Classifier):
                 values.append(step_fn(position, node, [values[index] for index in node.inputs]))
         return values[last]
 
-    def _apply(self, x: ArrayLike, last: int, *, flatten: bool) -> Array:
+    def _apply(self, x: ArrayLike, last: int, *, flatten: bool) -> Any:
         batch, single = self._as_batch(x)
         double = any(node.dtype == "float64" for node in self.graph.nodes)
+        model, dtype = self, self.dtype
+        if double and any(isinstance(each, jax.core.Tracer) for each in (batch, *self.weights)):
+            # Transformations finish outside any scope of ours, so the caller's mode must hold.
+            model, dtype, double = self._in_callers_mode(), _canonical(dtype), False
         with precision_scope(np.float64 if double else np.float32):
-            outputs = _outputs(self, jnp.asarray(batch, self.dtype), last, flatten)
-            return outputs[0] if single else outputs
+            outputs = _outputs(model, jnp.asarray(batch, dtype), last, flatten)
+            outputs = outputs[0] if single else outputs
+        # Outside 64-bit mode, JAX would round a float64 array at its next use, or fail on it.
+        is_usable = _canonical(outputs.dtype) == outputs.dtype or isinstance(
+            outputs, jax.core.Tracer
+        )
+        return outputs if is_usable else np.array(outputs)
+
+    def _in_callers_mode(self) -> "Network":
+        dtypes = [_canonical(weight.dtype) for weight in self.weights]
+        with precision_scope(np.float64):
+            return self.with_weights(list(map(jnp.asarray, self.weights, dtypes)))
 
     def _as_batch(self, x: Any) -> tuple[Any, bool]:
+        if self.schema and not isinstance(x, jax.core.Tracer):
+            x = encode_table(x, self.schema)
         x = x if isinstance(x, jax.Array) else to_numpy(x)
         if x.shape == self.input_shape:
-            return x[None].astype(self.dtype), True
+            return x[None] if isinstance(x, jax.Array) else x[None].astype(self.dtype), True
         if x.ndim == 0 or x.shape[1:] != self.input_shape:
             raise InputError(
                 f"The model takes examples of shape {self.input_shape}, in a batch or singly, but "
                 f"got an array of shape {x.shape}. Reshape or transpose it."
             )
         return x if isinstance(x, jax.Array) else x.astype(self.dtype, copy=False), False
+
+
+def _canonical(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _evaluate(_: int, node: Node, inputs: list[Array]) -> Array:

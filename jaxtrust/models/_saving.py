@@ -25,7 +25,6 @@ from jaxtrust.core import (
 from jaxtrust.core.data import read_npy
 from jaxtrust.models._builder import freeze
 from jaxtrust.models._graph import Graph, Node
-from jaxtrust.models._heads import find_logits
 from jaxtrust.models._initialisers import INITIALISERS
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS
@@ -56,6 +55,7 @@ def to_bytes(network: Network) -> bytes:
         "format": _FORMAT,
         "version": _VERSION,
         "nodes": [node._asdict() | {"settings": node.attrs} for node in network.graph.nodes],
+        "logits": network.graph.logits,
         "metadata": {name: getattr(network, name) for name in _METADATA},
     }
     buffer = io.BytesIO()
@@ -86,7 +86,11 @@ def _load(path: Path, content: bytes, request: Request) -> Network:
         with jax.enable_x64(any(node.dtype == "float64" for node in nodes)):
             _validate(nodes, arrays)
             weights = tuple(map(jax.device_put, arrays))
-        return Network(Graph(tuple(nodes), find_logits(nodes)), weights, **metadata)
+        network = Network(
+            Graph(tuple(nodes), decode(int, description["logits"])), weights, **metadata
+        )
+        _validate_metadata(network)
+        return network
     except InputError:
         raise
     except _DAMAGE as error:
@@ -134,6 +138,16 @@ def _validate(nodes: list[Node], arrays: list[np.ndarray]) -> None:
         if (value.shape, value.dtype.name) != (node.shape, node.dtype):
             raise ValueError(f"node {position} does not have the shape that it states")
         found.append(jax.ShapeDtypeStruct(node.shape, node.dtype))
+
+
+def _validate_metadata(network: Network) -> None:
+    graph, schema = network.graph, network.schema
+    if not (0 <= graph.logits < len(graph.nodes) and graph.computed[graph.logits]):
+        raise ValueError("its logits are not among its nodes")
+    if network.classes is not None and len(set(network.classes)) != network.num_classes:
+        raise ValueError("it does not name each of its classes once")
+    if schema is not None and (len(schema.columns),) != network.input_shape:
+        raise ValueError("it does not describe each of its columns")
 
 
 SAVED = Converter(

@@ -79,7 +79,7 @@ def on_export(model: Network) -> list[str]:
     """Says which training layers the file lacks, since exports often remove them."""
     present = {node.op for node in model.graph.nodes}
     absent = " or ".join(words for op, words in _TRAINING_OPS.items() if op not in present)
-    if not absent:
+    if not absent or model.fitting:
         return []
     return [
         f"The shadow models copy the model's layers, which include no {absent}. If its export "

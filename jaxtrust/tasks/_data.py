@@ -1,6 +1,7 @@
 """The options for data, and for the changes allowed to it."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,8 @@ from jaxtrust.tasks._task import Option
 if TYPE_CHECKING:
     from jaxtrust.core.data import Dataset
     from jaxtrust.models import Network
+
+_COLUMN_RADIUS = re.compile(r"\s*(.+?)\s*=([^,=]*)(?:,|$)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +82,19 @@ class BallTask(DataTask):
         if self.clip and self.no_clip:
             raise jt.InputError("--clip and --no-clip contradict each other. Give one of them.")
         clip = None if self.no_clip else self.clip or "auto"
-        return {"norm": self.norm, "eps": None if eps is None else _parse_radius(eps), "clip": clip}
+        return {"norm": self.norm, "eps": None if eps is None else _parse_eps(eps), "clip": clip}
+
+
+def _parse_eps(text: str) -> float | dict[str, float]:
+    """Reads one radius, or `age=2,income=500`. Names may hold commas and equals signs."""
+    if "=" not in text:
+        return _parse_radius(text)
+    pairs = _COLUMN_RADIUS.findall(text)
+    if _COLUMN_RADIUS.sub("", text).strip() or len(dict(pairs)) < len(pairs):
+        raise jt.InputError(
+            f"--eps must name each column once with its radius, as in age=2,pay=0.5; got {text!r}."
+        )
+    return {name: _parse_radius(radius) for name, radius in pairs}
 
 
 def _parse_radius(text: str) -> float:
@@ -88,5 +103,5 @@ def _parse_radius(text: str) -> float:
         return float(numerator) / (float(denominator) if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise jt.InputError(
-            f"--eps must be a number such as 0.03 or 8/255, got {text!r}."
+            f"--eps must be a number such as 0.03 or 8/255, or COLUMN=RADIUS,...; got {text!r}."
         ) from None

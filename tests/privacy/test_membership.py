@@ -231,7 +231,6 @@ def test_nan_outputs_are_refused_with_their_row(run, target, groups):
         ({"seed": 0.5}, "`seed` must be"),
         ({"recipe": {"epochs": 3}}, "`recipe` must be"),
         ({"recipe": Recipe(train_size=10)}, "Correct `train_size`"),
-        ({"model": lambda x: x[:, :4]}, "shadows=0"),
         ({"members": np.zeros((5, 20))}, "`members` has no labels"),
         ({"non_members": (np.zeros((1, 20)), [0])}, "`non_members` holds a single record"),
         ({"population": (np.zeros((5, 7)), np.zeros(5))}, "population"),

@@ -1,16 +1,25 @@
 """What each column of a table is for."""
 
+import itertools
 import math
 import re
 from typing import NamedTuple
 
 from jaxtrust.core._errors import InputError
-from jaxtrust.core.data._dataset import Model
+from jaxtrust.core.data._dataset import Model, schema_of
+from jaxtrust.core.data._frames import find_columns
 from jaxtrust.core.data._header import LABEL_NAMES, Table
+from jaxtrust.core.data._labels import names_classes
 from jaxtrust.core.data._numbers import is_number, parse_number
 from jaxtrust.core.data._raw import quote, quote_all
+from jaxtrust.core.data._schema import Schema
+from jaxtrust.core.data._text import name_key
 
 _INDEX_NAMES = ("", "unnamed: 0", "index", "id")
+_TELLING_ROWS = 200
+
+ABSENT = -1
+"""The place of a column that the model does not read."""
 
 
 class Columns(NamedTuple):
@@ -59,6 +68,9 @@ def assign_columns(
     if first is None:
         raise InputError(f"{source} has a header and no examples. Give at least one row.")
     cells = first.cells + [""] * (table.width - len(first.cells))
+    schema = schema_of(model)
+    if schema and schema.named and table.names:
+        return _by_name(table, model, schema, label_column, labelled=labelled)
     names = [name.lower() for name in table.names or ()]
     split = next((at for at, name in enumerate(names) if name == "split"), None)
     split = None if split is None or is_number(cells[split]) else split
@@ -81,7 +93,46 @@ def assign_columns(
     features = [at for at in rest if at not in labels]
     if len(features) != size or (labelled and not labels):
         raise _misfit(table, first.line, len(features), size, has_labels=bool(labels) or not guess)
+    if schema and schema.named:
+        remarks.append("took the columns in the order of training, as there is no header")
     return Columns(features, labels, split, tuple(remarks))
+
+
+def _by_name(
+    table: Table, model: Model, schema: Schema, label_column: str | int | None, *, labelled: bool
+) -> Columns:
+    """Finds the model's own columns, and the labels and the split among the others."""
+    names, source = table.names or (), table.text.name
+    own = {name_key(name): name for name in schema.names if name not in names}
+    labels = [name if name in schema.names else own.get(name_key(name), name) for name in names]
+    places = find_columns(labels, schema, source)
+    features = [places.get(at, ABSENT) for at in range(len(schema.columns))]
+    others = {at: name.lower() for at, name in enumerate(names) if at not in features}
+    split = next((at for at, name in others.items() if name == "split"), None)
+    if label_column is not None:
+        label = find_column(label_column, names, table.width, source)
+        if label in features:
+            raise InputError(
+                f"{source}, {table.column(label)}, is an input of the model. Give --label-column "
+                "the column of true labels."
+            )
+        return Columns(features, [label], split, ())
+    if not labelled:
+        return Columns(features, [], split, ())
+    rest = [at for at in others if at != split and others[at] not in _INDEX_NAMES]
+    found = [at for at in rest if others[at] in LABEL_NAMES] or rest
+    if len(found) > 1:
+        rows = [cells for _, cells in itertools.islice(table.rows(), _TELLING_ROWS)]
+        cells = {at: {cell for row in rows for cell in row[at : at + 1]} for at in found}
+        found = [at for at in found if names_classes(cells[at], model.classes)]
+    if len(found) != 1:
+        listed = f"one of {quote_all(names[at] for at in rest)}" if rest else "a new column"
+        raise InputError(
+            f"In {source}, it is not clear which column holds the labels. Name {listed} with "
+            "--label-column, or a file of them with --labels-file."
+        )
+    remark = f"took {table.column(found[0])} as the labels (--label-column)"
+    return Columns(features, found, split, () if others[found[0]] in LABEL_NAMES else (remark,))
 
 
 def _likely_label(table: Table, first: int, last: int, num_classes: int) -> int:

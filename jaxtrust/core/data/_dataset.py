@@ -8,6 +8,8 @@ from jaxtyping import Int, Shaped
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._provenance import digest
+from jaxtrust.core.data._frames import with_changes
+from jaxtrust.core.data._schema import Label, Schema
 
 
 class Model(Protocol):
@@ -23,7 +25,12 @@ class Model(Protocol):
     def num_classes(self) -> int: ...
 
     @property
-    def classes(self) -> tuple[str, ...] | None: ...
+    def classes(self) -> tuple[Label, ...] | None: ...
+
+
+def schema_of(model: Model) -> Schema | None:
+    """Gives the columns that `model` takes, if it knows them."""
+    return getattr(model, "schema", None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,20 +38,25 @@ class Dataset:
     """Labelled examples, checked against a model.
 
     Attributes:
-        x: Finite inputs in the model's shape and dtype. They may share memory with the user's.
+        x: Inputs in the model's shape and dtype, finite but for a table's missing cells. They may
+            share memory with the user's.
         y: The index of each example's class.
         classes: The name of each class index, if known.
         feature_names: The name of each value of a flattened example, if known.
         notes: What was adapted or assumed on the way.
         unrounded: The user's float64 values, if `x` is their rounding to a narrower type.
+        schema: The columns of `x`, if the model knows them.
+        frame: The DataFrame that `x` was encoded from, if there was one.
     """
 
     x: Shaped[np.ndarray, " rows *shape"]
     y: Int[np.ndarray, " rows"]
-    classes: tuple[str, ...] | None = None
+    classes: tuple[Label, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     unrounded: Shaped[np.ndarray, " rows *shape"] | None = None
+    schema: Schema | None = None
+    frame: Any = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -54,7 +66,17 @@ class Dataset:
         if not isinstance(rows, slice):
             rows = np.atleast_1d(rows) if np.size(rows) else slice(0)
         unrounded = None if self.unrounded is None else self.unrounded[rows]
-        return dataclasses.replace(self, x=self.x[rows], y=self.y[rows], unrounded=unrounded)
+        frame = None if self.frame is None else self.frame.iloc[rows]
+        x, y = self.x[rows], self.y[rows]
+        return dataclasses.replace(self, x=x, y=y, unrounded=unrounded, frame=frame)
+
+    def as_given(self, moved: np.ndarray, *, only: np.ndarray | None = None) -> Any:
+        """Gives changed examples as a DataFrame if these were one, and NaN in rows not `only`."""
+        keep = np.ones(len(self), bool) if only is None else only
+        if self.frame is None or self.schema is None:
+            return np.where(keep.reshape(-1, *[1] * (moved.ndim - 1)), moved, np.nan)
+        changed = with_changes(self.frame, self.schema, self.x, moved)
+        return changed if keep.all() else changed.where(keep[:, None].repeat(changed.shape[1], 1))
 
     def digest(self) -> str:
         """Gives the SHA-256 of `x` and `y`."""

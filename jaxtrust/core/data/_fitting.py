@@ -1,14 +1,17 @@
 """The one adaptation that arrays and files both go through."""
 
+import dataclasses
 import math
 
 import numpy as np
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import check_size
-from jaxtrust.core.data._dataset import Dataset, Model
+from jaxtrust.core.data._dataset import Dataset, Model, schema_of
+from jaxtrust.core.data._frames import check_cells, unknown_remarks
 from jaxtrust.core.data._labels import encode_labels
 from jaxtrust.core.data._raw import Raw, quote
+from jaxtrust.core.data._schema import Schema
 from jaxtrust.core.data._shapes import arrange, image_layout
 
 _BRIGHTEST = 255
@@ -44,13 +47,26 @@ def fit(
     divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
     unrounded = x if divisor == 1 and x.dtype == np.float64 != model.dtype else None
     x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
-    if x.dtype.kind != "f" or not np.isfinite(x).all():
+    if schema := schema_of(model):
+        raw = _checked_table(x, raw, schema, scaled=divisor != 1)
+    elif x.dtype.kind != "f" or not np.isfinite(x).all():
         _check_values(numbers[:limit], divisor, model.dtype, raw)
     scaled = None if divisor == 1 else f"divided values by {divisor:g}"
     clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
-    return Dataset(x, labels.indices[:limit], labels.classes, names, notes, unrounded)
+    data = Dataset(x, labels.indices[:limit], labels.classes, names, notes, unrounded)
+    if schema is None:
+        return data
+    frame = None if raw.frame is None or divisor != 1 else raw.frame.iloc[:limit]
+    return dataclasses.replace(data, schema=schema.with_names(names), frame=frame)
+
+
+def _checked_table(x: np.ndarray, raw: Raw, schema: Schema, *, scaled: bool) -> Raw:
+    if scaled and any(column.categories or column.markers for column in schema.columns):
+        raise InputError("The model takes its table as it was in training. Leave out --scale.")
+    check_cells(x, schema, lambda row, at: raw.cell(row * x.shape[1] + at))
+    return dataclasses.replace(raw, remarks=raw.remarks + unknown_remarks(x, schema))
 
 
 def _as_numbers(raw: Raw) -> np.ndarray:

@@ -4,7 +4,7 @@ A row is skipped only if it cannot be an example, so that a faulty first row is 
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jaxtrust.core._errors import InputError
@@ -51,14 +51,19 @@ class Table(NamedTuple):
         return f"column {index + 1} ({quote(named)})" if named else f"column {index + 1}"
 
 
-def find_table(text: Text, *, header: bool | None, label_name: str | None) -> Table:
-    """Finds the examples in `text`. `header` overrides the search for a row of names."""
+def find_table(
+    text: Text, *, header: bool | None, label_name: str | None, known: Collection[str] = ()
+) -> Table:
+    """Finds the examples in `text`. `header` overrides the search for a row of `known` names."""
     sample = text.sample()
     with_numbers = [record for record in sample if any(map(is_number, record.cells))] or sample
     widths = collections.Counter(len(record.cells) for record in with_numbers)
     width = max(widths, key=lambda each: (widths[each], each))
     usual = [record for record in with_numbers if len(record.cells) == width]
     start = None if header is False else _find_names(sample, usual, label_name)
+    counts = [record.count_names(known) for record in sample]
+    if header is not False and 2 * max(counts) > len(known):
+        start = counts.index(max(counts))
     named = bool(header) or start is not None
     if start is None:
         start = next((at for at, each in enumerate(sample) if not _is_title(each, width)), 0)

@@ -1,7 +1,7 @@
 """Labels in any form, as class indices."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._raw import Raw, quote, quote_all
+from jaxtrust.core.data._schema import Label
 
 _MISSING = ("", "?", "nan", "NaN", "<NA>", "NaT")
 
@@ -17,12 +18,12 @@ class Labels(NamedTuple):
     """Class indices, the names of the classes if known, and a clause on what was assumed."""
 
     indices: Int[np.ndarray, " rows"]
-    classes: tuple[str, ...] | None
+    classes: tuple[Label, ...] | None
     remark: str | None = None
 
 
 def encode_labels(
-    y: np.ndarray, raw: Raw, *, num_classes: int, classes: tuple[str, ...] | None, fix: str
+    y: np.ndarray, raw: Raw, *, num_classes: int, classes: tuple[Label, ...] | None, fix: str
 ) -> Labels:
     """Gives the labels `y` of `raw` as indices. `fix` says how the user can order the classes."""
     name = raw.label_name or raw.name
@@ -62,6 +63,11 @@ def check_classes(classes: Sequence[str], num_classes: int) -> tuple[str, ...]:
             f"classes in order; got {quote_all([classes] if isinstance(classes, str) else names)}."
         )
     return names
+
+
+def names_classes(labels: Iterable[Any], classes: tuple[Label, ...] | None) -> bool:
+    """Whether each of `labels` is one of `classes`, in some spelling."""
+    return set(map(_canonical, labels)) <= set(map(_canonical, classes or ()))
 
 
 def _distinct(y: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -116,9 +122,14 @@ def _alphabetical(
     return tuple(seen)
 
 
-def _table(names: list[str], classes: tuple[str, ...] | None, num_classes: int) -> dict[str, int]:
+def _table(names: list[str], classes: tuple[Label, ...] | None, num_classes: int) -> dict[str, int]:
     """Reads numbers as indices, unless the classes are themselves named by numbers."""
     named = {_canonical(name): index for index, name in enumerate(classes or ())}
+    if classes and len(named) < len(classes):
+        raise InputError(
+            f"Some of the model's classes ({quote_all(classes)}) read as the same label. Give "
+            "labels as one-hot rows."
+        )
     if all(map(_is_number, names)) and not any(map(_is_number, named)):
         return {str(index): index for index in range(num_classes)}
     return named
@@ -127,7 +138,7 @@ def _table(names: list[str], classes: tuple[str, ...] | None, num_classes: int) 
 def _check_known(
     names: list[str],
     table: dict[str, int],
-    classes: tuple[str, ...] | None,
+    classes: tuple[Label, ...] | None,
     place_fn: Callable[[str], str],
     fix: str,
 ) -> None:

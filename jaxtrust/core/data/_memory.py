@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._arrays import to_numpy
-from jaxtrust.core.data._dataset import Dataset, Model
+from jaxtrust.core.data._dataset import Dataset, Model, schema_of
 from jaxtrust.core.data._fitting import fit
+from jaxtrust.core.data._frames import as_frame, encode_frame
 from jaxtrust.core.data._raw import Raw
+from jaxtrust.core.data._schema import Schema
 
 _EXAMPLE_ROWS = 2
 _INPUT_KEYS = ("x", "image", "img", "pixel_values", "features", "input", "inputs")
@@ -44,7 +46,9 @@ def as_dataset(x: Any, y: Any, model: Model, *, name: str = "x") -> Dataset:
         )
     names = tuple(map(str, x.columns)) if hasattr(x, "columns") else None
     label_name = "`y`" if name == "x" else f"the second part of `{name}`"
-    raw = Raw(f"`{name}`", to_numpy(x), to_numpy(y), label_name, None, names, remarks=remarks)
+    raw = Raw(f"`{name}`", np.zeros(0), to_numpy(y), label_name, None, names, remarks=remarks)
+    schema = schema_of(model)
+    raw = _with_table(raw, x, schema) if schema else dataclasses.replace(raw, x=to_numpy(x))
     return fit(raw, model, from_file=False)
 
 
@@ -69,15 +73,28 @@ def example_batch(x: Any) -> np.ndarray:
     return batch[:_EXAMPLE_ROWS]
 
 
+def _with_table(raw: Raw, x: Any, schema: Schema) -> Raw:
+    frame, width = as_frame(x, schema), len(schema.columns)
+    if frame is None:
+        return dataclasses.replace(raw, x=to_numpy(x))
+    names = schema.names if schema.named else raw.feature_names
+    raw = dataclasses.replace(raw, x=np.zeros((1, width)), feature_names=names, frame=frame)
+    numbers = encode_frame(frame, schema, raw.name, lambda row, at: raw.cell(row * width + at))
+    return dataclasses.replace(raw, x=numbers)
+
+
 def _refitted(data: Dataset, model: Model, name: str) -> Dataset:
     if len(data) and data.y.max() >= model.num_classes:
         raise InputError(f"`{name}` has more classes than the model's {model.num_classes}.")
-    if len(data) and (data.x.shape[1:], data.x.dtype) == (tuple(model.input_shape), model.dtype):
+    schema = schema_of(model)
+    fits = (data.x.shape[1:], data.x.dtype) == (tuple(model.input_shape), model.dtype)
+    if len(data) and fits and data.schema == (schema and schema.with_names(data.feature_names)):
         return data
     # One-hot, because a model may name its classes by numbers other than their indices.
     one_hot = data.y[:, None] == np.arange(model.num_classes)[None]
-    again = as_dataset(data.x, one_hot, model, name=name)
-    return dataclasses.replace(data, x=again.x, notes=data.notes + again.notes)
+    again = as_dataset(data.x if data.frame is None else data.frame, one_hot, model, name=name)
+    table = {"schema": again.schema, "frame": again.frame}
+    return dataclasses.replace(data, x=again.x, notes=data.notes + again.notes, **table)
 
 
 def _is_array(x: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Raw:
         label_row_fn: Does so for the labels, if they lie elsewhere.
         column_fn: Words the place of a value of a flattened example.
         remarks: What the reader assumed, as clauses in lower case.
+        frame: The DataFrame that `x` was encoded from, if there was one.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Raw:
     label_row_fn: Callable[[int], str] | None = None
     column_fn: Callable[[int], str] | None = None
     remarks: tuple[str, ...] = ()
+    frame: Any = None
 
     def cell(self, flat_index: int) -> str:
         """Words the place of one value of `x`."""

@@ -11,15 +11,18 @@ import numpy as np
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import check_size
-from jaxtrust.core.data._columns import Columns, assign_columns, find_column, named_label
-from jaxtrust.core.data._dataset import Model
+from jaxtrust.core.data._cells import read_frame
+from jaxtrust.core.data._columns import ABSENT, Columns, assign_columns, find_column, named_label
+from jaxtrust.core.data._dataset import Model, schema_of
+from jaxtrust.core.data._frames import encode_frame
 from jaxtrust.core.data._header import LABEL_NAMES, Table, find_table
 from jaxtrust.core.data._numbers import find_mark, is_number, parse_number, parse_row
 from jaxtrust.core.data._raw import Raw, quote
+from jaxtrust.core.data._schema import Schema
 from jaxtrust.core.data._splits import SPLITS, pick_split
-from jaxtrust.core.data._text import Record, open_text
+from jaxtrust.core.data._text import Record, name_key, open_text
 
-_BYTES_PER_LABEL = 64
+_BYTES_PER_LABEL = _BYTES_PER_TEXT_CELL = 64
 
 
 class LabelsFile(NamedTuple):
@@ -49,14 +52,20 @@ def read_table(
     labels_fn: Callable[[int], LabelsFile] | None,
 ) -> Raw:
     """Gives one split of a table. `labels_fn` reads that many labels from a file of their own."""
-    size = math.prod(model.input_shape)
-    text = open_text(content, name, num_cells=size + model.num_classes)
+    size, schema = math.prod(model.input_shape), schema_of(model)
+    known = {name_key(c.name) for c in schema.columns if c.used} if schema and schema.named else ()
+    text = open_text(content, name, num_cells=size + model.num_classes, names=known)
     word = None if label_column is None else str(label_column).strip().lower()
     by_name = word if word and not word.lstrip("-").isdigit() else None
-    table = find_table(text, header=header, label_name=by_name)
+    table = find_table(text, header=header, label_name=by_name, known=known)
+    if schema and not schema.is_plain:
+        table = table._replace(text=dataclasses.replace(text, num_kept=table.width))
     columns = assign_columns(table, model, label_column=label_column, labelled=not labels_fn)
-    mark = mark or find_mark(_whole_rows(table), name, point_is_usual=text.delimiter in ", ")
-    x, lines, y, splits, grouped = _read_cells(table, columns, mark)
+    rows = _numeric_cells(table, columns, schema) if schema else _whole_rows(table)
+    mark = mark or find_mark(rows, name, point_is_usual=text.delimiter in ", ")
+    as_text = schema is not None and not schema.is_plain
+    numeric = columns._replace(features=[]) if as_text else columns
+    x, lines, y, splits, grouped = _read_cells(table, numeric, mark)
     remarks = table.remarks + columns.remarks
     if grouped:
         remarks += (f"read {mark!r} as the decimal mark, and the other as grouping (--decimal)",)
@@ -69,17 +78,52 @@ def read_table(
         label_lines = None if labels_file.lines is None else labels_file.lines[keep]
         x, lines = x[keep], lines[keep]
         labels_file = labels_file._replace(y=every_label[keep], lines=label_lines)
+    names = table.names and tuple(table.names[at] for at in columns.features)
     raw = Raw(
         name,
-        _narrowed(x),
+        x if as_text else _narrowed(x),
         None,
         other_labels=every_label if splits else None,
-        feature_names=table.names and tuple(table.names[at] for at in columns.features),
+        feature_names=schema.names if schema and schema.named else names,
         row_fn=lambda row: f"line {lines[row]}",
         column_fn=lambda column: table.column(columns.features[column]),
         remarks=remarks,
     )
+    if schema and as_text:
+        raw = _with_cells(raw, table, columns, schema, mark, lines)
+    elif schema and schema.named:
+        import pandas as pd
+
+        raw = dataclasses.replace(raw, frame=pd.DataFrame(x, columns=schema.names))
     return labels_file.attach(raw)
+
+
+def _numeric_cells(table: Table, columns: Columns, schema: Schema) -> Iterator[Record]:
+    """Blanks the other cells, where a comma or a point says nothing about the decimal mark."""
+    pairs = zip(columns.features, schema.columns, strict=True)
+    numeric = {at for at, column in pairs if column.used and not column.coded}
+    for line, cells in _whole_rows(table):
+        yield Record(line, [cell if at in numeric else "" for at, cell in enumerate(cells)])
+
+
+def _with_cells(
+    raw: Raw, table: Table, columns: Columns, schema: Schema, mark: str, lines: np.ndarray
+) -> Raw:
+    """Gives `raw` the examples on `lines`, which may hold text and empty cells."""
+    width, wanted = len(schema.columns), set(lines.tolist())
+    check_size(len(lines) * width * _BYTES_PER_TEXT_CELL, f"{raw.name}, as a table,")
+    rows = [
+        ["" if at == ABSENT else cells[at] for at in columns.features]
+        for line, cells in table.rows()
+        if line in wanted
+    ]
+
+    def place_fn(row: int, at: int) -> str:
+        return f"{raw.name}, line {lines[row]}, {table.column(columns.features[at])}"
+
+    frame, remarks = read_frame(rows, schema.with_names(raw.feature_names), mark, place_fn)
+    x = encode_frame(frame, schema, raw.name, place_fn)
+    return dataclasses.replace(raw, x=x, frame=frame, remarks=raw.remarks + remarks)
 
 
 def read_text_labels(
@@ -156,7 +200,7 @@ def _read_cells(
             splits.append(_split_of(table, line, columns.split, cells[columns.split]))
         if any("\n" in cells[at] for at in columns.labels):
             raise InputError(f"{table.text.name}, line {line}: a quote is not closed. Close it.")
-    x = np.frombuffer(values).reshape(len(lines), -1)
+    x = np.frombuffer(values).reshape(len(lines), len(columns.features))
     y = _as_labels(labels, len(columns.labels), mark)
     return x, np.array(lines), y, splits, any_grouped
 

@@ -5,10 +5,12 @@ import csv
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jaxtrust.core._errors import InputError
+from jaxtrust.core.data._cells import spelling
 from jaxtrust.core.data._numbers import is_number
 
 # Ties go to the earlier one: in "1,5;2,5" the commas are decimal marks.
@@ -34,21 +36,34 @@ _OTHER_FORMATS = {
 
 
 class Record(NamedTuple):
-    """One row of text, with the line that it starts on, and no empty cells at its end."""
+    """One row of text, with the line that it starts on."""
 
     line: int
     cells: list[str]
 
+    def count_names(self, names: Collection[str]) -> int:
+        """Gives how many of `names`, as `name_key` spells them, are among the cells."""
+        return len({name_key(cell) for cell in self.cells}.intersection(names)) if names else 0
+
+
+def name_key(name: str) -> str:
+    """Spells a column's name without what saving or typing it may change."""
+    return re.sub(r"[\s_-]+", "_", spelling(name.removeprefix("#")).casefold())
+
 
 @dataclasses.dataclass(frozen=True)
 class Text:
-    """Delimited text that can be read more than once, a record at a time."""
+    """Delimited text that can be read more than once, a record at a time.
+
+    Empty cells at the end of a row are dropped, unless they are among its first `num_kept`.
+    """
 
     name: str
     content: bytes
     encoding: str
     longest_line: int
     delimiter: str = ","
+    num_kept: int = 0
 
     def records(self) -> Iterator[Record]:
         """Gives the rows that are not blank."""
@@ -56,9 +71,9 @@ class Text:
         line = 1
         try:
             for cells in reader:
-                while cells and not cells[-1].strip():
+                while len(cells) > self.num_kept and not cells[-1].strip():
                     cells.pop()
-                if cells:
+                if any(map(str.strip, cells)):
                     yield Record(line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:
@@ -81,11 +96,13 @@ class Text:
             yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def open_text(content: bytes, name: str, *, num_cells: int, spaces: bool = True) -> Text:
-    """Gives text of about `num_cells` a row, with the delimiter that yields the most numbers."""
+def open_text(
+    content: bytes, name: str, *, num_cells: int, spaces: bool = True, names: Collection[str] = ()
+) -> Text:
+    """Gives text of about `num_cells` a row, split so as to yield most `names`, then numbers."""
     text = Text(name, content, _encoding(content, name), 2**20 + 64 * num_cells)
     options = [dataclasses.replace(text, delimiter=each) for each in _DELIMITERS]
-    text = max(options if spaces else options[:-1], key=_score)
+    text = max(options if spaces else options[:-1], key=lambda each: _score(each, names))
     if not text.sample():
         raise InputError(f"{name} is empty. Give at least one row.")
     return text
@@ -111,10 +128,12 @@ def _encoding(content: bytes, name: str) -> str:
         return "cp1252"
 
 
-def _score(text: Text) -> tuple[int, int]:
+def _score(text: Text, names: Collection[str]) -> tuple[int, int, int]:
     try:
-        rows = [record.cells for record in text.sample()]
+        sample = text.sample()
     except InputError:
-        return -1, 0
+        return -1, 0, 0
+    rows = [record.cells for record in sample]
+    named = max((record.count_names(names) for record in sample), default=0)
     numbers = sum(is_number(cell) for cells in rows for cell in cells[:_SAMPLE_CELLS])
-    return numbers, sum(len(cells) > 1 for cells in rows if text.delimiter != " ")
+    return named, numbers, sum(len(cells) > 1 for cells in rows if text.delimiter != " ")
