@@ -1,0 +1,160 @@
+"""The rule of each step that can come before a classifier. A rule maps features to features."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from sklearn import decomposition, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import FeatureUnion, Pipeline
+
+from jaxtrust_converters.sklearn import _encoders
+from jaxtrust_converters.sklearn._emitter import Emitter
+from jaxtrust_converters.sklearn._features import Feature
+
+Rule = Callable[[Emitter, Any, list[Feature]], list[Feature]]
+
+
+def transform(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    """Gives what a supported `step` makes of `features`."""
+    if step is None or isinstance(step, str):
+        return [] if step == "drop" else features
+    return _RULES.get(type(step), _select)(emit, step, features)
+
+
+def unsupported(name: str, step: Any) -> Iterator[str]:
+    """Words each part of `step` that has no rule. A subclass has none: it may compute anything."""
+    is_selector = isinstance(step, SelectorMixin) and type(step).__module__.startswith("sklearn.")
+    if step is None or isinstance(step, str) or is_selector:
+        return
+    if type(step) not in _RULES:
+        yield f"{type(step).__name__} ({name!r})"
+    elif type(step) is preprocessing.FunctionTransformer and step.func is not None:
+        yield f"FunctionTransformer with a function ({name!r})"
+    for part in _parts(step):
+        yield from unsupported(*part)
+
+
+def _parts(step: Any) -> list[tuple[str, Any]]:
+    if type(step) is ColumnTransformer:
+        return [(name, part) for name, part, _ in _branches(step)]
+    if type(step) is FrozenEstimator:
+        return [("frozen", step.estimator)]
+    attribute = {Pipeline: "steps", FeatureUnion: "transformer_list"}.get(type(step))
+    return getattr(step, attribute) if attribute else []
+
+
+def _chain(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    for _, part in _parts(step):
+        features = transform(emit, part, features)
+    return features
+
+
+def _branches(step: Any) -> list[tuple[str, Any, list[int]]]:
+    """Gives a `ColumnTransformer`'s fitted parts that have columns, with their positions."""
+    # The public list holds selectors as they were given: names, slices or masks.
+    places = step._transformer_to_input_indices
+    return [(name, part, places[name]) for name, part, _ in step.transformers_ if places[name]]
+
+
+def _by_column(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    return [
+        feature
+        for name, part, places in _branches(step)
+        for feature in _weighted(step, name, transform(emit, part, [features[at] for at in places]))
+    ]
+
+
+def _union(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    return [
+        feature
+        for name, part in step.transformer_list
+        for feature in _weighted(step, name, transform(emit, part, features))
+    ]
+
+
+def _weighted(step: Any, name: str, features: list[Feature]) -> list[Feature]:
+    weight = (step.transformer_weights or {}).get(name)
+    return _scaled(features, factors=weight)
+
+
+def _select(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    return [features[at] for at in step.get_support(indices=True)]
+
+
+def _scaled(
+    features: list[Feature], *, centres: Any = None, factors: Any = None, shifts: Any = None
+) -> list[Feature]:
+    """Gives `(features - centres) * factors + shifts`."""
+    centres = None if centres is None else -centres
+    for change_fn, amounts in (
+        (Feature.shifted, centres),
+        (Feature.times, factors),
+        (Feature.shifted, shifts),
+    ):
+        if amounts is not None:
+            features = list(map(change_fn, features, np.broadcast_to(amounts, len(features))))
+    return features
+
+
+def _inverse(scales: Any) -> Any:
+    return None if scales is None else 1 / np.asarray(scales, np.float64)
+
+
+def _standard(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    centres, scales = step.mean_ if step.with_mean else None, step.scale_ if step.with_std else None
+    return _scaled(features, centres=centres, factors=_inverse(scales))
+
+
+def _robust(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    centres = step.center_ if step.with_centering else None
+    scales = step.scale_ if step.with_scaling else None
+    return _scaled(features, centres=centres, factors=_inverse(scales))
+
+
+def _min_max(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    scaled = _scaled(features, factors=step.scale_, shifts=step.min_)
+    return _clipped(emit, scaled, *step.feature_range) if step.clip else scaled
+
+
+def _max_abs(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    scaled = _scaled(features, factors=_inverse(step.scale_))
+    return _clipped(emit, scaled, -1, 1) if getattr(step, "clip", False) else scaled
+
+
+def _clipped(emit: Emitter, features: list[Feature], low: float, high: float) -> list[Feature]:
+    raised = emit.builder.op("maximum", emit.vector(features), float(low))
+    return emit.features(emit.builder.op("minimum", raised, float(high)))
+
+
+def _project(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    return emit.features(emit.builder.op("dense", emit.vector(features), step.components_.T.copy()))
+
+
+def _pca(emit: Emitter, step: Any, features: list[Feature]) -> list[Feature]:
+    # In the fitted dtype, as scikit-learn works these out.
+    centres = (step.mean_[None] @ step.components_.T)[0]
+    scales = np.sqrt(step.explained_variance_)
+    scales = np.maximum(scales, np.finfo(scales.dtype).eps) if step.whiten else None
+    return _scaled(_project(emit, step, features), centres=centres, factors=_inverse(scales))
+
+
+_RULES: dict[type, Rule] = {
+    ColumnTransformer: _by_column,
+    FeatureUnion: _union,
+    FrozenEstimator: _chain,
+    Pipeline: _chain,
+    SimpleImputer: _encoders.impute,
+    decomposition.PCA: _pca,
+    decomposition.TruncatedSVD: _project,
+    preprocessing.FunctionTransformer: _chain,
+    preprocessing.MaxAbsScaler: _max_abs,
+    preprocessing.MinMaxScaler: _min_max,
+    preprocessing.OneHotEncoder: _encoders.one_hot,
+    preprocessing.OrdinalEncoder: _encoders.ordinal,
+    preprocessing.RobustScaler: _robust,
+    preprocessing.StandardScaler: _standard,
+}
