@@ -3,8 +3,11 @@
 import io
 import json
 import pickle
+import subprocess
+import sys
 import warnings
 import zipfile
+from pathlib import Path
 
 import hypothesis
 import numpy as np
@@ -210,6 +213,24 @@ def test_a_pickled_module_loads_only_when_allowed(load):
     with pytest.raises(jt.InputError, match="--allow-pickle"):
         load(content, example=X)
     assert_close(load(content, example=X, allow_pickle=True)(X), outputs_of(module, X))
+
+
+def test_an_archive_with_pickled_weights_loads_when_allowed(load):
+    module = nn.Linear(4, 2, bias=False)
+    content = saved(torch.export.save, exported(module, X))
+    content = edited(content, "weight_0", lambda _: saved(torch.save, module.weight))
+    content = replaced(content, WEIGHTS, '"use_pickle": false', '"use_pickle": true')
+    assert_close(load(content, allow_pickle=True)(X), outputs_of(module, X))
+
+
+@pytest.mark.slow
+def test_the_command_converts_code_with_its_weights(net, tmp_path):
+    torch.save(net.state_dict(), tmp_path / "net.pt")
+    arguments = [f"{__name__}:Net", tmp_path / "net.jt", "--weights", tmp_path / "net.pt"]
+    command = [Path(sys.executable).with_name("jaxtrust"), "convert", *arguments]
+    root = Path(__file__).parents[2]
+    subprocess.run([*command, "--input-shape", "2,4,4"], cwd=root, check=True, capture_output=True)
+    assert_close(jt.load(tmp_path / "net.jt")(X), logits_of(net))
 
 
 def test_files_that_hold_no_graph_say_what_to_do(load):

@@ -112,7 +112,8 @@ def test_other_inputs_are_held_and_an_output_is_chosen():
     network = jt.convert(module, example=example, input="x")
     expected = X * outputs_of(module.side, side[:1])
     assert_close(network(X), expected)
-    assert "['side'] are held" in network.notes[0]
+    (note,) = network.notes
+    assert "['side'] are held" in note
     assert network.num_parameters == 16
     other = jt.convert(module, example=example, input=0, output="more.main")
     assert_close(other(X), -expected)
@@ -169,6 +170,16 @@ def _hidden_branch(x):
     return -x if not torch.compiler.is_exporting() and x.max() > 50 else x
 
 
+def _writes_to_data(x):
+    x.data.clamp_(max=50)
+    return x * 2
+
+
+def _replaces_data(x):
+    x.data = x.clamp(max=50)
+    return x * 2
+
+
 def _drifts(m, x):
     return x + m.offset.add_(1e-9)
 
@@ -188,6 +199,8 @@ REFUSED = {
     "called twice": lambda x: x * random.random(),
     "changes as it runs": Wrapped(_drifts, offset=nn.Buffer(torch.zeros(1))),
     "cannot trace": lambda x: -x if x.max() > 50 else x,
+    "fake tensor": _writes_to_data,
+    "assigns to a tensor's `.data`": _replaces_data,
     "branches on values": _hidden_branch,
     "index with an empty tensor": lambda x: x + x[x > 50].shape[0],
     "item": lambda x: x + TABLE[(x[0, 0] > 50).long().item()],

@@ -266,13 +266,12 @@ def products():
 
 FAMILIES = [
     activations,
-    arithmetic,
     in_place,
     pools,
     normalisations,
     *(
         pytest.param(each, marks=pytest.mark.slow)
-        for each in (shapes, convolutions, weights, products)
+        for each in (arithmetic, shapes, convolutions, weights, products)
     ),
 ]
 

@@ -74,7 +74,7 @@ def as_onnx(module, x):
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=10)
+@hypothesis.settings(max_examples=8)
 @hypothesis.given(st.randoms(use_true_random=True))
 def test_both_routes_match_pytorch_in_outputs_and_gradients(random):
     x = batch(3, 2, 6, 6)

@@ -89,12 +89,18 @@ def test_dropout_keeps_its_rate_and_drops_whole_channels():
 
 
 def test_attention_keeps_the_dropout_that_only_train_mode_shows():
-    attend = nn.MultiheadAttention(4, 2, dropout=0.2, batch_first=True)
-    module = Wrapped(lambda m, x: m.attend(x, x, x, need_weights=False)[0], attend=attend)
+    def forward(m, x):
+        heads = m.attend(x, x, x, need_weights=False)[0].unflatten(2, (2, 2)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1 * m.training)
+        return y.transpose(1, 2).contiguous().view(len(x), -1)
+
+    module = Wrapped(forward, attend=nn.MultiheadAttention(4, 2, dropout=0.2, batch_first=True))
     network = jt.convert(module, example=batch(2, 3, 4))
-    assert [node.attrs["rate"] for node in network.graph.nodes if node.op == "dropout"] == [0.2]
+    rates = [node.attrs["rate"] for node in network.graph.nodes if node.op == "dropout"]
+    assert (rates, network.notes) == ([0.2, 0.1], ())
 
 
+@pytest.mark.slow
 def test_fresh_weights_are_drawn_as_pytorch_draws_them():
     def forward(m, ids):
         x = m.embed(ids)

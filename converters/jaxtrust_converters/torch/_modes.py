@@ -4,7 +4,7 @@ So the program that is lowered carries the flags of train mode, and is run with 
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,34 +61,50 @@ def assume_training(program: Program) -> Program:
 
 def first_difference(evaluating: Program, training: Program) -> str | None:
     """Gives the module at which the two graphs part, dropout and batch norm aside, if they do."""
-    (ours, our_weights), (theirs, their_weights) = _outline(evaluating), _outline(training)
-    for (call, where), (other_call, other_where) in zip(ours, theirs, strict=False):
+    ours, theirs = _outline(evaluating), _outline(training)
+    for (call, where), (other_call, other_where) in zip(ours.calls, theirs.calls, strict=False):
         if call != other_call:
             return other_where or where
-    for name, other_name in zip(our_weights, their_weights, strict=True):
+    for name, other_name in zip(ours.weights, theirs.weights, strict=True):
         if not torch.equal(evaluating.stored[name].tensor, training.stored[other_name].tensor):
-            return name
-    return None
+            return ""
+    # Attention lays its result out differently with dropout. Only a missing copy can matter.
+    return next((where for key, where in ours.packed.items() if key not in theirs.packed), None)
 
 
-def _outline(program: Program) -> tuple[list[tuple[str, str]], list[str]]:
-    """Gives each call as text, with its module, and the stored tensors in the order of use."""
+class _Outline(NamedTuple):
+    """A program with no names in it.
+
+    Attributes:
+        calls: Each as text, with the module that makes it.
+        weights: The stored tensors in the order of their use.
+        packed: The values that are made contiguous, and by which module.
+    """
+
+    calls: list[tuple[str, str]]
+    weights: list[str]
+    packed: dict[str, str]
+
+
+def _outline(program: Program) -> _Outline:
     labels = {input_ref(name): f"input {place}" for place, name in enumerate(program.inputs)}
     places: dict[int | str, int] = {}
-    calls: list[tuple[str, str]] = []
-    weights: list[str] = []
+    outline = _Outline([], [], {})
 
     def label(ref: Ref) -> str:
         if ref not in labels and isinstance(ref.source, str):
-            labels[ref] = f"weight {len(weights)}"
-            weights.append(ref.source)
+            labels[ref] = f"weight {len(outline.weights)}"
+            outline.weights.append(ref.source)
         return labels.get(ref) or f"step {places[ref.source]}.{ref.index}"
 
     for step in program.steps:
         arguments = replace_each({**step.arguments, **evaluation_arguments(step)}, Ref, label)
-        if step.kind in _DROPOUTS:
+        if step.kind == "contiguous":
+            outline.packed[arguments["self"]] = step.where
+        if step.kind in (*_DROPOUTS, "contiguous"):
             labels[Ref(step.number)] = next(iter(arguments.values()))
         else:
-            places[step.number] = len(calls)
-            calls.append((f"{step.name} {step.op} {arguments}", step.where))
-    return [*calls, (label(program.output), "")], weights
+            places[step.number] = len(outline.calls)
+            outline.calls.append((f"{step.name} {step.op} {arguments}", step.where))
+    outline.calls.append((label(program.output), ""))
+    return outline

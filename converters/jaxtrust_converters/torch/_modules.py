@@ -12,7 +12,6 @@ from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.models import Network, Request
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
 from jaxtrust_converters.torch._borrowing import borrowed, silenced
-from jaxtrust_converters.torch._branches import BranchWatch
 from jaxtrust_converters.torch._checking import check, check_precision, with_notes
 from jaxtrust_converters.torch._exported import check_has_entries, read_exported
 from jaxtrust_converters.torch._initialisers import Layer
@@ -25,6 +24,7 @@ from jaxtrust_converters.torch._modes import (
     first_difference,
 )
 from jaxtrust_converters.torch._program import Program, named_leaves
+from jaxtrust_converters.torch._watching import Watch
 
 _Kind = inspect.Parameter
 _ROOT = "model"
@@ -58,9 +58,9 @@ def convert_module(model: nn.Module, request: Request) -> Network:
     caller, batches = _read_inputs(model, request)
     with borrowed(model, training=False):
         batches, output = _try_out(caller, batches, request)
-        evaluating = _export(caller, batches).giving(output)
-    check_evaluates(evaluating)
-    program, notes = _with_train_mode(caller, batches, evaluating)
+        evaluating = _export(caller, batches)
+    check_evaluates(evaluating.giving(output))
+    program, notes = _with_train_mode(caller, batches, evaluating, output)
     inputs = dict(zip(program.inputs, batches.of_size().values(), strict=True))
     network = lower(program, inputs, list(inputs)[list(batches.examples).index(batches.chosen)])
     with borrowed(model, training=False):
@@ -138,13 +138,10 @@ def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batch
 def _check_traceable(caller: _Caller, batches: Batches, output: str) -> None:
     """Refuses what Python does around the ops, which no graph shows."""
     inputs = batches.of_size()
-    with BranchWatch(inputs[batches.chosen]) as watch:
+    with Watch(inputs[batches.chosen]) as watch:
         caller.outputs(inputs)
-    if watch.branched:
-        raise UnsupportedError(
-            "The model's `forward` branches on values that depend on its input, so no one graph "
-            "describes it. Use `torch.where` instead."
-        )
+    if watch.fault:
+        raise UnsupportedError(f"No graph describes the model, since it {watch.fault}.")
     first, again = (caller.outputs(batches.of_size())[output].clone() for _ in range(2))
     slack = 1e-6 * float(first.nan_to_num(0, 0, 0).abs().max())
     if not torch.allclose(first, again, rtol=0, atol=slack, equal_nan=True):
@@ -155,28 +152,25 @@ def _check_traceable(caller: _Caller, batches: Batches, output: str) -> None:
 
 
 def _with_train_mode(
-    caller: _Caller, batches: Batches, evaluating: Program
+    caller: _Caller, batches: Batches, evaluating: Program, output: str
 ) -> tuple[Program, list[str]]:
     """Gives train mode's graph if it evaluates as the other does, and notes on what is lost."""
-    (output,), notes = evaluating.outputs, list(_layer_notes(caller.model))
+    names, evaluating = evaluating.outputs.keys(), evaluating.giving(output)
+    notes = list(_layer_notes(caller.model))
     try:
         with borrowed(caller.model, training=True):
             training = _export(caller, batches)
-    except Exception as error:
-        reason = cause(error.__cause__ or error)
-        return assume_training(evaluating), [
-            f"Train mode cannot be traced ({reason}). {_ONLY_SOME}"
-        ]
-    if training.outputs.keys() != evaluating.outputs.keys():
-        notes.append("In train mode the model has other outputs, which retrained copies lack.")
-    if training.outputs:
         main = output if output in training.outputs else next(iter(training.outputs))
+    except Exception as error:
+        lost = f"Train mode cannot be traced ({cause(error.__cause__ or error)})."
+    else:
+        if training.outputs.keys() != names:
+            notes.append("In train mode the model has other outputs, which retrained copies lack.")
         training = training.giving(main)
-    where = first_difference(evaluating, training) if training.outputs else ""
-    if where is None:
-        return training, notes
-    lost = f"Train mode does more in {module_name(where)}. {_ONLY_SOME}"
-    return assume_training(evaluating), [*notes, lost]
+        if (where := first_difference(evaluating, training)) is None:
+            return training, notes
+        lost = f"Train mode does more in {module_name(where)}."
+    return assume_training(evaluating), [*notes, f"{lost} {_ONLY_SOME}"]
 
 
 def _layer_notes(model: nn.Module) -> Iterator[str]:

@@ -1,7 +1,8 @@
-"""Notices a `forward` that branches on its input.
+"""Notices what a `forward` does that `torch.export` would leave out of its graph, unannounced.
 
-`torch.export` refuses such a branch only if it meets it. Code can catch that error, or skip the
-branch while it is traced, and the graph would then hold only for inputs like the example.
+It drops an assignment to `.data`. And it refuses a branch on the input only if it meets one: code
+can catch that error, or skip the branch while it is traced. Either way the graph would hold only
+for inputs like the example.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +13,18 @@ import torch
 from jaxtrust_converters.torch._program import named_leaves
 from jaxtrust_converters.torch._rules import SHAPE_ONLY
 
+_READS_VALUES = frozenset(
+    {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__"}
+    | {"allclose", "equal", "is_nonzero", "item", "numpy", "tolist"}
+)
 
-class BranchWatch(torch.overrides.TorchFunctionMode):
-    """Follows what is computed from `x`, and sets `branched` if Python asks whether it is true."""
+
+class Watch(torch.overrides.TorchFunctionMode):
+    """Follows what is computed from `x`. `fault` says what the model did that no graph shows."""
 
     def __init__(self, x: torch.Tensor) -> None:
         super().__init__()
-        self.branched = False
+        self.fault = ""
         self._derived = {_memory(x): x}  # kept alive, so that no address is used again
 
     def __torch_function__(
@@ -29,11 +35,17 @@ class BranchWatch(torch.overrides.TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name, result = getattr(func, "__name__", ""), func(*args, **(kwargs or {}))
+        if name == "__set__" and getattr(func, "__self__", None) is torch.Tensor.data:
+            self.fault = "assigns to a tensor's `.data`. Assign to the variable instead"
         read = list(named_leaves([args, kwargs], torch.Tensor).values())
         if name in SHAPE_ONLY:
             read = read[1:] if SHAPE_ONLY[name] == "self" else read[:1]
         if any(_memory(each) in self._derived for each in read):
-            self.branched |= name in ("__bool__", "allclose", "equal", "is_nonzero")
+            if name in _READS_VALUES:
+                self.fault = (
+                    "branches on values that depend on its input, or reads them into Python. Keep "
+                    "them in tensors, and choose with `torch.where`"
+                )
             written = args[0] if name == "__setitem__" else result
             for each in named_leaves(written, torch.Tensor).values():
                 self._derived[_memory(each)] = each
