@@ -9,7 +9,7 @@ from jaxtrust.auditing._plan import MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Network
 from jaxtrust.privacy import MembershipResult, membership
-from jaxtrust.train import Recipe
+from jaxtrust.train import Recipe, recorded_recipe
 
 _RECORDS_A_SIDE = 1000
 _NUM_SHADOWS = 8
@@ -37,14 +37,16 @@ def attack_membership(
     )
     seconds = _FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
     epochs = int((1 - ROBUSTNESS_ENDS) * budget / (_NUM_SHADOWS * len(members) * seconds or 1))
-    affordable = epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)
+    recorded = None if recipe else recorded_recipe(model, len(members))
+    is_recorded = recorded is not None and epochs >= recorded[0].epochs
+    affordable = is_recorded or epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)
     guess = dataclasses.replace(_GUESS, epochs=int(np.clip(epochs, 1, _GUESS.epochs)))
     result = membership(
         model,
         members=members,
         non_members=non_members,
         shadows=_NUM_SHADOWS if affordable else 0,
-        recipe=recipe or guess,
+        recipe=None if is_recorded else recipe or guess,
         seed=seed,
     )
     if not affordable:
@@ -53,9 +55,10 @@ def attack_membership(
             "or run `jaxtrust privacy`."
         )
         return result, [Gap("The strongest privacy attacks", reason)]
-    if recipe is None:
+    if recipe is None and not is_recorded and result.num_shadows:
+        why = "would not fit the time budget" if recorded else "is unknown"
         note = (
-            f"How the model was trained is unknown, so its copies for the privacy attacks were "
+            f"How the model was trained {why}, so its copies for the privacy attacks were "
             f"trained by a guess ({guess.epochs} epochs of Adam on {len(members):,} records). An "
             "attacker who knows more may find more."
         )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,15 +21,23 @@ class BlackBox:
         num_outputs: For each example.
         predict_fn: `batch -> outputs`.
         gradient_fn: `(batch, a weight for each output) -> input gradients`, if the source has any.
+        refit_fn: `(x, labels) -> predict_fn` of a copy that the source has trained on them afresh.
     """
 
     name: str
     num_outputs: int
     predict_fn: Callable[[Batch], Batch] = dataclasses.field(repr=False)
     gradient_fn: Callable[[Batch, Batch], Batch] | None = dataclasses.field(repr=False)
+    refit_fn: Callable[..., Callable[[Batch], Batch]] = dataclasses.field(repr=False)
 
     def __call__(self, x: Float[Array, " *shape"]) -> Float[Array, " outputs"]:
         return _predict(self, x)
+
+
+def black_box_of(model: Any) -> BlackBox | None:
+    """Gives the black box that `model` calls, if it is a network around one."""
+    nodes = model.graph.nodes if hasattr(model, "graph") else ()
+    return next((node.attrs["source"] for node in nodes if node.op == "black_box"), None)
 
 
 def _on_host(fn: Callable[..., Batch], shape: tuple[int, ...], x: Array, *others: Array) -> Array:

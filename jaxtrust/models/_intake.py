@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import image_layout
+from jaxtrust.models._black_box import black_box_of
 from jaxtrust.models._classifier import Classifier, Function
 from jaxtrust.models._converters import convert, converter_for
 from jaxtrust.models._network import Network
@@ -32,11 +33,15 @@ def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
 
 def check_attackable(model: Classifier) -> None:
     """Refuses a model that has no gradient with respect to its input."""
-    nodes = model.graph.nodes if isinstance(model, Network) else ()
-    if any(node.op == "black_box" and not node.attrs["source"].gradient_fn for node in nodes):
+    if (box := black_box_of(model)) and not box.gradient_fn:
         raise UnsupportedError(
             "Attacks need gradients, and this model is a black box that gives none. Privacy tests "
             "still apply to it."
+        )
+    if model.schema and not any(column.is_quantity for column in model.schema.columns):
+        raise UnsupportedError(
+            "Every column that the model reads holds categories. Attacks and proofs leave those as "
+            "they are, so there is nothing for them to change. Privacy tests still apply."
         )
     if model.dtype.kind != "f":
         raise UnsupportedError(

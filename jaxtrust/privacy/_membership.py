@@ -13,14 +13,14 @@ from jaxtrust.core.data import (
     example_batch,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier, Network, as_classifier, as_network
+from jaxtrust.models import Classifier, Network, as_classifier, as_network, black_box_of
 from jaxtrust.privacy import _caveats
 from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
 from jaxtrust.privacy._result import MembershipResult
 from jaxtrust.privacy._scores import risk_scores, score_all
 from jaxtrust.privacy._shadows import FEWEST_SHADOWS, guess_recipe, train_shadows
 from jaxtrust.privacy._signals import Signals, gives_probabilities, logits_of, read_signals
-from jaxtrust.train import Recipe, as_recipe, recipe_settings
+from jaxtrust.train import Recipe, as_recipe, recipe_settings, recorded_recipe
 
 
 def membership(
@@ -48,7 +48,8 @@ def membership(
             half of the two groups is less than the model was trained on.
         shadows: How many copies of the model to train for the `"lira"` and `"rmia"` attacks. With
             0, only `"rule"` and `"loss"` run.
-        recipe: How the model was trained. Without one, the notes say what was guessed.
+        recipe: How the model was trained. Without one, the settings that its source recorded
+            are used, or else a guess; the notes say which.
         seed: The same seed gives the same result.
 
     Returns:
@@ -84,16 +85,21 @@ def membership(
     notes += _caveats.on_groups(groups["members"], groups["non_members"])
     target, probabilities, remarks = _observe(classifier, records, num_members)
     notes += remarks
-    if num_shadows and isinstance(classifier, Network) and not classifier.num_parameters:
+    refits = black_box_of(classifier) is not None and recipe is None
+    if num_shadows and not refits and getattr(classifier, "num_parameters", 0) == 0:
         num_shadows = 0
         notes.append("The model shows no trainable weights, so no shadow models were trained.")
 
     shadow_rng, fold_rng = np.random.default_rng(seed).spawn(2)
     trained, groups_differ = None, None
     if num_shadows and isinstance(classifier, Network):
-        if recipe is None:
-            recipe = guess_recipe(train_size)
-            notes.append(_caveats.on_guess(recipe))
+        if recipe is None and not refits:
+            guess = guess_recipe(train_size)
+            recipe, note = recorded_recipe(classifier, train_size) or (
+                guess,
+                _caveats.on_guess(guess),
+            )
+            notes.append(note)
         spare, copies = _caveats.without_audited(groups.get("population"), records)
         trained, remarks = train_shadows(
             classifier,
@@ -110,7 +116,7 @@ def membership(
             differences = _caveats.on_difficulty(trained, num_members)
             groups_differ = bool(differences)
             notes += differences + _caveats.on_fit(target, trained, num_members)
-            notes += _caveats.on_export(classifier)
+            notes += [] if refits else _caveats.on_export(classifier)
 
     scores = score_all(target, trained)
     attacks = {name: measure(name, each, num_members) for name, each in scores.items()}
@@ -164,7 +170,7 @@ def _read_groups(
 
 def _joined(first: Dataset, second: Dataset) -> Dataset:
     x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
-    return dataclasses.replace(first, x=x, y=y, unrounded=None)
+    return dataclasses.replace(first, x=x, y=y, unrounded=None, frame=None)
 
 
 def _train_size(recipe: Recipe | None, num_members: int) -> int:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy import special
 
-from jaxtrust.core import warn
+from jaxtrust.core import progress, warn
 from jaxtrust.core.data import Dataset
-from jaxtrust.models import Network
+from jaxtrust.models import Network, black_box_of
 from jaxtrust.privacy._signals import Signals, logits_of, read_signals
 from jaxtrust.train import Recipe, train_many
 
@@ -46,11 +47,14 @@ def train_shadows(
     *,
     num_shadows: int,
     train_size: int,
-    recipe: Recipe,
+    recipe: Recipe | None,
     probabilities: bool,
     rng: np.random.Generator,
 ) -> tuple[Shadows | None, list[str]]:
-    """Gives the shadows that trained well, or None if too few did, and notes on them."""
+    """Gives the shadows that trained well, or None if too few did, and notes on them.
+
+    A black box has no `recipe`: its source trains copies of itself.
+    """
     num_spare = 0 if population is None else len(population)
     rows = deal_rows(rng, len(records), num_spare, num_shadows=num_shadows, train_size=train_size)
     x, y = records.x, records.y
@@ -59,17 +63,25 @@ def train_shadows(
         x, y = np.concatenate([x, population.x]), np.concatenate([y, population.y])
     elif num_spare:
         notes.append("`population` was not needed: the two groups fill the shadows' training sets.")
-    if probabilities and recipe.loss_fn is None:
-        recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
 
-    def measure_fn(shadow: Network) -> Signals:
-        outputs = shadow.host_scores(records.x)
+    def signals_of(outputs: np.ndarray) -> Signals:
         return read_signals(logits_of(outputs) if probabilities else outputs, records.y)
 
     seed, description = int(rng.integers(2**32)), f"Training {num_shadows} shadow models"
-    measured = train_many(
-        model, x, y, rows, recipe=recipe, seed=seed, measure_fn=measure_fn, description=description
-    )
+    if recipe is None:
+        try:
+            measured = list(map(signals_of, _refitted(model, x, y, rows, records, description)))
+        except Exception as error:  # from the source's own code
+            return None, [warn(f"No shadow models: the source could not refit itself ({error!r}).")]
+    else:
+        if probabilities and recipe.loss_fn is None:
+            recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
+
+        def measure_fn(shadow: Network) -> Signals:
+            return signals_of(shadow.host_scores(records.x))
+
+        options: dict[str, Any] = {"recipe": recipe, "seed": seed, "description": description}
+        measured = train_many(model, x, y, rows, measure_fn=measure_fn, **options)
     trained_on = np.stack([np.isin(np.arange(len(records)), line) for line in rows])
     shadows = Shadows(Signals(*map(np.stack, zip(*measured, strict=True))), trained_on)
     kept, warnings = drop_diverged(shadows, records.y, model.num_classes)
@@ -114,6 +126,18 @@ def drop_diverged(
     )
     signals = Signals(*(part[kept] for part in shadows.signals))
     return Shadows(signals, shadows.trained_on[kept]) if enough else None, [warn(message)]
+
+
+def _refitted(
+    model: Network, x: np.ndarray, y: np.ndarray, rows: np.ndarray, records: Dataset, title: str
+) -> Iterator[np.ndarray]:
+    """Yields the scores for `records` of a copy of a black box, trained on each line of `rows`."""
+    box: Any = black_box_of(model)
+    with progress(title, len(rows)) as advance:
+        for line in rows:
+            outputs = box.refit_fn(x[line], y[line])(records.x)
+            yield np.pad(outputs, ((0, 0), (model.num_classes - outputs.shape[1], 0)))
+            advance(1)
 
 
 def _audited_share(num_records: int, num_spare: int, num_shadows: int, train_size: int) -> int:

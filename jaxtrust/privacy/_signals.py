@@ -47,13 +47,16 @@ def read_signals(logits: Outputs, y: Int[np.ndarray, " records"]) -> Signals:
     return Signals(np.where(usable, log_odds, np.nan), usable & (z.argmax(axis=1) == y))
 
 
+def log_odds_of(outputs: Outputs, y: Int[np.ndarray, " records"]) -> Float[np.ndarray, " records"]:
+    """Gives the log-odds of `y` from outputs that may be logits or probabilities."""
+    return read_signals(logits_of(outputs) if _are_probabilities(outputs) else outputs, y).log_odds
+
+
 def gives_probabilities(model: Classifier, outputs: Outputs) -> bool:
     """Whether `outputs` are probabilities whose softmax or sigmoid could not be split off."""
     if isinstance(model, Network) and model.graph.logits < len(model.graph.nodes) - 1:
         return False
-    if not ((outputs >= 0) & (outputs <= 1 + _SUM_TOLERANCE)).all():
-        return False
-    return _is_single(outputs) or bool((abs(outputs.sum(axis=1) - 1) < _SUM_TOLERANCE).all())
+    return _are_probabilities(outputs)
 
 
 def logits_of(probabilities: Outputs) -> Outputs:
@@ -62,6 +65,12 @@ def logits_of(probabilities: Outputs) -> Outputs:
     if _is_single(p):
         p[:, 0] = 1 - p[:, 1]
     return np.log(np.maximum(p, _SMALLEST_PROBABILITY))
+
+
+def _are_probabilities(outputs: Outputs) -> bool:
+    if not ((outputs >= 0) & (outputs <= 1 + _SUM_TOLERANCE)).all():
+        return False
+    return _is_single(outputs) or bool((abs(outputs.sum(axis=1) - 1) < _SUM_TOLERANCE).all())
 
 
 def _is_single(outputs: Outputs) -> bool:

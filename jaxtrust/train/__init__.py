@@ -2,8 +2,10 @@
 
 from jaxtrust.train._many import fit as fit
 from jaxtrust.train._many import train_many as train_many
+from jaxtrust.train._many import train_on as train_on
 from jaxtrust.train._recipe import Recipe
 from jaxtrust.train._recipe import as_recipe as as_recipe
 from jaxtrust.train._recipe import recipe_settings as recipe_settings
+from jaxtrust.train._recorded import recorded_recipe as recorded_recipe
 
 __all__ = ["Recipe"]

@@ -42,9 +42,22 @@ def fit(model: Any, x: Any, y: Any = None, *, recipe: Recipe, seed: int = 0) -> 
             f"The recipe's `train_size` is {recipe.train_size:,}, but there are {len(data):,} "
             "records. Leave it out."
         )
-    rows = np.arange(len(data))[None]
+    return train_on(network, data.x, data.y, recipe, seed)
+
+
+def train_on(
+    model: Network,
+    x: Float[np.ndarray, " records *shape"],
+    y: Int[np.ndarray, " records"],
+    recipe: Recipe,
+    seed: int,
+    *,
+    fresh: bool = True,
+) -> Network:
+    """Does as `fit` on checked arrays, going on from the present weights unless `fresh`."""
+    rows = np.arange(len(x))[None]
     (trained,) = train_many(
-        network, data.x, data.y, rows, recipe=recipe, seed=seed, measure_fn=lambda each: each
+        model, x, y, rows, recipe=recipe, seed=seed, measure_fn=lambda each: each, fresh=fresh
     )
     parameters = itertools.compress(trained.weights, trained.trainable())
     if not all(np.isfinite(parameter).all() for parameter in parameters):
@@ -62,6 +75,7 @@ def train_many(
     seed: int,
     measure_fn: Callable[[Network], Output],
     description: str = "Training",
+    fresh: bool = True,
 ) -> list[Output]:
     """Trains a fresh model on each line of `rows`, and gives `measure_fn` of each.
 
@@ -80,7 +94,7 @@ def train_many(
     with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
         data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
         method = _steps.Method.of(model, recipe, plan.batch_size)
-        job = _Job(model, method, plan, data, rows, seed, workers, advance)
+        job = _Job(model, method, plan, data, rows, seed, fresh, workers, advance)
         for groups in _waves(len(rows), plan.width, len(workers.devices)):
             for weights in itertools.chain.from_iterable(workers.map(job.train, groups)):
                 outputs.append(measure_fn(model.with_weights(jax.device_put(weights))))
@@ -107,6 +121,7 @@ class _Job:
     data: tuple[np.ndarray, np.ndarray]
     rows: Int[np.ndarray, "models size"]
     seed: int
+    fresh: bool
     workers: Workers
     advance: Callable[[float], None]
     data_by_device: dict[Any, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
@@ -132,9 +147,8 @@ class _Job:
         return [tuple(weight[place] for weight in stacked) for place in range(len(group))]
 
     def _start(self, rngs: Sequence[np.random.Generator]) -> _steps.State:
-        drawn = [
-            (self.model.fresh_weights(r), r.integers(2**32, size=2, dtype=np.uint32)) for r in rngs
-        ]
+        weights_fn = self.model.fresh_weights if self.fresh else lambda _: self.model.weights
+        drawn = [(weights_fn(rng), rng.integers(2**32, size=2, dtype=np.uint32)) for rng in rngs]
         stacked = jax.tree.map(lambda *parts: pad_rows(np.stack(parts), self.plan.width), *drawn)
         return _steps.start(self.method, *stacked)
 

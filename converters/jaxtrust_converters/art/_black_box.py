@@ -1,0 +1,68 @@
+"""Calls an estimator's own methods, so that every defence in it stays in force."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError
+from jaxtrust.models import BlackBox
+
+# Engines call from several threads, and ART's estimators keep state between calls.
+_LOCK = threading.RLock()
+
+
+def black_box(estimator: Any, example: np.ndarray) -> BlackBox:
+    """Gives the estimator's `predict`, with its `class_gradient` as the derivative if that runs."""
+    name, predict_fn = type(estimator).__name__, predict_with(estimator)
+    try:
+        outputs = predict_fn(example)
+    except Exception as error:
+        raise InputError(
+            f"ART's {name} failed on examples of shape {example.shape[1:]} ({error!r}). Give an "
+            "`example` that it takes."
+        ) from error
+
+    def gradient_fn(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        with _borrowing(estimator):
+            gradients = estimator.class_gradient(x, label=None)
+        return np.einsum("nc,nc...->n...", weights, gradients)
+
+    def refit_fn(x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        with _borrowing(estimator):
+            copy = estimator.clone_for_refitting()
+        copy.fit(x, np.eye(estimator.nb_classes, dtype=np.float32)[y])
+        return predict_with(copy)
+
+    try:
+        has_gradients = gradient_fn(example[:1], outputs[:1]).shape == example[:1].shape
+    except Exception:  # ART says "no gradients" in many ways
+        has_gradients = False
+    return BlackBox(
+        name, outputs.shape[1], predict_fn, gradient_fn if has_gradients else None, refit_fn
+    )
+
+
+def predict_with(estimator: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """Gives the estimator's outputs as a function of a batch."""
+
+    def predict_fn(x: np.ndarray) -> np.ndarray:
+        with _borrowing(estimator):
+            return np.asarray(estimator.predict(x.astype(np.float32))).reshape(len(x), -1)
+
+    return predict_fn
+
+
+@contextlib.contextmanager
+def _borrowing(estimator: Any) -> Iterator[None]:
+    """ART leaves a PyTorch model in eval mode; this puts each module's mode back."""
+    with _LOCK:
+        modules_fn = getattr(getattr(estimator, "model", None), "modules", None)
+        modes = [(each, each.training) for each in modules_fn()] if callable(modules_fn) else []
+        try:
+            yield
+        finally:
+            for module, mode in modes:
+                module.training = mode

@@ -1,0 +1,180 @@
+"""Membership inference under ART's names and arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from art.attacks.attack import MembershipInferenceAttack
+from art.estimators.classification.classifier import ClassifierMixin
+from art.estimators.estimator import BaseEstimator
+from jaxtyping import Float
+from scipy import special
+from sklearn import ensemble, linear_model, neighbors, preprocessing, svm, tree
+
+from jaxtrust.art._labels import one_hot
+from jaxtrust.core import InputError, check_choice, check_count, check_number, check_seed
+from jaxtrust.privacy import fit_attack_network, log_odds_of
+
+Features = Float[np.ndarray, "records features"]
+
+_SCALERS = {
+    "minmax": preprocessing.MinMaxScaler,
+    "robust": preprocessing.RobustScaler,
+    "standard": preprocessing.StandardScaler,
+}
+_ATTACK_MODELS: dict[str, Callable[[int], Any]] = {
+    "dt": lambda seed: tree.DecisionTreeClassifier(random_state=seed),
+    "gb": lambda seed: ensemble.GradientBoostingClassifier(random_state=seed),
+    "knn": lambda seed: neighbors.KNeighborsClassifier(),
+    "lr": lambda seed: linear_model.LogisticRegression(max_iter=1000),
+    "rf": lambda seed: ensemble.RandomForestClassifier(random_state=seed),
+    "svm": lambda seed: svm.SVC(random_state=seed),
+}
+
+
+class MembershipInferenceBlackBoxRuleBased(MembershipInferenceAttack):
+    """Calls a record a member if the classifier gets it right."""
+
+    attack_params = MembershipInferenceAttack.attack_params
+    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+
+    def __init__(self, classifier: Any) -> None:
+        super().__init__(estimator=classifier)
+
+    def infer(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        """Gives 1 for each member and 0 for the rest; with `probabilities=True`, one-hot rows."""
+        if y is None:
+            raise InputError("The rule compares predictions with the true labels. Give `y`.")
+        labels = one_hot(y, len(x), self.estimator.nb_classes).argmax(axis=1)
+        members = (_per_class(self.estimator.predict(x)).argmax(axis=1) == labels).astype(int)
+        return np.eye(2, dtype=np.float32)[members] if kwargs.get("probabilities") else members
+
+
+class MembershipInferenceBlackBox(MembershipInferenceAttack):
+    """Learns from known members and non-members what the classifier's outputs give away.
+
+    Beside ART's features, the attack model is given the log-odds of the true class, or of the
+    likeliest one if there are no labels. Judge it on other records than it was fitted on.
+
+    Args:
+        estimator: An ART classifier.
+        input_type: `"prediction"` for all outputs, or `"loss"`.
+        attack_model_type: `"nn"`, a small compiled network; or scikit-learn's `"rf"`, `"gb"`,
+            `"lr"`, `"dt"`, `"knn"` or `"svm"`.
+        attack_model: A scikit-learn classifier to use instead.
+        scaler_type: `"standard"`, `"minmax"`, `"robust"` or None.
+        nn_model_epochs: For `"nn"`.
+        nn_model_batch_size: For `"nn"`.
+        nn_model_learning_rate: For `"nn"`.
+        seed: Of the attack model.
+    """
+
+    attack_params = [  # noqa: RUF012
+        *MembershipInferenceAttack.attack_params,
+        *("input_type", "attack_model_type", "attack_model", "scaler_type", "seed"),
+        *("nn_model_epochs", "nn_model_batch_size", "nn_model_learning_rate"),
+    ]
+    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+
+    def __init__(
+        self,
+        estimator: Any,
+        input_type: str = "prediction",
+        attack_model_type: str = "nn",
+        attack_model: Any = None,
+        scaler_type: str | None = "standard",
+        nn_model_epochs: int = 100,
+        nn_model_batch_size: int = 100,
+        nn_model_learning_rate: float = 0.0001,
+        *,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(estimator=estimator)
+        self.input_type, self.attack_model_type = input_type, attack_model_type
+        self.attack_model, self.scaler_type, self.seed = attack_model, scaler_type, seed
+        self.nn_model_epochs, self.nn_model_batch_size = nn_model_epochs, nn_model_batch_size
+        self.nn_model_learning_rate = nn_model_learning_rate
+        self._probability_fn: Callable[[Features], np.ndarray] | None = None
+        self._uses_labels = True
+        self._check_params()
+
+    def fit(
+        self,
+        x: np.ndarray | None = None,
+        y: np.ndarray | None = None,
+        test_x: np.ndarray | None = None,
+        test_y: np.ndarray | None = None,
+        pred: np.ndarray | None = None,
+        test_pred: np.ndarray | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Fits on the members `x` and the non-members `test_x`, or on the outputs for them."""
+        self._uses_labels = y is not None and test_y is not None
+        groups = [self._features(x, y, pred), self._features(test_x, test_y, test_pred)]
+        features = np.concatenate(groups)
+        is_member = (np.arange(len(features)) < len(groups[0])).astype(int)
+        scaler = _SCALERS.get(self.scaler_type or "", preprocessing.FunctionTransformer)()
+        fitted_fn = self._fit_model(scaler.fit_transform(features), is_member)
+        self._probability_fn = lambda features: fitted_fn(scaler.transform(features))
+
+    def infer(self, x: np.ndarray | None, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        """Gives a column of 1 for members and 0 for the rest; with `probabilities=True`, chances.
+
+        `pred=` may give the classifier's outputs in place of `x`.
+        """
+        if self._probability_fn is None:
+            raise InputError("The attack has not been fitted. Call `fit` first.")
+        chances = self._probability_fn(self._features(x, y, kwargs.get("pred")))[:, None]
+        return chances if kwargs.get("probabilities") else np.round(chances)
+
+    def _features(self, x: Any, y: Any, outputs: Any) -> Features:
+        if x is None and outputs is None:
+            raise InputError("Give the records, or the classifier's outputs for them.")
+        if (y is None and self._uses_labels) or (
+            self.input_type == "loss" and not self._uses_labels
+        ):
+            raise InputError("This attack uses the true labels. Give them for all records.")
+        outputs = _per_class(self.estimator.predict(x) if outputs is None else outputs)
+        if not self._uses_labels:
+            return np.column_stack([log_odds_of(outputs, outputs.argmax(axis=1)), outputs])
+        labels = one_hot(y, len(outputs), self.estimator.nb_classes)
+        log_odds = log_odds_of(outputs, labels.argmax(axis=1))
+        seen = outputs if self.input_type == "prediction" else np.logaddexp(0, -log_odds)
+        return np.column_stack([log_odds, seen, labels])
+
+    def _fit_model(self, features: Features, is_member: np.ndarray) -> Callable[..., np.ndarray]:
+        if self.attack_model is None and self.attack_model_type == "nn":
+            return fit_attack_network(
+                features,
+                is_member,
+                epochs=self.nn_model_epochs,
+                batch_size=self.nn_model_batch_size,
+                learning_rate=self.nn_model_learning_rate,
+                seed=self.seed,
+            )
+        model = self.attack_model
+        model = _ATTACK_MODELS[self.attack_model_type](self.seed) if model is None else model
+        model.fit(features, is_member)
+        if hasattr(model, "predict_proba"):
+            return lambda rows: model.predict_proba(rows)[:, 1]
+        if hasattr(model, "decision_function"):
+            return lambda rows: special.expit(model.decision_function(rows))
+        return lambda rows: np.ravel(model.predict(rows))
+
+    def _check_params(self) -> None:
+        check_choice("input_type", self.input_type, ("loss", "prediction"))
+        check_choice("attack_model_type", self.attack_model_type, ("nn", *_ATTACK_MODELS))
+        check_choice("scaler_type", self.scaler_type or "standard", _SCALERS)
+        check_count("nn_model_epochs", self.nn_model_epochs)
+        check_count("nn_model_batch_size", self.nn_model_batch_size)
+        check_number("nn_model_learning_rate", self.nn_model_learning_rate, positive=True)
+        check_seed(self.seed)
+
+
+def _per_class(outputs: Any) -> Float[np.ndarray, "records classes"]:
+    """A single output is a probability if all lie in [0, 1], and otherwise a logit."""
+    outputs = np.asarray(outputs, np.float64).reshape(len(outputs), -1)
+    if outputs.shape[1] > 1:
+        return outputs
+    is_probability = ((outputs >= 0) & (outputs <= 1)).all()
+    return np.column_stack([1 - outputs if is_probability else np.zeros_like(outputs), outputs])
