@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxtrust import attacks, dp, models, privacy, train
+    from jaxtrust import attacks, bounds, dp, models, privacy, train, verify
     from jaxtrust._stored import load_result
     from jaxtrust.auditing import audit
     from jaxtrust.certification import certify
@@ -22,6 +22,7 @@ __all__ = [
     "UnsupportedError",
     "attacks",
     "audit",
+    "bounds",
     "certify",
     "convert",
     "dp",
@@ -30,6 +31,7 @@ __all__ = [
     "models",
     "privacy",
     "train",
+    "verify",
 ]
 
 _HOMES = {
@@ -51,7 +53,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("jaxtrust")
     if name in _HOMES:
         return getattr(importlib.import_module(f"jaxtrust.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in (*__all__, "art"):  # `art` needs an extra, so `import *` leaves it out
         return importlib.import_module(f"jaxtrust.{name}")
     raise AttributeError(f"module 'jaxtrust' has no attribute {name!r}")
 

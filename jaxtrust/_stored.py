@@ -11,7 +11,9 @@ _CLASSES = {
     "certification": ("certification", "CertificationResult"),
     "dp": ("dp", "DPResult"),
     "inspection": ("auditing", "Inspection"),
+    "instances": ("verify", "InstancesResult"),
     "membership": ("privacy", "MembershipResult"),
+    "verification": ("verify", "VerificationResult"),
 }
 
 

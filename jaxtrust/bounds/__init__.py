@@ -1,8 +1,34 @@
-"""Interval and backward symbolic bounds on what a network can output. Internal for now."""
+"""Bounds on what a network can output over a box of inputs."""
 
-from jaxtrust.bounds._batch import METHODS, Bounder, crown_multiply_adds
-from jaxtrust.bounds._propagation import Region
-from jaxtrust.bounds._relaxations import Box
-from jaxtrust.bounds._rules import check_supported
+from jaxtrust.bounds._arrays import namespace as namespace
+from jaxtrust.bounds._arrays import repeat as repeat
+from jaxtrust.bounds._arrays import spread as spread
+from jaxtrust.bounds._arrays import top_indices as top_indices
+from jaxtrust.bounds._ascent import Goal as Goal
+from jaxtrust.bounds._ascent import Tuning as Tuning
+from jaxtrust.bounds._backward import Bound as Bound
+from jaxtrust.bounds._backward import Region as Region
+from jaxtrust.bounds._batch import METHODS as METHODS
+from jaxtrust.bounds._batch import Bounder as Bounder
+from jaxtrust.bounds._batch import crown_multiply_adds as crown_multiply_adds
+from jaxtrust.bounds._chain import Chain as Chain
+from jaxtrust.bounds._chain import as_chain as as_chain
+from jaxtrust.bounds._chain import times as times
+from jaxtrust.bounds._chain_bounds import ChainBounds as ChainBounds
+from jaxtrust.bounds._context import Context as Context
+from jaxtrust.bounds._facts import Facts as Facts
+from jaxtrust.bounds._facts import onto_sources as onto_sources
+from jaxtrust.bounds._facts import slack_at as slack_at
+from jaxtrust.bounds._public import crown, interval, ssip
+from jaxtrust.bounds._relaxations import Box as Box
+from jaxtrust.bounds._rounding import Rounding as Rounding
+from jaxtrust.bounds._rules import check_supported as check_supported
+from jaxtrust.bounds._stages import nonlinear_nodes as nonlinear_nodes
+from jaxtrust.bounds._stages import splittable as splittable
+from jaxtrust.bounds._stages import tunable as tunable
+from jaxtrust.bounds._sweeping import Sweep as Sweep
+from jaxtrust.bounds._sweeping import sweep as sweep
+from jaxtrust.bounds._tuning import bound_goal as bound_goal
+from jaxtrust.bounds._tuning import tune as tune
 
-__all__ = ["METHODS", "Bounder", "Box", "Region", "check_supported", "crown_multiply_adds"]
+__all__ = ["crown", "interval", "ssip"]

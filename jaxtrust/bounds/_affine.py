@@ -48,17 +48,28 @@ class AffineMap:
         op = OPS[self.node.op]
         return self._evaluate(op.for_gradients or op.evaluate, self.stored, inputs)
 
+    def linear(self, *inputs: Array) -> Array:
+        """Gives `W x`."""
+        stored = [
+            array if array is None or self._is_kept(place) else jnp.zeros_like(array)
+            for place, array in enumerate(self.stored)
+        ]
+        return self._evaluate(OPS[self.node.op].evaluate, stored, inputs)
+
     def absolute(self, *inputs: Array, with_offset: bool) -> Array:
         """Gives `|W| x`, plus `|b|` if asked."""
 
         def prepare(place: int, array: Array | None) -> Array | None:
             if array is None or place in self.rule.verbatim:
                 return array
-            is_factor = self.rule.either_factor or place in self.rule.factors
-            return jnp.abs(array) if is_factor or with_offset else jnp.zeros_like(array)
+            return jnp.abs(array) if self._is_kept(place) or with_offset else jnp.zeros_like(array)
 
         stored = [prepare(place, array) for place, array in enumerate(self.stored)]
         return self._evaluate(self.rule.absolute or OPS[self.node.op].evaluate, stored, inputs)
+
+    def _is_kept(self, place: int) -> bool:
+        """Whether a stored input is part of `W`, and not of `b`."""
+        return self.rule.either_factor or place in self.rule.factors + self.rule.verbatim
 
     def _evaluate(
         self, fn: Callable[..., Array], stored: Sequence[Array | None], inputs: Sequence[Array]

@@ -3,22 +3,23 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxtrust.bounds import _steps
-from jaxtrust.bounds._affine import Affine
-from jaxtrust.bounds._propagation import Fact, Facts, Region
-from jaxtrust.bounds._relaxations import Box, Relaxed
+from jaxtrust.bounds._backward import Region
+from jaxtrust.bounds._facts import Fact, Facts
+from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
-from jaxtrust.bounds._rules import RULES, check_supported
-from jaxtrust.bounds._steps import Stage
+from jaxtrust.bounds._rules import check_supported
+from jaxtrust.bounds._stages import splittable, stages
 from jaxtrust.core import batch_size_for, on_accelerator, pad_rows, precision_scope
-from jaxtrust.models import Graph, Network, ancestors
+from jaxtrust.models import Graph, Network
 
-METHODS = ("interval", "crown")
+METHODS = ("interval", "ssip", "crown")
 
 _CACHED_ENTRIES = 2**18
 _USUAL_LOOSE_SHARE = 0.15
@@ -34,7 +35,7 @@ class Bounder:
 
     def __init__(self, model: Network, *, method: str = "crown", dtype: str | None = None) -> None:
         check_supported(model.graph)
-        self._model, self._symbolic = model, method == "crown"
+        self._model, self._method = model, method
         self.dtype = dtype or model.dtype.name
         self._rounding = Rounding(self.dtype, model.dtype.name)
         sizes = [
@@ -57,6 +58,7 @@ class Bounder:
         *,
         timeout: float | Float[np.ndarray, " batch"] = math.inf,
         should_stop: Callable[[], bool] = lambda: False,
+        num_steps: int = 0,
     ) -> tuple[Float[np.ndarray, "batch rows"], Float[np.ndarray, " batch"]]:
         """Bounds each `row @ logits` from below, over the region of its example.
 
@@ -66,30 +68,53 @@ class Bounder:
             timeout: The seconds that each example may take, compilation apart. Past them, or once
                 `should_stop()`, its remaining layers get intervals only, which is still sound.
             should_stop: Polled between compiled steps.
+            num_steps: Of gradient ascent on each row's slopes.
 
         Returns:
             The bounds, -inf where arithmetic failed; and the seconds that each example has left.
         """
-        count, graph = len(rows), self._model.graph
-        seconds_left = np.full(count, timeout, float)
+        seconds_left = np.full(len(rows), timeout, float)
         with precision_scope(self.dtype):
-            regions = jax.tree.map(self._padded, regions)
-            # XLA reads a denormal as zero, and the model's runtime may not.
-            box = Box(
-                regions.box.lower - self._rounding.floor, regions.box.upper + self._rounding.floor
-            )
-            regions = jax.device_put(regions._replace(box=box))
-            facts = {0: Fact(regions.box)}
-            for stage in _stages(graph, is_box=regions.radius is None):
-                new, loose = _steps.forward(
-                    self._model, facts, stage=stage, rounding=self._rounding
-                )
-                facts |= new
-                for position in stage.tightened if self._symbolic else ():
-                    marks = np.asarray(loose[position])[:count]
-                    box = self._tighten(position, marks, facts, regions, seconds_left, should_stop)
-                    facts[position] = facts[position]._replace(box=box)
-            return self._finish(facts, regions, self._padded(rows))[:count], seconds_left
+            facts, regions = self._facts(regions, seconds_left, should_stop)
+            bounds = self._finish(facts, regions, self._padded(rows), num_steps)
+        return bounds[: len(rows)], seconds_left
+
+    def ranges(self, regions: Region, *, should_stop: Callable[[], bool]) -> Box:
+        """Gives the range of every `splittable` entry, as a row for each region."""
+        count = len(regions.box.lower)
+        with precision_scope(self.dtype):
+            facts, _ = self._facts(regions, np.full(count, math.inf), should_stop)
+        boxes = [facts[position].box for position in splittable(self._model.graph).positions]
+        ends: Any = (
+            np.concatenate([np.asarray(each)[:count].reshape(count, -1) for each in end], axis=1)
+            for end in zip(*boxes, strict=True)
+        )
+        return Box(*ends)
+
+    def _facts(
+        self,
+        regions: Region,
+        seconds_left: Float[np.ndarray, " batch"],
+        should_stop: Callable[[], bool],
+    ) -> tuple[Facts, Region]:
+        """Gives all facts and the regions, both padded. It uses up `seconds_left`."""
+        regions = jax.tree.map(self._padded, regions)
+        # XLA reads a denormal as zero, and the model's runtime may not.
+        box = Box(
+            regions.box.lower - self._rounding.floor, regions.box.upper + self._rounding.floor
+        )
+        regions = jax.device_put(regions._replace(box=box))
+        if self._method == "ssip":
+            return _steps.forward_symbolic(self._model, regions, rounding=self._rounding), regions
+        facts = {0: Fact(regions.box)}
+        for stage in stages(self._model.graph, is_box=regions.radius is None):
+            new, loose = _steps.forward(self._model, facts, stage=stage, rounding=self._rounding)
+            facts |= new
+            for position in stage.tightened if self._method == "crown" else ():
+                marks = np.asarray(loose[position])[: len(seconds_left)]
+                box = self._tighten(position, marks, facts, regions, seconds_left, should_stop)
+                facts[position] = facts[position]._replace(box=box)
+        return facts, regions
 
     def _padded(self, array: np.ndarray) -> np.ndarray:
         return pad_rows(array, self.batch_size).astype(self.dtype, casting="safe", copy=False)
@@ -125,22 +150,24 @@ class Bounder:
             examples, entries = examples[self._num_tiles :], entries[self._num_tiles :]
         return Box(*(jax.device_put(end.reshape(box.lower.shape)) for end in (lower, upper)))
 
-    def _finish(self, facts: Facts, regions: Region, rows: np.ndarray) -> np.ndarray:
+    def _finish(
+        self, facts: Facts, regions: Region, rows: np.ndarray, num_steps: int
+    ) -> np.ndarray:
         total = rows.shape[1]
         width = min(total, 2 * self._width if on_accelerator() else self._width)
-        options = {"symbolic": self._symbolic, "rounding": self._rounding}
-        parts = []
+        options = {"symbolic": self._method != "interval", "rounding": self._rounding}
+        parts, count = [], np.int32(num_steps + 1) if num_steps else None
         for start in range(0, total, width):
             chunk = rows[:, np.minimum(np.arange(start, start + width), total - 1)]
-            parts.append(_steps.bound_rows(self._model, facts, regions, chunk, **options))
+            parts.append(_steps.bound_rows(self._model, facts, regions, chunk, count, **options))
         return np.concatenate(parts, axis=1)[:, :total]
 
 
 def crown_multiply_adds(graph: Graph) -> float:
     """Guesses the arithmetic of one example's symbolic bounds, for planning without a clock."""
-    stages = _stages(graph, is_box=True)
-    sizes = np.array([sum(graph.nodes[i].size for i in stage.tightened) for stage in stages])
-    depths = np.arange(1, len(stages) + 1) / len(stages)
+    steps = stages(graph, is_box=True)
+    sizes = np.array([sum(graph.nodes[i].size for i in stage.tightened) for stage in steps])
+    depths = np.arange(1, len(steps) + 1) / len(steps)
     return float(2 * _USUAL_LOOSE_SHARE * (sizes @ depths) * graph.multiply_adds)
 
 
@@ -152,26 +179,3 @@ def _tiles(marks: Bool[np.ndarray, "batch size"], width: int) -> tuple[np.ndarra
     ]
     examples = np.repeat(np.arange(len(marks), dtype=np.int32), counts)
     return examples, np.concatenate(padded).astype(np.int32).reshape(-1, width)
-
-
-def _stages(graph: Graph, *, is_box: bool) -> list[Stage]:
-    stages: list[Stage] = []
-    positions: list[int] = []
-    # Intervals are exact over a box until one op has mixed entries, and after that op too. Nor can
-    # a backward pass improve the range of a nonlinear node, whose own inputs are already tight.
-    unmixed, settled = {0} if is_box else set(), {0}
-    for position in filter(graph.computed.__getitem__, ancestors(graph.nodes, graph.logits)[1:]):
-        node = graph.nodes[position]
-        rule, inputs = RULES[node.op], [index for index in node.inputs if graph.computed[index]]
-        if isinstance(rule, Relaxed):
-            stages.append(Stage(tuple(positions), position, tuple(sorted(set(inputs) - settled))))
-            positions = []
-            settled.add(position)
-        elif isinstance(rule, Affine) and len(inputs) == 1:
-            entrywise = graph.fan_in(node) == 1 and node.size <= graph.nodes[inputs[0]].size
-            if inputs[0] in unmixed or (entrywise and inputs[0] in settled):
-                settled.add(position)
-            if inputs[0] in unmixed and entrywise:
-                unmixed.add(position)
-        positions.append(position)
-    return [*stages, Stage(tuple(positions), None, ())]

@@ -7,9 +7,10 @@ u is the unit roundoff (Higham, Accuracy and Stability of Numerical Algorithms, 
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+from jaxtrust.bounds._arrays import namespace
 
 # Covers the handful of single roundings around each sum: midpoints, slopes, biases, the margin.
 _SPARE_TERMS = 8
@@ -38,7 +39,7 @@ class Rounding(NamedTuple):
             total: Bounds the absolute value of their sum.
         """
         share = (num_terms + _SINGLE_ROUNDINGS) * self.model_unit
-        growth = jnp.where(share < 0.25, 1 / (1 - 2 * share), jnp.inf)
+        growth = namespace(size).where(share < 0.25, 1 / (1 - 2 * share), np.inf).astype(size.dtype)
         return (
             growth * self.model_unit * (num_terms * (size + total) / 2 + _SINGLE_ROUNDINGS * size)
         )
@@ -55,7 +56,7 @@ class Rounding(NamedTuple):
 
     def guarded(self, size: Array) -> Array:
         """Makes sizes at which overflow or a flushed denormal could matter prove nothing."""
-        return jnp.where(size < self._largest, size, jnp.inf)
+        return namespace(size).where(size < self._largest, size, np.inf)
 
     @property
     def _largest(self) -> float:

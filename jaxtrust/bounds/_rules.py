@@ -2,10 +2,10 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 
 from jaxtrust.bounds._affine import Affine, absolute_batch_norm
+from jaxtrust.bounds._products import matrix_operands, product, quotient
 from jaxtrust.bounds._relaxations import (
     Relaxed,
     hinge,
@@ -15,6 +15,7 @@ from jaxtrust.bounds._relaxations import (
     smallest,
     window_operands,
 )
+from jaxtrust.bounds._substitution import cell_operands, substituted
 from jaxtrust.core import UnsupportedError
 from jaxtrust.models import Graph, Node, ancestors
 
@@ -32,16 +33,32 @@ RULES: dict[str, Affine | Relaxed] = {
     "gather": Affine(verbatim=(1,)),
     "neg": Affine(absolute=lambda x: x),
     "sub": Affine(absolute=jnp.add),
-    "abs": Relaxed(functools.partial(hinge, slope=-1.0), exact=True),
-    "leaky_relu": Relaxed(hinge),
-    "relu": Relaxed(functools.partial(hinge, slope=0.0), exact=True),
+    "abs": Relaxed(functools.partial(hinge, slope=-1.0), exact=True, tunable=True),
+    "leaky_relu": Relaxed(hinge, tunable=True),
+    "relu": Relaxed(functools.partial(hinge, slope=0.0), exact=True, tunable=True),
     "max": Relaxed(largest, reduced_operands, exact=True),
     "max_pool": Relaxed(largest, window_operands, exact=True),
     "maximum": Relaxed(largest, exact=True),
     "minimum": Relaxed(smallest, exact=True),
-    "sigmoid": Relaxed(s_shaped(jax.nn.sigmoid, steepest=0.25, width=2), error=_APPROXIMATED),
-    "tanh": Relaxed(s_shaped(jnp.tanh, steepest=1, width=1), error=_APPROXIMATED),
+    "sigmoid": Relaxed(s_shaped(middle=0.5, height=0.5, width=2), error=_APPROXIMATED),
+    "substitute": Relaxed(substituted, cell_operands, exact=True),
+    "tanh": Relaxed(s_shaped(middle=0, height=1, width=1), error=_APPROXIMATED),
 }
+
+BILINEAR = {
+    "div": Relaxed(quotient),
+    "matmul": Relaxed(product, matrix_operands, tunable=True),
+    "mul": Relaxed(product, tunable=True),
+}
+"""The rules of ops that are affine only while one of their inputs is stored."""
+
+
+def rule_for(graph: Graph, node: Node) -> Affine | Relaxed:
+    """Gives the rule of a computed node of a supported graph."""
+    rule = RULES[node.op]
+    if isinstance(rule, Affine) and not rule.applies([graph.computed[i] for i in node.inputs]):
+        return BILINEAR[node.op]
+    return rule
 
 
 def check_supported(graph: Graph) -> None:
@@ -59,8 +76,10 @@ def _lacks_rule(graph: Graph, node: Node) -> str | None:
     rule, computed = RULES.get(node.op), [graph.computed[index] for index in node.inputs]
     if rule is None or node.dtype != graph.nodes[0].dtype:
         return f"`{node.op}`"
-    if isinstance(rule, Affine) and not rule.applies(computed):
+    if isinstance(rule, Affine) and not rule.applies(computed) and node.op not in BILINEAR:
         return f"`{node.op}` by a computed value"
     if node.op == "batch_norm" and sum(computed[1:]):
         return "`batch_norm` with computed statistics"
+    if node.op == "substitute" and sum(computed[1:]):
+        return "`substitute` with computed keys or values"
     return None

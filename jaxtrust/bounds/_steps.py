@@ -1,30 +1,22 @@
 """The compiled steps of a batch of regions: one for each layer, with neuron indices as data."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrust.bounds._propagation import Facts, Propagator, Region
+from jaxtrust.bounds import _backward
+from jaxtrust.bounds._ascent import Goal, Tuning
+from jaxtrust.bounds._backward import Region, backward
+from jaxtrust.bounds._context import Context
+from jaxtrust.bounds._facts import Facts, derive, looseness
 from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
+from jaxtrust.bounds._stages import Stage, splittable, tunable
+from jaxtrust.bounds._sweeping import sweep
+from jaxtrust.bounds._tuning import tune
 from jaxtrust.models import Network
-
-
-class Stage(NamedTuple):
-    """The nodes to evaluate before the ranges that a nonlinear node reads can be tightened.
-
-    Attributes:
-        positions: The last stage's nonlinear node, and the affine ones after it.
-        nonlinear: The node that comes next; None for the stage that ends at the logits.
-        tightened: Those of its inputs that a backward pass can bound better than intervals.
-    """
-
-    positions: tuple[int, ...]
-    nonlinear: int | None
-    tightened: tuple[int, ...]
 
 
 @functools.partial(jax.jit, static_argnames=("stage", "rounding"))
@@ -32,16 +24,23 @@ def forward(
     model: Network, facts: Facts, *, stage: Stage, rounding: Rounding
 ) -> tuple[Facts, dict[int, Bool[Array, " batch *shape"]]]:
     """Gives the facts of a stage's nodes, and the entries worth tightening after it."""
-    propagator = Propagator(model.graph, model.weights, rounding)
+    context = Context(model, rounding)
 
     def one(known: Facts) -> tuple[Facts, dict[int, Array]]:
         known = dict(known)
         for position in stage.positions:
-            known[position] = propagator.forward(position, known)
-        loose = {} if stage.nonlinear is None else propagator.loose_entries(stage.nonlinear, known)
-        return {i: known[i] for i in stage.positions}, {i: loose[i] for i in stage.tightened}
+            known[position] = derive(context, position, known)
+        loose = {} if stage.nonlinear is None else looseness(context, stage.nonlinear, known)
+        return {i: known[i] for i in stage.positions}, {i: loose[i] > 0 for i in stage.tightened}
 
     return jax.vmap(one)(facts)
+
+
+@functools.partial(jax.jit, static_argnames="rounding")
+def forward_symbolic(model: Network, regions: Region, *, rounding: Rounding) -> Facts:
+    """Gives all facts by SSIP, with a term for every input. Regions take turns, to save memory."""
+    context, count = Context(model, rounding), model.graph.nodes[0].size
+    return jax.lax.map(lambda region: sweep(context, region, {}, num_lines=count).facts, regions)
 
 
 @functools.partial(jax.jit, static_argnames=("position", "rounding"))
@@ -56,17 +55,11 @@ def bound_entries(
     rounding: Rounding,
 ) -> Box:
     """Gives the range of some entries of one node. Each tile belongs to one example."""
-    propagator = Propagator(model.graph, model.weights, rounding)
-    node = model.graph.nodes[position]
+    context = Context(model, rounding)
 
     def one(example: Array, chosen: Array) -> Box:
         known, region = jax.tree.map(lambda leaf: leaf[example], (facts, regions))
-        picks = jax.nn.one_hot(chosen, node.size, dtype=rounding.dtype).reshape(-1, *node.shape)
-        rows = jnp.concatenate([picks, -picks])
-        lower, negated = jnp.split(
-            propagator.backward(position, rows, known, region, symbolic=True), 2
-        )
-        return Box(lower, -negated)
+        return _backward.bound_entries(context, position, chosen, known, region)[0]
 
     return jax.vmap(one)(examples, entries)
 
@@ -77,18 +70,34 @@ def bound_rows(
     facts: Facts,
     regions: Region,
     rows: Float[Array, "batch rows outputs"],
+    num_steps: Int[Array, ""] | None,
     *,
     symbolic: bool,
     rounding: Rounding,
 ) -> Float[Array, "batch rows"]:
-    """Gives a lower bound of each `row @ logits`, at least as good as that of intervals."""
-    propagator = Propagator(model.graph, model.weights, rounding)
-    last = model.graph.logits
+    """Gives a lower bound of each `row @ logits`, at least as good as that of the logits' box.
+
+    With `num_steps`, each row's slopes are tuned.
+    """
+    context, last = Context(model, rounding), model.graph.logits
+
+    def tuned(known: Facts, region: Region, row: Array) -> Array:
+        start = Tuning(
+            jnp.full(tunable(model.graph).size, jnp.nan, row.dtype),
+            jnp.zeros(splittable(model.graph).size, row.dtype),
+            jnp.ones(1, row.dtype),
+        )
+        goal = Goal(row[None], jnp.zeros(1, row.dtype))
+        return tune(context, known, region, goal, start, num_steps=num_steps)[1].lower[0]
 
     def one(known: Facts, region: Region, flat: Array) -> Array:
         shaped = flat.reshape(len(flat), *model.graph.nodes[last].shape)
-        bound_fn = functools.partial(propagator.backward, last, shaped, known, region)
-        by_intervals = bound_fn(symbolic=False)
-        return jnp.maximum(by_intervals, bound_fn(symbolic=True)) if symbolic else by_intervals
+        by_box = _backward.least(shaped, context.for_summing(known[last].box))
+        bounds = [jnp.where(jnp.isfinite(by_box), by_box, -jnp.inf)]
+        for each in (False, True) if symbolic else (False,):
+            bounds.append(backward(context, {last: shaped}, known, region, symbolic=each).lower)
+        if num_steps is not None:
+            bounds.append(jax.vmap(functools.partial(tuned, known, region))(flat))
+        return jnp.stack(bounds).max(0)
 
     return jax.vmap(one)(facts, regions, rows)

@@ -1,22 +1,16 @@
-"""`certify`: a quick attack, then bounds, then a full attack on what is left."""
+"""`certify`: checks the input, has each example decided, and builds the result."""
 
-import time
 from typing import Any
 
 import numpy as np
 
-from jaxtrust.attacks import QUICK, Effort, Subject, search
+from jaxtrust.attacks import Subject
 from jaxtrust.bounds import METHODS, check_supported
-from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
+from jaxtrust.certification._networks import decide_network, network_radii
 from jaxtrust.certification._result import CertificationResult
-from jaxtrust.core import Clip, Eps, check_choice, check_number, check_seed
+from jaxtrust.core import Clip, Eps, InputError, check_choice, check_number, check_seed
 from jaxtrust.core.data import example_batch
 from jaxtrust.models import as_network
-
-_SHARE_FOR_BOUNDS = 0.75
-_CUT_SHORT = (
-    "The attack on the undecided examples ran out of time; a longer `timeout` may break more."
-)
 
 
 def certify(
@@ -29,12 +23,13 @@ def certify(
     clip: Clip = "auto",
     timeout: float = 10.0,
     method: str = "crown",
+    find_radii: bool = False,
     seed: int = 0,
 ) -> CertificationResult:
     """Proves of each example that no allowed change alters the model's label, or finds one.
 
     `SAFE` holds in exact arithmetic, and in the model's own floating-point type for any order of
-    summation. The method is incomplete: an `UNDECIDED` example may be stable or not.
+    summation. An `UNDECIDED` example, which time did not suffice for, may be stable or not.
 
     Args:
         model: A `Network`, or anything that `jaxtrust.convert` takes.
@@ -47,8 +42,11 @@ def certify(
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
         timeout: Seconds for each example, compilation apart.
-        method: `"crown"` for backward symbolic bounds (arXiv:1811.00866), or `"interval"`, which
-            is much faster and proves little unless the model was trained for it.
+        method: `"crown"` for backward symbolic bounds (arXiv:1811.00866) or `"ssip"` for forward
+            ones, then branch and bound; or `"interval"` alone, which is much faster and proves
+            little unless the model was trained for it.
+        find_radii: Whether also to search, from `eps` up or down, for each example's largest
+            certified radius. That can take about three times `timeout` more.
         seed: Of the attacks that look for counterexamples.
 
     Returns:
@@ -71,36 +69,26 @@ def certify(
     network = as_network(model, lambda: example_batch(x))
     check_supported(network.graph)
     subject = Subject.checked(network, x, y)
-    ball, everyone = subject.ball(norm, eps, clip), np.ones(len(subject.data), bool)
+    ball = subject.ball(norm, eps, clip)
+    if find_radii and not ball.eps:
+        raise InputError("The search for radii starts from `eps`. Give one above 0.")
+    options: dict[str, Any] = {"method": method, "timeout": timeout, "seed": seed}
+    verdicts = decide_network(subject, ball, **options)
+    radii = network_radii(subject, ball, verdicts, **options) if find_radii else (None, None)
 
-    quick = search(subject, ball, QUICK, among=everyone, seed=seed)
-    # Broken examples get the cheap part of the bounds too, as a check on both sides.
-    timeouts = np.where(quick.broken, 0, timeout * _SHARE_FOR_BOUNDS)
-    order = np.argsort(quick.broken, kind="stable")
-    proofs = prove(subject, ball, order, method=method, timeout=timeouts)
-    check_agreement(ball, proofs.proved, quick.broken)
-    still_open = ~quick.broken & ~proofs.proved
-    seconds = (timeout * (1 - _SHARE_FOR_BOUNDS) + proofs.seconds_left.clip(0) / 2)[
-        still_open
-    ].sum()
-    deadline = time.monotonic() + seconds
-    full = search(subject, ball, Effort(), among=still_open, seed=seed, deadline=deadline)
-    broken = quick.broken | full.broken
-    proofs = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
-
-    points = subject.data.x.astype(_float_type(x, network.dtype))
-    for outcome in (quick, full):
-        points[outcome.broken] = outcome.points[outcome.broken]
-    settings = {**ball.settings(), "timeout": timeout, "method": method}
+    points = verdicts.points.astype(_float_type(x, network.dtype))
+    settings = {**ball.settings(), "timeout": timeout, "method": method, "find_radii": find_radii}
     return CertificationResult(
         provenance=subject.provenance(settings, seed),
-        notes=subject.notes + full.warn_if_blind() + (() if full.finished else (_CUT_SHORT,)),
+        notes=subject.notes + verdicts.notes,
         ball=ball,
         classes=subject.data.classes,
         labels=subject.data.y,
         predictions=subject.predictions,
-        margins=proofs.margins,
-        counterexamples=subject.data.as_given(points, only=broken),
+        margins=verdicts.margins,
+        counterexamples=subject.data.as_given(points, only=verdicts.broken),
+        certified_radii=radii[0],
+        breaking_radii=radii[1],
     )
 
 

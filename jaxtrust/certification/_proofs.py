@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jaxtrust.attacks import Subject
 from jaxtrust.bounds import Bounder, Box, Region
 from jaxtrust.core import Ball, SoundnessError, Workers, progress
-from jaxtrust.models import as_network
+from jaxtrust.models import Network, as_network
 
 # The worst case of float32 rounding takes about 1% of the logits' spread off a margin.
 _NEAR_MISS = 0.03
@@ -116,14 +116,19 @@ def _margins(
     lower, upper, radius = cast(Any, ball.outer(x, bounder.dtype))
     box, centres = Box(lower, upper), cast(Any, ball.centres(x))
     regions = Region(box) if ball.norm == "linf" else Region(box, centres, radius)
-    rows = _label_against_others(subject)
+    rows = label_against_others(subject)
     bounds, seconds_left = bounder(regions, rows, timeout=timeouts, should_stop=should_stop)
-    graph = as_network(subject.model).graph
-    has_head = graph.logits < len(graph.nodes) - 1
-    return bounds.min(axis=1) - has_head * _HEAD_ROUNDINGS * np.finfo(x.dtype).eps, seconds_left
+    return bounds.min(axis=1) - head_margin(as_network(subject.model)), seconds_left
 
 
-def _label_against_others(subject: Subject) -> Float[np.ndarray, "batch others outputs"]:
+def head_margin(model: Network) -> float:
+    """Gives the lead in logits that is sure to survive any final softmax or sigmoid."""
+    has_head = model.graph.logits < len(model.graph.nodes) - 1
+    return has_head * _HEAD_ROUNDINGS * float(np.finfo(model.dtype).eps)
+
+
+def label_against_others(subject: Subject) -> Float[np.ndarray, "batch others outputs"]:
+    """Gives the rows that take each other class's logit from that of the model's own label."""
     model = as_network(subject.model)
     labels, count = subject.predictions[:, None], model.num_classes
     others = (labels + np.arange(1, count)) % count

@@ -27,6 +27,9 @@ class CertificationResult(Result):
         margins: A lower bound on that class's lead over all others. Above 0, it is the proof.
         counterexamples: An allowed input with another label, in the model's layout, or a row of
             NaN. A table that the model matches by its columns comes back as a DataFrame.
+        certified_radii: With `find_radii`, a radius below which each label is proved stable. If
+            `eps` gave a radius for each column, it is a multiple of those.
+        breaking_radii: Likewise, one at which a counterexample is known, or infinity.
     """
 
     kind = "certification"
@@ -45,6 +48,8 @@ class CertificationResult(Result):
     predictions: Int[np.ndarray, " rows"]
     margins: Float[np.ndarray, " rows"]
     counterexamples: Examples
+    certified_radii: Float[np.ndarray, " rows"] | None = None
+    breaking_radii: Float[np.ndarray, " rows"] | None = None
 
     @property
     def status(self) -> np.ndarray:
@@ -92,7 +97,9 @@ class CertificationResult(Result):
         return plot_counts(ax, groups)
 
     def _details(self) -> dict[str, object]:
-        return {"status": self.status.tolist()}
+        radii = {"certified_radii": self.certified_radii, "breaking_radii": self.breaking_radii}
+        found = {name: each.tolist() for name, each in radii.items() if each is not None}
+        return {"status": self.status.tolist(), **found}
 
     @property
     def _correct(self) -> Bool[np.ndarray, " rows"]:
@@ -112,6 +119,9 @@ class CertificationResult(Result):
         def share(flags: np.ndarray) -> str:
             return describe_share(int(flags.sum()), len(flags))
 
+        radii = ""
+        if self.certified_radii is not None:
+            radii = f"\nThe median radius proved is {np.median(self.certified_radii):.4g}."
         held = f"\n{self.ball.held}" if self.ball.held else ""
         return (
             f"Under changes of {self.ball.describe()}, the model's answer is proved stable on "
@@ -119,5 +129,5 @@ class CertificationResult(Result):
             f"on {self.num_undecided:,}.{held}\n"
             f"Correct as given: {share(self._correct)}.\n"
             f"Correct and not broken: {share(self._correct & ~self._broken)}.\n"
-            f"Correct and proved stable: {share(self._correct & self._proved)}."
+            f"Correct and proved stable: {share(self._correct & self._proved)}.{radii}"
         )

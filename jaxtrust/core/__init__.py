@@ -10,6 +10,7 @@ from jaxtrust.core._batching import (
     on_accelerator,
     pad_rows,
     precision_scope,
+    single_threaded_blas,
 )
 from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed
 from jaxtrust.core._encoding import decode, encode
@@ -80,6 +81,7 @@ __all__ = [
     "read_result",
     "read_text",
     "round_towards",
+    "single_threaded_blas",
     "size_limit",
     "stop_progress",
     "warn",

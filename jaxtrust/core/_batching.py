@@ -6,9 +6,10 @@ calling the compiled step, scales almost fully. The same threads serve accelerat
 
 import contextlib
 import contextvars
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -23,6 +24,7 @@ Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _CPU_BUDGET = 2**28
+_blas_lock, _blas_limits = threading.Lock(), list[Any]()
 
 
 def on_accelerator() -> bool:
@@ -36,6 +38,29 @@ def on_accelerator() -> bool:
 def precision_scope(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
     """Turns 64-bit mode on, for this scope and thread only, if `dtype` needs it."""
     return jax.enable_x64(True) if np.dtype(dtype) == np.float64 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Keeps NumPy's small products off threads of their own, which would fight the workers.
+
+    The setting is the whole process's, so it is put back when the last such scope ends.
+    """
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if (limit := _blas_limits.pop()) is not None:
+                limit.restore_original_limits()
+
+
+@functools.cache
+def _blas() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def batch_size_for(bytes_per_item: int, *, cpu: int, accelerator: int) -> int:

@@ -1,6 +1,7 @@
 """The one form that every engine runs on, and the ways into it."""
 
 from jaxtrust.models._black_box import BlackBox as BlackBox
+from jaxtrust.models._black_box import black_box_of as black_box_of
 from jaxtrust.models._builder import GraphBuilder
 from jaxtrust.models._builder import Value as Value
 from jaxtrust.models._checking import check_conversion
@@ -13,6 +14,7 @@ from jaxtrust.models._graph import Graph as Graph
 from jaxtrust.models._graph import Node as Node
 from jaxtrust.models._graph import ancestors as ancestors
 from jaxtrust.models._heads import check_has_labels as check_has_labels
+from jaxtrust.models._heads import keeps_order as keeps_order
 from jaxtrust.models._initialisers import Init as Init
 from jaxtrust.models._initialisers import fan_in_uniform as fan_in_uniform
 from jaxtrust.models._intake import as_classifier as as_classifier
@@ -21,6 +23,8 @@ from jaxtrust.models._intake import check_attackable as check_attackable
 from jaxtrust.models._intake import with_example_from as with_example_from
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS
+from jaxtrust.models._originals import original_outputs as original_outputs
+from jaxtrust.models._originals import remember_original as remember_original
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
 from jaxtrust.models._request import held_inputs_note as held_inputs_note

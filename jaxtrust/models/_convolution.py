@@ -121,7 +121,9 @@ def _backward(shape: _Geometry, saved: tuple[Array, Array], dy: Images) -> tuple
     x, kernel = saved
     dx, dkernel = jax.vjp(functools.partial(_convolve, shape=shape), x, kernel)[1](dy)
     if x.dtype != jnp.float64:
-        dx = _convolve(dy, _mirror(kernel, shape.groups), _transposed(shape, x, kernel, dy))
+        # Tuned bounds differentiate this backward pass in turn.
+        mirrored = _mirror(kernel, shape.groups)
+        dx = _convolve_both_ways(dy, mirrored, _transposed(shape, x, kernel, dy))
     return dx, dkernel
 
 

@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxtrust.core import InputError, digest, precision_scope, write_atomically
 from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
-from jaxtrust.models import _substitution  # noqa: F401 (it adds its op to the table)
 from jaxtrust.models._classifier import Classifier, as_class_scores
 from jaxtrust.models._fitting import Fitting
 from jaxtrust.models._graph import Graph, Node

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxtrust.models._convolution import add_bias, conv, conv_for_gradients, conv_for_training
+from jaxtrust.models._substitution import substitute
 from jaxtrust.models._windows import Padding, Sizes, max_pool, sum_pool
 
 
@@ -172,6 +173,7 @@ OPS: dict[str, Op] = {
     "reshape": Op(lambda x, *, shape: x.reshape(shape)),
     "slice": Op(_slice),
     "softmax": Op(jax.nn.softmax),
+    "substitute": Op(substitute),
     "sum": _reduction(jnp.sum),
     "sum_pool": Op(sum_pool),
     "transpose": Op(lambda x, *, order: x.transpose(order)),

@@ -5,7 +5,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxtrust.core.data import missing_stand_in
-from jaxtrust.models._ops import OPS, Op
 
 Entries = Float[Array, " entries"]
 
@@ -35,6 +34,3 @@ def substitute(
 def meets_key(lower: Entries, upper: Entries, keys: Entries) -> Bool[Array, " entries"]:
     """Whether some cell from `lower` to `upper` matches its key."""
     return (upper >= keys - KEY_WIDTH) & (lower <= keys + KEY_WIDTH)
-
-
-OPS["substitute"] = Op(substitute)

@@ -8,13 +8,16 @@ import jaxtrust as jt
 from jaxtrust.tasks._data import BallTask, DataTask
 from jaxtrust.tasks._models import ModelTask
 from jaxtrust.tasks._task import Option, Task
+from jaxtrust.tasks._verifying import Verify
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
 
 _FORMATS = ".npz, .npy, CSV, TSV or a folder of images"
 Data = Annotated[Path, Option(f"Labelled examples: {_FORMATS}.", "DATA", positional=True)]
-Radius = Annotated[str, Option("The largest change allowed, such as 0.03 or 8/255.", "E")]
+Radius = Annotated[
+    str, Option("The largest change allowed, such as 0.03, 8/255 or age=2,pay=500.", "E")
+]
 Out = Annotated[Path | None, Option("Save the result as JSON.", "FILE")]
 TrainLabels = Annotated[
     Path | None, Option("The labels of the training data, if they are not in its file.", "FILE")
@@ -119,14 +122,25 @@ class Certify(BallTask):
     data: Data
     eps: Radius
     timeout: Annotated[float, Option("The time for each example.", "SECONDS")] = 10.0
-    method: Annotated[str, Option("Intervals are faster and weaker.", "crown|interval")] = "crown"
+    method: Annotated[str, Option("Intervals are faster and weaker.", "crown|ssip|interval")] = (
+        "crown"
+    )
+    find_radii: Annotated[bool, Option("Also find each example's largest certified radius.")] = (
+        False
+    )
     out: Out = None
 
     def _run(self) -> "Result":
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
         return jt.certify(
-            model, data, timeout=self.timeout, method=self.method, seed=self.seed, **ball
+            model,
+            data,
+            timeout=self.timeout,
+            method=self.method,
+            find_radii=self.find_radii,
+            seed=self.seed,
+            **ball,
         )
 
 
@@ -201,5 +215,5 @@ class DP(Task):
 
 TASKS: dict[str, type[Task]] = {
     cls.__name__.lower(): cls
-    for cls in (Demo, Inspect, Convert, Audit, Certify, Attack, Privacy, DP)
+    for cls in (Demo, Inspect, Convert, Audit, Certify, Verify, Attack, Privacy, DP)
 }

@@ -35,11 +35,13 @@ CASES = {
     "conv transposed": lambda b, x, y: b.conv(x, KERNEL, groups=2, input_dilation=(2, 2)),
     "dense": lambda b, x, y: b.dense(x, [[1.0, -2.0, 0.5], [-1.0, 0.3, 0.0]], [1.0, -1.0, 0.0]),
     "div": lambda b, x, y: b.op("div", x, [-0.5, 3.0]),
+    "div computed": lambda b, x, y: b.op("div", x, b.op("sub", b.op("tanh", y), [2.0, -1.5])),
     "dropout": lambda b, x, y: b.op("dropout", x, rate=0.5),
     "gather": lambda b, x, y: b.op("gather", x, np.array([3, -3, 3, 0]), axis=1),
     "leaky_relu": lambda b, x, y: b.op("leaky_relu", x, slope=0.1),
     "leaky_relu concave": lambda b, x, y: b.op("leaky_relu", x, slope=2.5),
     "matmul": lambda b, x, y: b.op("matmul", KERNEL.reshape(6, 4), x),
+    "matmul computed": lambda b, x, y: b.op("matmul", x, b.reshape(y, (4, 2, 4))),
     "max": lambda b, x, y: b.op("max", x, axes=(1, 3)),
     "max_pool": lambda b, x, y: b.op("max_pool", x, **POOL),
     "maximum": lambda b, x, y: b.op("maximum", x, b.op("mean", y, axes=(2,))),
@@ -48,12 +50,20 @@ CASES = {
     "minimum": lambda b, x, y: b.op("minimum", x, y),
     "minimum with constants": lambda b, x, y: b.op("minimum", x, [-0.2, 3.4e38]),
     "mul": lambda b, x, y: b.op("mul", [-2.0, 0.5], x),
+    "mul computed": lambda b, x, y: b.op("mul", x, b.op("mul", x, b.op("mean", y, axes=(1,)))),
     "pad": lambda b, x, y: b.op("pad", x, -1.5, padding=((0, 0), (1, -1), (0, 2), (0, 0))),
     "reshape": lambda b, x, y: b.reshape(x, (8, 4)),
     "slice": lambda b, x, y: b.op(
         "slice", x, starts=(0, 1, 0, 0), limits=(1, 4, 4, 1), strides=(1, 2, 1, 1)
     ),
     "sub": lambda b, x, y: b.op("sub", b.op("sub", [1.0, -1.0], x), y),
+    "substitute": lambda b, x, y: b.op(
+        "substitute",
+        b.input,
+        *np.sin(np.arange(8.0)).reshape(2, 4),
+        columns=(2, 0, 2, 1),
+        num_kept=2,
+    ),
     "sum": lambda b, x, y: b.op("sum", x, axes=(3,)),
     "sum_pool": lambda b, x, y: b.op("sum_pool", x, **POOL),
     "transpose": lambda b, x, y: b.transpose(x, (0, 3, 1, 2)),
@@ -75,10 +85,11 @@ def test_every_rule_is_listed_and_names_an_op():
     assert {name.split()[0] for name in CASES} == set(RULES) <= set(OPS)
 
 
+@pytest.mark.parametrize("method", ["crown", pytest.param("ssip", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**16), radius=st.sampled_from([0.0, 1e-6, 0.03, 0.4, 3.0, 50.0]))
-def test_bounds_hold_sampled_values_and_close_on_a_point(name, seed, radius):
+def test_bounds_hold_sampled_values_and_close_on_a_point(name, method, seed, radius):
     model, rng = network_around(name), np.random.default_rng(seed)
     centre = rng.normal(size=(1, 3))
     lower, upper = np.float32(centre - radius), np.float32(centre + radius)
@@ -87,7 +98,8 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, seed, radius):
     single = np.eye(outputs.shape[1])[rng.integers(outputs.shape[1], size=6)]
     rows = np.float32([*single, *-single, *rng.normal(size=(4, outputs.shape[1]))])
 
-    (bounds,), _ = Bounder(model)(Region(Box(lower, upper)), rows[None])
+    bounder = Bounder(model, method=method)
+    (bounds,), _ = bounder(Region(Box(lower, upper)), rows[None], num_steps=3 * (method == "ssip"))
 
     least = (outputs @ rows.T).min(axis=0)
     assert (bounds <= least).all()
@@ -98,6 +110,6 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, seed, radius):
 
 def test_ops_without_a_rule_are_all_named():
     builder = GraphBuilder((3,))
-    product = builder.op("mul", builder.input, builder.op("exp", builder.input))
-    with pytest.raises(UnsupportedError, match="`exp`, `mul` by a computed value"):
+    product = builder.op("dense", builder.input, builder.op("exp", builder.input))
+    with pytest.raises(UnsupportedError, match="`dense` by a computed value, `exp`"):
         Bounder(builder.build(product))

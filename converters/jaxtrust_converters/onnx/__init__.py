@@ -9,8 +9,9 @@ __all__ = ["CONVERTER"]
 
 def _claims_file(path: Path, content: bytes) -> bool:
     # The format has no magic number, but its first field is the IR version: tag 8, then a byte.
-    # A SavedModel's graph begins in the same way.
-    return content[:1] == b"\x08" and content[1:2] < b"\x80" and path.name != "saved_model.pb"
+    # A SavedModel's graph begins in the same way, and so may the length that starts safetensors.
+    is_other = path.name == "saved_model.pb" or content[8:10] == b'{"'
+    return content[:1] == b"\x08" and content[1:2] < b"\x80" and not is_other
 
 
 CONVERTER = Converter(

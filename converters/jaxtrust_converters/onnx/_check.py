@@ -37,8 +37,8 @@ def check(
     *,
     example: np.ndarray | None,
     mixes_precisions: bool,
-) -> tuple[str, ...]:
-    """Gives the notes that results must carry: none, unless the check could not be made.
+) -> tuple[tuple[str, ...], Runtime | None]:
+    """Gives the notes that results must carry, if the check could not be made, and the runtime.
 
     Raises:
         UnsupportedError: The outputs differ, or rows of a batch influence each other.
@@ -51,7 +51,7 @@ def check(
         x, expected = _run_where_valid(runtime, x)
         shape = runtime.output_shape(x[0])
     except CannotRunError as error:
-        return (_unchecked(f"onnxruntime cannot run the model: {error}"),)
+        return (_unchecked(f"onnxruntime cannot run the model: {error}"),), None
     if shape not in (network.output_shape, (signature.rows, *network.output_shape)):
         raise _mismatch(f"the output has shape {network.output_shape} where {shape} is expected")
     double = network.dtype == np.float64 and not (runtime.narrowed or mixes_precisions)
@@ -62,8 +62,10 @@ def check(
     if signature.open_batch:
         _check_rows_apart(judge, runtime, x, expected[0].shape)
     if expected[0].size and not (np.isfinite(expected[0]) & np.isfinite(found[0])).any():
-        return (_unchecked("no output is finite on the inputs that were tried; give `example`"),)
-    return ()
+        return (
+            _unchecked("no output is finite on the inputs that were tried; give `example`"),
+        ), None
+    return (), None if runtime.narrowed else runtime
 
 
 def _run_where_valid(runtime: Runtime, x: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -9,7 +9,7 @@ import onnx
 
 from jaxtrust.core import InputError, check_size
 from jaxtrust.core.data import to_numpy
-from jaxtrust.models import GraphBuilder, Network, Request
+from jaxtrust.models import GraphBuilder, Network, Request, remember_original
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
@@ -53,7 +53,7 @@ def _convert(source: Source, example: np.ndarray | None, folder: Path | None) ->
     notes = source.notes + (_MIXED_PRECISIONS.format(emit.float),) * emit.mixes_precisions
     if signature.rows and signature.rows > 1:
         network, signature = _settle_fixed_batch(network, signature, example)
-    notes += check(
+    remarks, runtime = check(
         network,
         source,
         signature,
@@ -61,7 +61,10 @@ def _convert(source: Source, example: np.ndarray | None, folder: Path | None) ->
         example=example,
         mixes_precisions=emit.mixes_precisions,
     )
-    return dataclasses.replace(network, notes=notes)
+    network = dataclasses.replace(network, notes=notes + remarks)
+    if runtime is not None:
+        remember_original(network, runtime.by_row)
+    return network
 
 
 def _build(

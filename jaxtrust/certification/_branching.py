@@ -1,0 +1,80 @@
+"""Hands the examples that bounds and attacks left open to the verifier."""
+
+import time
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxtrust.attacks import Subject
+from jaxtrust.certification._proofs import head_margin, label_against_others
+from jaxtrust.core import Ball, Status, Workers, progress
+from jaxtrust.models import Network, as_class_scores, as_network, original_outputs
+from jaxtrust.verify import Problem, Settings, decide, prepare
+
+
+def branch(
+    subject: Subject,
+    ball: Ball,
+    rows: Int[np.ndarray, " chosen"],
+    seconds: Float[np.ndarray, " rows"],
+    method: str,
+) -> list[tuple[float, np.ndarray | None]]:
+    """Gives, for each of `rows`, a lower bound on its label's lead and any counterexample."""
+    workers = Workers()
+    # Examples share out the workers and the memory, unless there is only one.
+    share = max(1, min(len(rows), len(workers.devices)))
+    settings = Settings(
+        method=method,
+        attack=False,
+        workers=len(workers.devices) // share,
+        max_memory=Settings.max_memory // share,
+        counts_compiling=False,
+    )
+
+    def one(row: int) -> tuple[float, np.ndarray | None]:
+        problem = _problem(subject.take([row]), ball)
+        outcome = decide(
+            problem, settings, time.monotonic() + seconds[row], workers.stopping.is_set
+        )
+        advance(1)
+        if outcome.status == Status.SAFE:
+            return float(np.finfo(np.float32).tiny), None
+        return (min(outcome.bound, 0) if outcome.witness is None else -np.inf), outcome.witness
+
+    with progress("Branching", len(rows)) as advance:
+        return workers.map(one, rows.tolist())
+
+
+def _problem(subject: Subject, ball: Ball) -> Problem:
+    """Gives the problem of one example: a case for each other class."""
+    model, x = as_network(subject.model), subject.data.x
+    *outer, radius = ball.outer(x, x.dtype)
+    inner = ball.inner(x, subject.data.unrounded)[:2]
+    rows = label_against_others(subject)[0, :, None].astype(np.float64)
+    limits = np.full((len(rows), 1), head_margin(model))
+
+    def confirm_fn(_: int, flat: np.ndarray) -> np.ndarray | None:
+        point = flat.astype(x.dtype).reshape(x.shape)
+        is_broken = ball.contains(x, point)[0] and _differs(model, point, subject.predictions[0])
+        return np.where(np.isnan(x), x, point)[0] if is_broken else None
+
+    boxes: Any = (np.stack(ends, axis=1).reshape(1, 2, -1) for ends in (outer, inner))
+    return Problem(
+        prepare(model, model.graph.logits),
+        next(boxes),
+        next(boxes),
+        np.zeros(len(rows), int),
+        rows,
+        limits,
+        np.full_like(limits, np.inf),
+        confirm_fn,
+        (ball.centres(x)[0], radius[0]) if ball.norm == "l2" else None,
+    )
+
+
+def _differs(model: Network, point: np.ndarray, label: int) -> bool:
+    """Whether both the network and the file that it came from give another label."""
+    replayed = as_class_scores(original_outputs(model, point, logits=True))  # type: ignore[arg-type]
+    scores = np.concatenate([model.host_scores(point), np.asarray(replayed, point.dtype)])
+    return bool((scores.argmax(axis=1) != label).all() and not np.isnan(scores).any())

@@ -1,0 +1,90 @@
+"""The task that verifies one property, or a list of them."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import jaxtrust as jt
+from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._task import Option
+
+if TYPE_CHECKING:
+    from jaxtrust.core import Result
+    from jaxtrust.verify import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verify(ModelTask):
+    """Prove a VNN-LIB property of a network, or find an input that breaks it.
+
+    Give MODEL and PROPERTY, or a list of them with --instances and --out.
+    """
+
+    model: Annotated[Path | None, Option("A model's file.", "MODEL", True)] = None  # type: ignore[assignment]
+    vnnlib: Annotated[Path | None, Option("The unsafe set, in VNN-LIB.", "PROPERTY", True)] = None
+    timeout: Annotated[
+        float | None, Option("60 by default. For a list, it caps each instance's own.", "SECONDS")
+    ] = None
+    result: Annotated[Path | None, Option("Write the competition's result file.", "FILE")] = None
+    instances: Annotated[
+        Path | None, Option("A CSV file of onnx,vnnlib,timeout, relative to its folder.", "FILE")
+    ] = None
+    out: Annotated[
+        Path | None,
+        Option("The result as JSON; for a list, the CSV file to write or resume.", "FILE"),
+    ] = None
+    logits: Annotated[bool, Option("The outputs are those before a final softmax.")] = False
+    precision: Annotated[int | None, Option("The bits of the arithmetic.", "32|64")] = None
+    max_memory: Annotated[str, Option("The most that the search may hold.", "SIZE")] = "2G"
+    workers: Annotated[int | None, Option("The most threads; by default one a core.", "N")] = None
+    method: Annotated[str, Option("For the ranges of neurons.", "crown|ssip|interval")] = "crown"
+    solver: Annotated[str, Option("For the linear programs.", "highs|xpress")] = "highs"
+    no_attack: Annotated[bool, Option("Leave out the gradient search.")] = False
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        """Of its result."""
+        return "verification" if self.instances is None else "instances"
+
+    def outputs(self) -> list[Path]:
+        return super().outputs() if self.instances is None else []
+
+    def _run(self) -> "Result":
+        from jaxtrust.verify import Settings, run_instances
+
+        names = ("timeout", "precision", "max_memory", "workers", "method", "solver", "seed")
+        settings = Settings.checked(
+            attack=not self.no_attack, **{name: getattr(self, name) for name in names}
+        )
+        if self.instances is None and self.model and self.vnnlib:
+            return self._run_one(settings, self.model, self.vnnlib)
+        if self.instances is None or self.out is None or self.model or self.result:
+            raise jt.InputError(
+                "Give either MODEL and PROPERTY, or --instances with --out and no --result."
+            )
+        return run_instances(
+            self.instances,
+            self.out,
+            settings,
+            cap=self.timeout,
+            logits=self.logits,
+            load_fn=lambda path: dataclasses.replace(self, model=path)._load(),
+        )
+
+    def _run_one(self, settings: "Settings", model: Path, vnnlib: Path) -> "Result":
+        from jaxtrust.core import check_writable, write_atomically
+        from jaxtrust.verify import read_vnnlib, verify_by
+
+        started, text = time.monotonic(), "error\n"
+        if self.result is not None:
+            check_writable(self.result, [path for path in (model, vnnlib, self.weights) if path])
+        try:
+            objective = read_vnnlib(vnnlib, self._load(), logits=self.logits)
+            result = verify_by(objective, settings, started)
+            text = result.competition_text()
+        finally:
+            # An earlier run's answer must not pass for this one's.
+            if self.result is not None:
+                write_atomically(self.result, text)
+        return result

@@ -1,0 +1,230 @@
+"""Runs a list of models and properties, writing each answer as it comes."""
+
+import collections
+import csv
+import dataclasses
+import io
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxtrust.core import (
+    COLOURS,
+    InputError,
+    Result,
+    check_writable,
+    new_axes,
+    progress,
+    provenance,
+    read_text,
+    warn,
+    write_atomically,
+)
+from jaxtrust.models import Network
+from jaxtrust.verify._settings import Settings
+from jaxtrust.verify._verify import verify_by
+from jaxtrust.verify._vnnlib import read_vnnlib
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_HEADER = ["onnx", "vnnlib", "result", "seconds"]
+_ANSWERS = ("unsat", "sat", "timeout", "unknown", "error")
+_MOST_KEPT_WEIGHTS = 2**25
+
+
+class Instance(NamedTuple):
+    """One line of a list. The paths are as written, and `timeout` is None if it has none."""
+
+    onnx: str
+    vnnlib: str
+    timeout: float | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class InstancesResult(Result):
+    """The answer to each instance of a list, and the seconds that it took."""
+
+    kind = "instances"
+    figure_names = ("safe", "unsafe", "undecided", "errors", "seconds")
+
+    answers: tuple[str, ...]
+    times: tuple[float, ...]
+
+    @property
+    def safe(self) -> int:
+        """How many are proved."""
+        return self.answers.count("unsat")
+
+    @property
+    def unsafe(self) -> int:
+        """How many have a counterexample."""
+        return self.answers.count("sat")
+
+    @property
+    def undecided(self) -> int:
+        """How many have neither, errors included."""
+        return len(self.answers) - self.safe - self.unsafe
+
+    @property
+    def errors(self) -> int:
+        """How many could not be run."""
+        return self.answers.count("error")
+
+    @property
+    def seconds(self) -> float:
+        """The time of all."""
+        return math.fsum(self.times)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws how many instances are decided within each time."""
+        pairs = zip(self.times, self.answers, strict=True)
+        ax, times = new_axes(ax), sorted(t for t, answer in pairs if answer in _ANSWERS[:2])
+        ax.step(times, range(1, len(times) + 1), where="post", color=COLOURS["proof"])
+        ax.set(xlabel="Seconds an instance", ylabel="Instances decided")
+        return ax
+
+    def _describe(self) -> str:
+        return (
+            f"Of {len(self.answers):,} instances, {self.safe:,} are safe (unsat), {self.unsafe:,} "
+            f"unsafe (sat) and {self.undecided:,} undecided, {self.errors:,} of those by an error. "
+            f"They took {self.seconds:.1f} s."
+        )
+
+
+def run_instances(
+    path: Path,
+    out: Path,
+    settings: Settings,
+    *,
+    cap: float | None,
+    logits: bool,
+    load_fn: Callable[[Path], Network],
+) -> InstancesResult:
+    """Runs the instances that `out` has no answer to yet, each for at most `cap` seconds."""
+    instances = read_instances(path)
+    named = [path.parent / name for each in instances for name in each[:2]]
+    check_writable(out, [path, *named])
+    rows, models = _resume(out, instances), _Models(load_fn)
+    with out.open("a", encoding="utf-8") as file, progress("Verifying", len(instances)) as advance:
+        advance(len(rows))
+        for each in instances[len(rows) :]:
+            started = time.monotonic()
+            timeout = min(each.timeout or cap or settings.timeout, cap or math.inf)
+            try:
+                model = models.get(path.parent / each.onnx)
+                objective = read_vnnlib(path.parent / each.vnnlib, model, logits=logits)
+                limited = dataclasses.replace(settings, timeout=timeout)
+                answer = verify_by(objective, limited, started).answer
+            except (InputError, MemoryError) as error:
+                answer = "error"
+                warn(f"Instance {len(rows) + 1}: {str(error) or 'out of memory.'}")
+            rows.append([*map(_as_text, each[:2]), answer, f"{time.monotonic() - started:.3f}"])
+            file.write(_as_csv(rows[-1:]))
+            file.flush()
+            advance(1)
+    recorded = dataclasses.asdict(settings) | {"timeout": cap, "logits": logits}
+    return InstancesResult(
+        provenance=provenance(
+            model_hash=None, data_hash=None, seed=recorded.pop("seed"), settings=recorded
+        ),
+        notes=(f"The answers are in {out}.",),
+        answers=tuple(row[2] for row in rows),
+        times=tuple(float(row[3]) for row in rows),
+    )
+
+
+def read_instances(path: Path) -> list[Instance]:
+    """Reads `onnx,vnnlib,timeout` lines, or a table whose header names those columns."""
+    text = read_text(path)
+    head = [line for line in text.splitlines() if line.strip()][:5]
+    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in head) + (mark != ",") / 2)
+    lines = [(n, [cell.strip() for cell in row]) for n, row in _rows(text, path, delimiter)]
+    lines = [(n, row) for n, row in lines if any(row) and not row[0].startswith("#")]
+    places: Sequence[int | None] = (0, 1, 2)
+    for at, (_, row) in enumerate(lines[:3]):
+        names = [name.lower().removesuffix("_s") for name in row]
+        if {"onnx", "vnnlib"} <= set(names):
+            wanted = ("onnx", "vnnlib", "timeout")
+            places, lines = (
+                [names.index(n) if n in names else None for n in wanted],
+                lines[at + 1 :],
+            )
+            break
+    if not lines:
+        raise InputError(f"{path} lists no instances. Write one `onnx,vnnlib,timeout` a line.")
+    return [_instance(row, places, f"{path}, line {number}") for number, row in lines]
+
+
+def _instance(row: list[str], places: Sequence[int | None], where: str) -> Instance:
+    onnx, vnnlib, limit = ("" if at is None or at >= len(row) else row[at] for at in places)
+    try:
+        timeout = float(limit.replace(",", ".")) if limit else None
+    except ValueError:
+        timeout = math.nan
+    if not (onnx and vnnlib) or not 0 < (1 if timeout is None else timeout) < math.inf:
+        raise InputError(
+            f"{where}: expected a model, a property and a number of seconds above 0, got "
+            f"{ascii(row[:4])[:200]}."
+        )
+    if not (onnx + vnnlib).isprintable():
+        raise InputError(f"{where}: a path holds a control character. Remove it.")
+    return Instance(onnx, vnnlib, timeout)
+
+
+def _rows(text: str, path: Path, delimiter: str = ",") -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [(reader.line_num, row) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Is it a CSV file?") from None
+
+
+def _resume(out: Path, instances: list[Instance]) -> list[list[str]]:
+    """Gives the answers in `out`, and leaves it ready for more. A line cut short is dropped."""
+    text = read_text(out) if out.exists() else ""
+    header, *rows = [row for _, row in _rows(text, out) if row] or [_HEADER]
+    if rows and not text.endswith("\n") and not _is_answer(rows[-1]):
+        rows.pop()
+    wanted = [list(map(_as_text, each[:2])) for each in instances[: len(rows)]]
+    if header != _HEADER or [row[:2] for row in rows] != wanted or not all(map(_is_answer, rows)):
+        raise InputError(
+            f"{out} holds something other than the first answers to this list, and would be lost. "
+            "Name another file with --out, or remove it."
+        )
+    write_atomically(out, _as_csv([_HEADER, *rows]))
+    return rows
+
+
+def _is_answer(row: list[str]) -> bool:
+    return len(row) == 4 and row[2] in _ANSWERS and row[3].replace(".", "", 1).isdecimal()
+
+
+def _as_text(name: str) -> str:
+    """Keeps a spreadsheet from reading a path as a formula."""
+    return f"./{name}" if name[0] in "=+-@" else name
+
+
+def _as_csv(rows: list[list[str]]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(rows)
+    return buffer.getvalue()
+
+
+class _Models:
+    """Keeps the latest models, since a list names each of them many times."""
+
+    def __init__(self, load_fn: Callable[[Path], Network]) -> None:
+        self._load_fn = load_fn
+        self._kept: collections.OrderedDict[Path, Network] = collections.OrderedDict()
+
+    def get(self, path: Path) -> Network:
+        """Gives the model in a file."""
+        if path not in self._kept:
+            while sum(w.size for m in self._kept.values() for w in m.weights) > _MOST_KEPT_WEIGHTS:
+                self._kept.popitem(last=False)
+            self._kept[path] = self._load_fn(path)
+        self._kept.move_to_end(path)
+        return self._kept[path]

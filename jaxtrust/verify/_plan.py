@@ -1,0 +1,86 @@
+"""Chooses the shape of the search from the structure of the problem."""
+
+import os
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtrust.bounds import Chain, Rounding, nonlinear_nodes, splittable
+from jaxtrust.core import on_accelerator
+from jaxtrust.verify._problem import Problem
+from jaxtrust.verify._settings import Settings
+
+_LINE_COUNTS = (2, 8, 32)
+_STEP_COST = 4e8
+_ATTACK_COST = 4e6
+_ELEMENT_COST = 30
+"""An entrywise pass over a row costs about as much as this many multiply-adds an entry."""
+
+_MOST_COMPILED_DEPTH = 4
+"""Backward passes from every layer take a time to compile that grows as the depth squared."""
+
+
+class Plan(NamedTuple):
+    """All that is static in a step.
+
+    Attributes:
+        rounding: The dtypes of the bounds and of the model.
+        batch_size: Domains a step.
+        num_lines: How many inputs forward bounds follow. With none, only neurons are split.
+        width: How many neurons a layer get a backward pass in each domain.
+        num_steps: Of gradient ascent on each domain's bound.
+        num_starts: Of each round of the attack.
+    """
+
+    rounding: Rounding
+    batch_size: int
+    num_lines: int
+    width: int
+    num_steps: int
+    num_starts: int
+
+
+def choose_dtype(problem: Problem, precision: int | None) -> str:
+    """Dense layers on a CPU get float64, which costs little there and leaves less to rounding."""
+    is_cheap = not _has_convolutions(problem) and jax.default_backend() == "cpu"
+    return f"float{max(precision or (64 if is_cheap else 32), 8 * problem.model.dtype.itemsize)}"
+
+
+def make_plan(
+    problem: Problem, chain: Chain | None, settings: Settings, dtype: str, memory: int
+) -> Plan:
+    """Gives the plan, with a step that needs at most about `memory` bytes."""
+    graph, scale = problem.model.graph, 64 if on_accelerator() else 1
+    num_free = int((problem.inner[:, 0] < problem.inner[:, 1]).sum(axis=1).max())
+    counts = (*_LINE_COUNTS, graph.nodes[0].size) if settings.method == "ssip" else _LINE_COUNTS
+    num_lines = min(next((count for count in counts if num_free <= count), 0), graph.nodes[0].size)
+    computed = (node for node, used in zip(graph.nodes, graph.computed, strict=True) if used)
+    entries = splittable(graph).size if chain else sum(node.size for node in computed)
+    multiply_adds, depth = (chain or graph).multiply_adds, len(nonlinear_nodes(graph))
+    row_cost = multiply_adds + _ELEMENT_COST * entries
+    if chain:
+        recomputes = not num_lines or 16 * depth * row_cost < _STEP_COST / 16
+    else:
+        recomputes = depth <= _MOST_COMPILED_DEPTH and not _has_convolutions(problem)
+    width = 16 if recomputes and settings.method == "crown" else 0
+    width = int(os.environ.get("JT_W", width))
+    # Without ascent, splits of neurons are only as good as the linear programs that end them.
+    num_steps = int(os.environ.get("JT_T", 8)) if chain or not num_lines or depth <= 8 else 0
+    num_rows = width * max(depth - 1, 0) + 2 * num_lines + 2 * num_steps + 8
+    per_domain = np.dtype(dtype).itemsize * 4 * entries * (num_rows + problem.limits.shape[1])
+    size = _power_of_two(
+        min(scale * _STEP_COST / (num_rows * row_cost), memory / per_domain), 2, 64 * scale
+    )
+    size = int(os.environ.get("JT_B", size))
+    num_starts = _power_of_two(scale * _ATTACK_COST / (multiply_adds + 1), 8, 64 * scale)
+    rounding = Rounding(dtype, problem.model.dtype.name)
+    return Plan(rounding, size, num_lines, width, num_steps, num_starts)
+
+
+def _power_of_two(wanted: float, least: int, most: int) -> int:
+    return 1 << (int(min(max(wanted, least), most)).bit_length() - 1)
+
+
+def _has_convolutions(problem: Problem) -> bool:
+    return any(node.op == "conv" for node in problem.model.graph.nodes)

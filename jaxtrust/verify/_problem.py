@@ -1,0 +1,147 @@
+"""An objective as arrays for the search, and the exact test of a counterexample."""
+
+from collections.abc import Callable
+from decimal import Context, Decimal
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxtrust.bounds import Box, Goal
+from jaxtrust.core import InputError, check_size, round_towards
+from jaxtrust.models import Network, original_outputs
+from jaxtrust.verify._cases import Case, InputBox
+from jaxtrust.verify._objective import Objective
+from jaxtrust.verify._preparing import prepare
+
+_FEWEST_ROWS = 4
+_LARGEST_LIMIT = 1e30
+_DIGITS = Context(prec=1500)
+
+
+class Problem(NamedTuple):
+    """Is there a case with an input in its box for which `rows @ logits <= limits` throughout?
+
+    Attributes:
+        model: From `prepare`.
+        outer: The ends of each box, rounded outward to the model's dtype. Proofs cover these.
+        inner: The same rounded inward. Counterexamples come from these.
+        boxes: The box of each case.
+        rows: Each case's, filled up with copies to one number.
+        limits: Of those rows.
+        ties: Where a row is one logit or its negative, and must stay strictly below its limit,
+            that limit rounded up; elsewhere infinite.
+        confirm_fn: `(case, flat input) -> counterexample`, or None if the input is not one.
+        ball: The centre and radius of an L2 ball that cuts every box, if there is one.
+    """
+
+    model: Network
+    outer: Float[np.ndarray, "boxes 2 inputs"]
+    inner: Float[np.ndarray, "boxes 2 inputs"]
+    boxes: Int[np.ndarray, " cases"]
+    rows: Float[np.ndarray, "cases rows outputs"]
+    limits: Float[np.ndarray, "cases rows"]
+    ties: Float[np.ndarray, "cases rows"]
+    confirm_fn: Callable[[int, np.ndarray], Any]
+    ball: tuple[np.ndarray, np.ndarray] | None = None
+
+    def goals(self, cases: Int[np.ndarray, " batch"], dtype: Any) -> Goal:
+        """Gives the functions of some cases."""
+        return Goal(*(each[cases].astype(dtype) for each in (self.rows, self.limits)))  # type: ignore[arg-type]
+
+    def allowed(self, cases: Int[np.ndarray, " batch"]) -> Box:
+        """Gives the boxes that their counterexamples must come from."""
+        return Box(*self.inner[self.boxes[cases]].swapaxes(0, 1))
+
+
+class Witness(NamedTuple):
+    """A confirmed counterexample: its inputs, as floats and as exact decimals, and its outputs."""
+
+    inputs: Float[np.ndarray, " inputs"]
+    decimals: tuple[str, ...]
+    outputs: Float[np.ndarray, " outputs"]
+
+
+def problem_of(objective: Objective) -> Problem:
+    """Gives the arrays of an objective that has at least one case."""
+    model, boxes, cases = objective.model, objective._boxes, objective._cases or []
+    terms = (term for case in cases for each in case.comparisons for term in each.terms)
+    with_inputs = any(variable < 0 for variable, _ in terms)
+    prepared = prepare(model, objective._target, with_inputs=with_inputs)
+    outer, inner = (
+        np.stack([rounding_fn(box, model.dtype) for box in boxes])
+        for rounding_fn in (InputBox.outer, InputBox.inner)
+    )
+    if not np.isfinite(outer).all():
+        raise InputError(f"An input's bound does not fit the model's {model.dtype}. Narrow it.")
+
+    def confirm_fn(case: int, x: np.ndarray) -> Witness | None:
+        return _confirm(objective, cases[case], x.astype(model.dtype))
+
+    arrays = _tabulate(cases, len(objective.output_vars), prepared)
+    places = np.array([case.box for case in cases])
+    return Problem(prepared, outer, inner, places, *arrays, confirm_fn)  # type: ignore[call-arg]
+
+
+def _tabulate(cases: list[Case], num_outputs: int, prepared: Network) -> tuple[np.ndarray, ...]:
+    # Padding to a few sizes lets properties share their compilations.
+    most = max(_FEWEST_ROWS, *(len(case.comparisons) for case in cases))
+    shape = (
+        len(cases),
+        1 << (most - 1).bit_length(),
+        prepared.graph.nodes[prepared.graph.logits].size,
+    )
+    check_size(8 * int(np.prod(shape)), "The property's table of comparisons")
+    rows, limits, ties = np.zeros(shape), np.zeros(shape[:2]), np.full(shape[:2], np.inf)
+    for at, case in enumerate(cases):
+        for row, each in enumerate(case.comparisons):
+            # Only a scale far from 1 is changed, so that bounds stay in the user's units.
+            peak = max((abs(factor) for _, factor in each.terms), default=1)
+            scale = 1 if 1e-6 < peak < 1e6 else 1 / peak
+            for variable, factor in each.terms:
+                rows[at, row, variable if variable >= 0 else num_outputs + ~variable] = (
+                    factor * scale
+                )
+            # No logit that a proof accepts comes near the largest limit.
+            limit = min(max(each.limit * scale, -_LARGEST_LIMIT), _LARGEST_LIMIT)
+            limits[at, row] = limit
+            if each.strict and (not each.terms or (len(each.terms) == 1 and peak * scale == 1)):
+                is_low = Fraction(limits[at, row]) < limit
+                ties[at, row] = np.nextafter(float(limit), np.inf) if is_low else limit
+        count = max(1, len(case.comparisons))
+        for array in (rows, limits, ties):
+            array[at] = array[at, np.arange(shape[1]) % count]
+    return rows, limits, round_towards(ties, prepared.dtype, np.inf)
+
+
+def _confirm(objective: Objective, case: Case, x: np.ndarray) -> Witness | None:
+    """Replays `x` on the original model, and checks the case with no tolerance."""
+    box, model = objective._boxes[case.box], objective.model
+    lower, upper = box.inner(model.dtype)
+    if not ((lower <= x) & (x <= upper)).all():
+        return None
+    y = original_outputs(model, x.reshape(1, *model.input_shape), logits=objective._logits)[0]
+    if not np.isfinite(y).all():
+        return None
+    pinned = box.pinned(model.dtype)
+
+    def value(variable: int) -> Fraction:
+        if variable >= 0:
+            return Fraction(float(y[variable]))
+        return pinned.get(~variable, Fraction(float(x[~variable])))
+
+    for each in case.comparisons:
+        if not each.holds(sum((factor * value(key) for key, factor in each.terms), Fraction(0))):
+            return None
+    inputs = x.astype(np.float64)
+    # The shortest digits of a float may lie a hair outside a box that ends exactly at it.
+    at_an_end = (inputs == box.nearest).any(axis=0) if box.ends else np.zeros(len(x), bool)
+    decimals = [
+        format(Decimal(each), "f") if is_end else repr(each)
+        for each, is_end in zip(inputs.tolist(), at_an_end, strict=True)
+    ]
+    for index, exact in pinned.items():
+        inputs[index] = exact
+        decimals[index] = format(_DIGITS.divide(exact.numerator, exact.denominator), "f")
+    return Witness(inputs, tuple(decimals), y.astype(np.float64))

@@ -1,0 +1,41 @@
+"""The user's settings, checked."""
+
+import dataclasses
+from typing import Any
+
+from jaxtrust.bounds import METHODS
+from jaxtrust.core import check_choice, check_count, check_number, check_seed, parse_size
+from jaxtrust.verify._solvers import SOLVERS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `verify`, which describes them, and whether compiling uses up the time."""
+
+    timeout: float = 60.0
+    precision: int | None = None
+    max_memory: int = 2**31
+    workers: int | None = None
+    method: str = "crown"
+    solver: str = "highs"
+    attack: bool = True
+    seed: int = 0
+    counts_compiling: bool = True
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Settings":
+        """Gives the settings, or says which one is wrong. A missing solver is reported now."""
+        raw = cls(**{name: value for name, value in given.items() if value is not None})
+        bits = raw.precision and int(check_choice("precision", raw.precision, ("32", "64")))
+        solver = check_choice("solver", raw.solver, SOLVERS)
+        SOLVERS[solver].load_fn()
+        return cls(
+            timeout=check_number("timeout", raw.timeout, positive=True),
+            precision=bits,
+            max_memory=parse_size(raw.max_memory, "`max_memory`"),
+            workers=None if raw.workers is None else check_count("workers", raw.workers),
+            method=check_choice("method", raw.method, METHODS),
+            solver=solver,
+            attack=bool(raw.attack),
+            seed=check_seed(raw.seed),
+        )

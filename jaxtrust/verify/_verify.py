@@ -1,0 +1,111 @@
+"""`verify`: checks the settings, runs the search and builds the result."""
+
+import dataclasses
+import time
+
+from jaxtrust.bounds import check_supported
+from jaxtrust.core import InputError, Status, digest, provenance
+from jaxtrust.verify._objective import Objective
+from jaxtrust.verify._problem import problem_of
+from jaxtrust.verify._result import VerificationResult
+from jaxtrust.verify._search import Outcome, decide
+from jaxtrust.verify._settings import Settings
+
+
+def verify(
+    objective: Objective,
+    *,
+    timeout: float = Settings.timeout,
+    precision: int | None = None,
+    max_memory: int | str = "2G",
+    workers: int | None = None,
+    method: str = Settings.method,
+    solver: str = Settings.solver,
+    attack: bool = True,
+    seed: int = 0,
+) -> VerificationResult:
+    """Proves an objective or finds a counterexample, by branch and bound.
+
+    `SAFE` holds in exact arithmetic, and as the model is computed in its own float type, in any
+    order of summation. Given time, a ReLU network is always decided, unless the answer turns on
+    less than that rounding.
+
+    Args:
+        objective: From `Objective` or `read_vnnlib`.
+        timeout: In seconds, compilation included. A compilation under way is not cut short.
+        precision: 32 or 64: the bits of the bounds' arithmetic, which are never fewer than the
+            model's. By default the search chooses, and goes on to 64 if 32 cannot decide.
+        max_memory: The most that the search may hold, in bytes or as `"4G"`, beside the model and
+            the compiled code.
+        workers: The most threads to use; by default one for each core or accelerator.
+        method: For the ranges of neurons: `"crown"` (backward, RSIP), `"ssip"` (forward) or
+            `"interval"`.
+        solver: Of the linear programs: `"highs"`, or `"xpress"` with the extra of that name.
+        attack: Whether to look for counterexamples by gradient search too.
+        seed: Of that search. With several workers, the counterexample may still vary.
+
+    Returns:
+        The status, any counterexample, and the effort spent.
+
+    Raises:
+        UnsupportedError: The model has ops without a bound rule; all of them are named.
+        InputError: A setting is out of range, or the objective has no constraints.
+
+    >>> objective = Objective(lambda x: abs(x) - x, [[-1, 2]])
+    >>> objective.add_constraints(objective.output_vars[0] < 2.5)
+    >>> verify(objective).status.name
+    'SAFE'
+    """
+    settings = Settings.checked(
+        timeout=timeout,
+        precision=precision,
+        max_memory=max_memory,
+        workers=workers,
+        method=method,
+        solver=solver,
+        attack=attack,
+        seed=seed,
+    )
+    return verify_by(objective, settings, time.monotonic())
+
+
+def verify_by(objective: Objective, settings: Settings, started: float) -> VerificationResult:
+    """Does as `verify`, with the time counted from `started` on the monotonic clock."""
+    if not isinstance(objective, Objective):
+        raise InputError(
+            f"`objective` must come from `Objective` or `read_vnnlib`, got a "
+            f"{type(objective).__name__}."
+        )
+    if objective._cases is None:
+        raise InputError("The objective says nothing yet. Call its `add_constraints` first.")
+    model, notes = objective.model, objective.model.notes
+    check_supported(dataclasses.replace(model.graph, logits=objective._target))
+    if settings.precision == 32 and model.dtype.itemsize > 4:
+        notes += ("The model is in float64, so its bounds are too.",)
+    outcome, data_hash = Outcome(Status.SAFE), None
+    if objective._cases:
+        problem = problem_of(objective)
+        outcome = decide(problem, settings, started + settings.timeout)
+        data_hash = digest(problem.outer, problem.boxes, problem.rows, problem.limits)
+    else:
+        notes += ("No input meets the property's bounds, so it holds trivially.",)
+    witness, is_open = outcome.witness, outcome.status in (Status.UNDECIDED, Status.UNDERFLOW)
+    recorded = dataclasses.asdict(settings) | {"logits": objective._logits}
+    return VerificationResult(
+        provenance=provenance(
+            model_hash=model.fingerprint(),
+            data_hash=data_hash,
+            seed=recorded.pop("seed"),
+            settings=recorded,
+        ),
+        notes=notes,
+        status=outcome.status,
+        counterexample=witness and witness.inputs.reshape(model.input_shape),
+        outputs=witness and witness.outputs,
+        decimals=witness.decimals if witness else (),
+        bound=outcome.bound if is_open else None,
+        branches_explored=outcome.branches_explored,
+        max_depth=outcome.max_depth,
+        seconds=time.monotonic() - started,
+        ran_out_of_memory=outcome.ran_out_of_memory and is_open,
+    )
