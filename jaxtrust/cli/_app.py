@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxtrust
+from jaxtrust.cli import _silva_options
 from jaxtrust.cli._interrupts import exit_on_interrupt
 from jaxtrust.tasks import TASKS, Option, Task
 
@@ -43,7 +44,19 @@ def build_app() -> typer.Typer:
     for name, task_type in TASKS.items():
         text = inspect.getdoc(task_type) or ""
         app.command(name, help=text, short_help=text.partition("\n")[0])(_command(task_type))
+    app.command(
+        "silva",
+        help=_silva_options.HELP,
+        short_help=_silva_options.HELP.partition("\n")[0],
+        context_settings={"ignore_unknown_options": True},
+    )(_silva)
     return app
+
+
+def _silva(arguments: Annotated[list[str], typer.Argument(metavar="CLASSIFIER DATASET")]) -> None:
+    from jaxtrust.cli._silva import run
+
+    raise typer.Exit(run(arguments))
 
 
 def _show_version(wanted: bool) -> None:

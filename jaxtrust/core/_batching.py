@@ -2,6 +2,8 @@
 
 XLA gains little from a second CPU core on small kernels, while one Python thread a core, each
 calling the compiled step, scales almost fully. The same threads serve accelerators, one a device.
+
+JAX is imported where it is used, since the search of forests needs `core` and starts without it.
 """
 
 import contextlib
@@ -13,9 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jaxtyping import PyTree, Shaped
+from jaxtyping import Shaped
 from numpy.typing import DTypeLike
 
 from jaxtrust.core._checks import check_choice
@@ -29,6 +30,8 @@ _blas_lock, _blas_limits = threading.Lock(), list[Any]()
 
 def on_accelerator() -> bool:
     """Whether kernels should take their accelerator form. `JAXTRUST_KERNELS` overrides it."""
+    import jax
+
     form = os.environ.get("JAXTRUST_KERNELS")
     if form:
         return check_choice("JAXTRUST_KERNELS", form, ("cpu", "accelerator")) == "accelerator"
@@ -37,6 +40,8 @@ def on_accelerator() -> bool:
 
 def precision_scope(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
     """Turns 64-bit mode on, for this scope and thread only, if `dtype` needs it."""
+    import jax
+
     return jax.enable_x64(True) if np.dtype(dtype) == np.float64 else contextlib.nullcontext()
 
 
@@ -65,6 +70,8 @@ def _blas() -> Any:
 
 def batch_size_for(bytes_per_item: int, *, cpu: int, accelerator: int) -> int:
     """Gives this platform's preferred batch size, halved until it fits one worker's memory."""
+    import jax
+
     memory = jax.local_devices()[0].memory_stats() or {}
     budget = memory.get("bytes_limit", 4 * _CPU_BUDGET) // 4
     size = accelerator if on_accelerator() else cpu
@@ -88,14 +95,18 @@ class Workers:
     """
 
     def __init__(self) -> None:
+        import jax
+
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         self.devices: list[Any] = [chosen] if chosen else jax.local_devices()
         if len(self.devices) == 1 and jax.default_backend() == "cpu":
-            self.devices *= _num_cores()
+            self.devices *= num_cores()
         self.stopping = threading.Event()
 
     def run(self, work_fn: Callable[[], None], *, at_most: int | None = None) -> None:
         """Calls `work_fn` once on each worker, under the caller's dtype settings."""
+        import jax
+
         x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
         def work(device: Any) -> None:
@@ -140,24 +151,29 @@ class Workers:
 
 def map_items(fn: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
     """Gives `fn(item)` for each item, in order, computed by all workers and fetched to the host."""
+    import jax
+
     return Workers().map(lambda item: jax.device_get(fn(item)), items)
 
 
 def map_batches(
-    fn: Callable[..., PyTree],
+    fn: Callable[..., Any],
     arrays: Sequence[Shaped[np.ndarray, " rows ..."]],
     *,
     batch_size: int,
     advance: Callable[[float], None] | None = None,
-) -> PyTree:
+) -> Any:
     """Applies a compiled `fn` to the rows of `arrays`, always `batch_size` of them at a time.
 
+    >>> import jax
     >>> map_batches(jax.jit(lambda x: 2 * x), [np.arange(5.0)], batch_size=2).tolist()
     [0.0, 2.0, 4.0, 6.0, 8.0]
     """
+    import jax
+
     total = len(arrays[0])
 
-    def run(start: int) -> PyTree:
+    def run(start: int) -> Any:
         count = min(batch_size, total - start)
         batch = (pad_rows(array[start : start + count], batch_size) for array in arrays)
         outputs = jax.tree.map(lambda leaf: np.asarray(leaf)[:count], fn(*batch))
@@ -169,5 +185,6 @@ def map_batches(
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
-def _num_cores() -> int:
+def num_cores() -> int:
+    """Counts the CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

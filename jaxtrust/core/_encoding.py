@@ -4,12 +4,12 @@ import base64
 import dataclasses
 import enum
 import math
+import sys
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jaxtyping
 import numpy as np
 
@@ -27,7 +27,7 @@ def encode(value: Any) -> Any:
         return {
             field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)
         }
-    if isinstance(value, np.ndarray | jax.Array):
+    if isinstance(value, (np.ndarray, getattr(sys.modules.get("jax"), "Array", ()))):
         return _encode_array(np.asarray(value))
     if hasattr(value, "iloc"):
         return encode_frame(value)

@@ -61,7 +61,11 @@ def read_bytes(path: str | PathLike[str]) -> bytes:
 
 def read_text(path: str | PathLike[str]) -> str:
     """Gives a text file's content. It may be UTF-16, or not UTF-8 where that does not matter."""
-    content = read_bytes(path)
+    return decode_text(read_bytes(path))
+
+
+def decode_text(content: bytes) -> str:
+    """Does as `read_text` for content that has been read."""
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-import jax
 import numpy as np
 
 
@@ -36,6 +35,8 @@ def provenance(
     *, model_hash: str | None, data_hash: str | None, settings: Mapping[str, Any], seed: int
 ) -> Provenance:
     """Records a run on this machine. `settings` holds plain JSON values only."""
+    import jax
+
     versions = {name: metadata.version(name) for name in ("jaxtrust", "jax", "jaxlib", "numpy")}
     versions["python"] = platform.python_version()
     device = f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"

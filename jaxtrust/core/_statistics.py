@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import betaincinv
 
 
 def clopper_pearson(
@@ -14,6 +13,8 @@ def clopper_pearson(
     >>> [round(float(end), 6) for end in clopper_pearson(50, 1000)]
     [0.037335, 0.06539]
     """
+    from scipy.special import betaincinv
+
     hits = np.asarray(count, np.float64)
     misses = np.asarray(total, np.float64) - hits
     lower = betaincinv(np.maximum(hits, 1), misses + 1, alpha / 2)

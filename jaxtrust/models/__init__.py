@@ -10,6 +10,13 @@ from jaxtrust.models._classifier import Classifier as Classifier
 from jaxtrust.models._classifier import as_class_scores as as_class_scores
 from jaxtrust.models._converters import convert, load
 from jaxtrust.models._converters import converter_for as converter_for
+from jaxtrust.models._descent import Tables as Tables
+from jaxtrust.models._descent import as_ordered as as_ordered
+from jaxtrust.models._descent import sum_leaves as sum_leaves
+from jaxtrust.models._forest import Forest
+from jaxtrust.models._forest_checking import as_table as as_table
+from jaxtrust.models._forest_checking import check_forest as check_forest
+from jaxtrust.models._forest_checking import explaining_damage as explaining_damage
 from jaxtrust.models._graph import Graph as Graph
 from jaxtrust.models._graph import Node as Node
 from jaxtrust.models._graph import ancestors as ancestors
@@ -18,6 +25,7 @@ from jaxtrust.models._heads import keeps_order as keeps_order
 from jaxtrust.models._initialisers import Init as Init
 from jaxtrust.models._initialisers import fan_in_uniform as fan_in_uniform
 from jaxtrust.models._intake import as_classifier as as_classifier
+from jaxtrust.models._intake import as_model as as_model
 from jaxtrust.models._intake import as_network as as_network
 from jaxtrust.models._intake import check_attackable as check_attackable
 from jaxtrust.models._intake import with_example_from as with_example_from
@@ -33,4 +41,13 @@ from jaxtrust.models._request import is_instance as is_instance
 from jaxtrust.models._request import lazy as lazy
 from jaxtrust.models._windows import windows as windows
 
-__all__ = ["Converter", "GraphBuilder", "Network", "Request", "check_conversion", "convert", "load"]
+__all__ = [
+    "Converter",
+    "Forest",
+    "GraphBuilder",
+    "Network",
+    "Request",
+    "check_conversion",
+    "convert",
+    "load",
+]

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxtrust.core import InputError, UnsupportedError, read_bytes, size_limit
+from jaxtrust.models._forest import Forest
+from jaxtrust.models._forest_files import SAVED_FOREST, SILVA
 from jaxtrust.models._network import Network
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._saving import SAVED
@@ -27,12 +29,12 @@ def load(
     output: str | int | None = None,
     allow_pickle: bool = False,
     max_size: int | str | None = None,
-) -> Network:
+) -> Any:
     """Gives the model in a file, recognised by its content and checked against its own runtime.
 
     Args:
-        path: A file from `Network.save`, or an ONNX, `.pt2`, `.keras`, `.h5` or joblib file,
-            gzipped or not; or the folder of a SavedModel.
+        path: A file from `save`, or an ONNX, `.pt2`, `.keras`, `.h5`, joblib, XGBoost, LightGBM,
+            CatBoost or `.silva` file, gzipped or not; or the folder of a SavedModel.
         example: A batch of inputs. Needed only if the file leaves sizes other than the batch
             open, or has several inputs: then a dict with a batch for each.
         input: Of several inputs, the name or position of the one to analyse. The others are held
@@ -41,6 +43,9 @@ def load(
         allow_pickle: Whether to open a file that must be unpickled, which can run any code.
         max_size: The most that the file may unpack to or declare, in bytes or as `"4G"`. By
             default `JAXTRUST_MAX_SIZE`, or else 1 GiB.
+
+    Returns:
+        A `Forest` for trees, and otherwise a `Network`.
 
     Raises:
         UnsupportedError: The model uses ops that jaxtrust lacks; all of them are named.
@@ -65,13 +70,13 @@ def convert(
     example: Any = None,
     input: str | int | None = None,
     output: str | int | None = None,
-) -> Network:
-    """Gives a framework's model as a `Network`, checked against its source, which is not changed.
+) -> Any:
+    """Gives a framework's model as a `Network` or a `Forest`, checked and leaving it unchanged.
 
     Args:
         obj: A PyTorch module, a Keras model, a `tf.function`, a Flax module, a JAX function of a
-            batch, a scikit-learn estimator or pipeline, an ART estimator or an `onnx.ModelProto`.
-            A path is loaded, and a `Network` is kept as it is.
+            batch, a scikit-learn estimator or pipeline, an XGBoost, LightGBM or CatBoost model, an
+            ART estimator or an `onnx.ModelProto`. A path is loaded, and a converted model is kept.
         example: A batch of inputs, such as `x[:2]`. Needed unless the model declares its input's
             shape. For a model with several inputs, a dict with a batch for each.
         input: Of several inputs, the name or position of the one to analyse. The others are held
@@ -82,7 +87,7 @@ def convert(
         UnsupportedError: No converter takes `obj`, it uses ops that jaxtrust lacks, or the
             result differs from it.
     """
-    if isinstance(obj, Network):
+    if isinstance(obj, Network | Forest):
         return obj
     if isinstance(obj, str | PathLike):
         return load(obj, example=example, input=input, output=output)
@@ -102,5 +107,6 @@ def converter_for(obj: Any) -> Converter | None:
 @functools.cache
 def converters() -> tuple[Converter, ...]:
     """Gives the installed converters, in the order in which they are asked."""
-    found = [SAVED, *(point.load() for point in metadata.entry_points(group=_GROUP))]
+    installed = (point.load() for point in metadata.entry_points(group=_GROUP))
+    found = [SAVED, SAVED_FOREST, SILVA, *installed]
     return tuple(sorted(found, key=lambda converter: (converter.fallback, converter.name)))

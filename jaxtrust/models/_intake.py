@@ -1,7 +1,7 @@
 """How engines take an unconverted model: their data stands in for the example."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,29 +10,46 @@ from jaxtrust.core.data import image_layout
 from jaxtrust.models._black_box import black_box_of
 from jaxtrust.models._classifier import Classifier, Function
 from jaxtrust.models._converters import convert, converter_for
+from jaxtrust.models._forest import Forest
 from jaxtrust.models._network import Network
 from jaxtrust.models._request import ExampleNeededError
 
 ExampleFn = Callable[[], np.ndarray]
+Model = TypeVar("Model")
+
+_NO_GRADIENTS = (
+    "This needs a network, and the model is made of trees. `jaxtrust certify` gives exact verdicts "
+    "and counterexamples for those."
+)
 
 
-def as_network(model: Any, example_fn: ExampleFn | None = None) -> Network:
+def as_model(model: Any, example_fn: ExampleFn | None = None) -> Network | Forest:
     """Converts what an engine was given. `example_fn` gives rows of its data, if needed."""
     return with_example_from(lambda example: convert(model, example=example), example_fn)
 
 
+def as_network(model: Any, example_fn: ExampleFn | None = None) -> Network:
+    """Does as `as_model` for an engine that cannot take a forest."""
+    converted = as_model(model, example_fn)
+    if isinstance(converted, Forest):
+        raise UnsupportedError(_NO_GRADIENTS)
+    return converted
+
+
 def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
-    """Does as `as_network`, but leaves a JAX function as it is, whatever its ops."""
+    """Does as `as_model`, but leaves a JAX function as it is, whatever its ops."""
     if isinstance(model, Classifier):
         return model
     converter = converter_for(model)
     if callable(model) and (converter is None or converter.fallback):
         return Function.traced(model, example_fn())
-    return as_network(model, example_fn)
+    return as_model(model, example_fn)
 
 
 def check_attackable(model: Classifier) -> None:
     """Refuses a model that has no gradient with respect to its input."""
+    if isinstance(model, Forest):
+        raise UnsupportedError(_NO_GRADIENTS)
     if (box := black_box_of(model)) and not box.gradient_fn:
         raise UnsupportedError(
             "Attacks need gradients, and this model is a black box that gives none. Privacy tests "
@@ -51,8 +68,8 @@ def check_attackable(model: Classifier) -> None:
 
 
 def with_example_from(
-    convert_fn: Callable[[np.ndarray | None], Network], example_fn: ExampleFn | None
-) -> Network:
+    convert_fn: Callable[[np.ndarray | None], Model], example_fn: ExampleFn | None
+) -> Model:
     """Converts without an example if that will do, or else with the data in a layout that fits."""
     try:
         return convert_fn(None)

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxtrust.core import InputError
+from jaxtrust.models._forest import Forest
 from jaxtrust.models._network import Network
 
 
@@ -85,19 +86,19 @@ class Converter:
     Attributes:
         name: The format or framework, as errors show it.
         claims_object: Whether an object belongs to this framework.
-        convert: `(obj, request) -> Network`.
+        convert: `(obj, request) -> Network | Forest`.
         claims_file: Whether `(path, content)` looks like this format. The content is unpacked if
             it was gzipped, and empty for a folder.
-        load: `(path, content, request) -> Network`.
+        load: `(path, content, request) -> Network | Forest`.
         with_weights: `(obj, path, content) -> obj` with the weights of that file, for `--weights`.
         fallback: Whether to ask this converter only after all others have declined.
     """
 
     name: str
     claims_object: Callable[[Any], bool] = lambda obj: False
-    convert: Callable[[Any, Request], Network] | None = None
+    convert: Callable[[Any, Request], Network | Forest] | None = None
     claims_file: Callable[[Path, bytes], bool] = lambda path, content: False
-    load: Callable[[Path, bytes, Request], Network] | None = None
+    load: Callable[[Path, bytes, Request], Network | Forest] | None = None
     with_weights: Callable[[Any, Path, bytes], Any] | None = None
     fallback: bool = False
 
@@ -115,7 +116,7 @@ def is_instance(obj: Any, module: str, name: str) -> bool:
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
-def lazy(module: str, name: str) -> Callable[..., Network]:
+def lazy(module: str, name: str) -> Callable[..., Any]:
     """Gives a function that imports `module`, and so its framework, only when it is called."""
     return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
 

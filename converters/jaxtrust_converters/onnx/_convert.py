@@ -9,7 +9,7 @@ import onnx
 
 from jaxtrust.core import InputError, check_size
 from jaxtrust.core.data import to_numpy
-from jaxtrust.models import GraphBuilder, Network, Request, remember_original
+from jaxtrust.models import Forest, GraphBuilder, Network, Request, remember_original
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
@@ -19,17 +19,22 @@ from jaxtrust_converters.onnx._signature import Signature, read_signature
 from jaxtrust_converters.onnx._source import Source, hold_other_inputs, read_source
 from jaxtrust_converters.onnx._support import Gap, find_gaps, refusal
 from jaxtrust_converters.onnx._tensors import TensorReader
+from jaxtrust_converters.onnx._trees import convert_trees, has_trees
 
 _MIXED_PRECISIONS = "The file mixes float32 and float64; it is analysed in {} throughout."
 
 
-def load(path: Path, content: bytes, request: Request) -> Network:
+def load(path: Path, content: bytes, request: Request) -> Network | Forest:
     """Converts the content of the file at `path`."""
     return convert(parse(content, path), request, folder=path.parent)
 
 
-def convert(model: onnx.ModelProto, request: Request, *, folder: Path | None = None) -> Network:
+def convert(
+    model: onnx.ModelProto, request: Request, *, folder: Path | None = None
+) -> Network | Forest:
     """Converts a model, whose external data lies in `folder`."""
+    if has_trees(model):
+        return convert_trees(model)
     # Overflow and NaN are results to compare here, not accidents to warn of.
     with np.errstate(all="ignore"):
         try:

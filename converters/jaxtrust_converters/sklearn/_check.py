@@ -31,7 +31,7 @@ def check(
         network(given)  # refuses an array of another shape
         x = np.concatenate([given, x])
     for rows in np.array_split(x, math.ceil(len(x) / _ROWS_A_CALL)):
-        answers = _ask(source, _as_table(rows, schema, uses))
+        answers = _ask(source, as_source_table(rows, schema, uses))
         _compare(network, rows, answers, _SINGLE_TOLERANCE if single else _TOLERANCE)
 
 
@@ -47,7 +47,7 @@ def _cells(column: Column, use: ColumnUse, count: int, rng: np.random.Generator)
     return rng.permutation(cells)
 
 
-def _as_table(x: np.ndarray, schema: Schema, uses: Sequence[ColumnUse]) -> Any:
+def as_source_table(x: np.ndarray, schema: Schema, uses: Sequence[ColumnUse]) -> Any:
     """Gives the rows in the form that the source was fitted on."""
     has_objects = any(use.boxed for use in uses) or any(each.coded for each in schema.columns)
     if not (schema.named or has_objects):

@@ -33,8 +33,7 @@ _SUPPORTED = {
 def objection(model: Any) -> str | None:
     """Says why `model` cannot be converted exactly, if it cannot."""
     if type(model) not in _SUPPORTED:
-        is_tree = type(model).__module__.startswith(("sklearn.tree", "sklearn.ensemble"))
-        return "trees and ensembles are not converted" if is_tree else "no supported classifier"
+        return "no supported classifier"
     if getattr(getattr(model, "_label_binarizer", None), "y_type_", "").startswith("multilabel"):
         return "it gives several labels a row"
     if len(model.classes_) < 2:

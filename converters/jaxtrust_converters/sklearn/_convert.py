@@ -1,4 +1,4 @@
-"""A fitted estimator or pipeline as a `Network` whose input is the user's own table."""
+"""A fitted estimator or pipeline as a model whose input is the user's own table."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import Schema
-from jaxtrust.models import Graph, Network, Request, Value
+from jaxtrust.models import Forest, Graph, Network, Request, Value
 from jaxtrust_converters.sklearn._check import check
 from jaxtrust_converters.sklearn._classifiers import add_outputs, add_scores, objection
 from jaxtrust_converters.sklearn._emitter import Emitter
 from jaxtrust_converters.sklearn._features import plain
+from jaxtrust_converters.sklearn._forests import convert_forest, is_forest
 from jaxtrust_converters.sklearn._training import fitting_of
 from jaxtrust_converters.sklearn._transformers import transform, unsupported
 
@@ -28,13 +29,15 @@ _SINGLE = (
 )
 
 
-def convert(source: Any, request: Request) -> Network:
-    """Gives `source` as a network, once that has matched it."""
+def convert(source: Any, request: Request) -> Network | Forest:
+    """Gives `source` as a network or a forest, once that has matched it."""
     if request.input is not None or request.output is not None:
         raise InputError("A scikit-learn model has one input and one output. Name neither.")
     *steps, (name, model) = _steps(type(source).__name__, source)
     _check_supported(steps, name, model)
     names, named = _column_names([*steps, (name, model)])
+    if is_forest(model):
+        return convert_forest(source, [step for _, step in steps], model, names, named)
     survey, _ = _walk(Emitter(names), steps)
     schema = Schema(tuple(use.column() for use in survey.columns), named)
     emit, features = _walk(Emitter(names, schema), steps)
@@ -85,15 +88,15 @@ def _check_fitted(step: Any) -> None:
 
 def _check_supported(steps: list[Step], name: str, model: Any) -> None:
     faults = [fault for step in steps for fault in unsupported(*step)]
-    if reason := objection(model):
+    if not is_forest(model) and (reason := objection(model)):
         place = "" if name == type(model).__name__ else f"{name!r}: "
         faults.append(f"{type(model).__name__} ({place}{reason})")
     if faults:
         raise UnsupportedError(
             f"These scikit-learn steps cannot be converted: {'; '.join(faults)}. Supported are "
-            "MLPClassifier and linear classifiers, behind ColumnTransformer, linear scalers, PCA, "
-            "feature selection, SimpleImputer, OneHotEncoder and OrdinalEncoder. Apply any other "
-            "step to the data yourself, and convert the rest."
+            "MLPClassifier, linear classifiers, trees, forests and gradient boosting, behind "
+            "ColumnTransformer, linear scalers, PCA, feature selection, SimpleImputer, "
+            "OneHotEncoder and OrdinalEncoder. Apply any other step to the data yourself, and convert the rest."
         )
 
 

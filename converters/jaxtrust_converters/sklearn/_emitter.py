@@ -66,7 +66,7 @@ class Emitter:
     def _cells(self, features: Sequence[Feature]) -> Value:
         """Looks each feature up: `default`, plus a term for each cell that gives another value."""
         for feature in features:
-            self._record(feature)
+            self.record(feature)
         terms = [self._terms(feature) for feature in features]
         passed = [feature.default is ITSELF for feature in features]
         if all(passed) and not any(terms):
@@ -86,7 +86,7 @@ class Emitter:
         defaults = np.array([_base(feature) for feature in features])
         return self.builder.op("add", value, defaults) if defaults.any() else value
 
-    def _record(self, feature: Feature) -> None:
+    def record(self, feature: Feature) -> None:
         """Notes the cells that would make `feature` NaN, which the source refuses."""
         use = self.columns[feature.index]
         use.used = True

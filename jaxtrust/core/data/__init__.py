@@ -11,12 +11,14 @@ from jaxtrust.core.data._raw import quote, quote_all
 from jaxtrust.core.data._reading import read_dataset
 from jaxtrust.core.data._schema import UNKNOWN, Column, Label, Schema, missing_stand_in
 from jaxtrust.core.data._shapes import image_layout
+from jaxtrust.core.data._silva import Samples, read_boxes, read_silva_data
 
 __all__ = [
     "UNKNOWN",
     "Column",
     "Dataset",
     "Label",
+    "Samples",
     "Schema",
     "as_dataset",
     "check_same_columns",
@@ -28,8 +30,10 @@ __all__ = [
     "quote",
     "quote_all",
     "read_arrays",
+    "read_boxes",
     "read_dataset",
     "read_npy",
+    "read_silva_data",
     "to_numpy",
     "warn_if_near_chance",
 ]

@@ -86,8 +86,11 @@ def find_columns(labels: Sequence[Any], schema: Schema, name: str) -> dict[int, 
             )
         return {at: at for at in used}
     places: dict[Any, list[int]] = {}
+    names = set(used.values())
     for place, label in enumerate(labels):
-        places.setdefault(label, []).append(place)
+        # LightGBM stores names with underscores for blanks.
+        stored = label if label in names else str(label).replace(" ", "_")
+        places.setdefault(stored if isinstance(label, str) else label, []).append(place)
     if absent := [wanted for wanted in used.values() if wanted not in places]:
         raise InputError(
             f"{name} lacks the model's column{'s' * (len(absent) > 1)} {quote_all(absent)}; it has "

@@ -27,6 +27,7 @@ from jaxtrust.core.data._numpy_files import (
 )
 from jaxtrust.core.data._raw import Raw
 from jaxtrust.core.data._shapes import LAYOUTS
+from jaxtrust.core.data._silva import is_silva_data, read_silva_data
 from jaxtrust.core.data._tables import LabelsFile, read_table, read_text_labels
 
 
@@ -47,7 +48,7 @@ def read_dataset(
     """Reads examples and labels, and adapts them to a model. Nothing is unpickled.
 
     Args:
-        path: A .npz, .npy, CSV or TSV file, gzipped or not, or a folder of pictures by class.
+        path: A .npz, .npy, CSV, TSV or silva file, gzipped or not, or a folder of pictures.
         model: What the data must fit.
         split: The part to read, where the source holds several.
         labels_file: A .npy, .npz or text file of labels, which replace any in `path`.
@@ -94,6 +95,8 @@ def _read_file(
         raw = Raw(name, read_npy(content, name), None)
     elif content.startswith(ZIP_STARTS):
         raw = read_npz(content, name, split=split)
+    elif is_silva_data(content) and label_column is None:
+        raw = read_silva_data(content, name).as_raw(name)
     else:
         return read_table(
             content,

@@ -1,0 +1,72 @@
+"""From CatBoost's objects and files to a `Forest`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError
+from jaxtrust.models import (
+    Forest,
+    Request,
+    as_table,
+    check_forest,
+    explaining_damage,
+    import_extra,
+)
+from jaxtrust_converters.catboost._model import read_model
+
+
+def load(path: Path, content: bytes, request: Request) -> Forest:
+    """Reads a file from `save_model`, in JSON or CatBoost's own format."""
+    if not content.startswith(b"CBM1"):
+        with explaining_damage(str(path)):
+            return read_model(json.loads(content), {})
+    catboost = import_extra("catboost", "trees")
+    try:
+        source = catboost.CatBoost().load_model(blob=content)
+    except (catboost.CatBoostError, ValueError) as error:
+        reason = str(error).partition("\n")[0][-200:]
+        raise InputError(f"{path} is damaged or cut short ({reason}). Save it again.") from None
+    return convert(source, request)
+
+
+def convert(source: Any, request: Request) -> Forest:
+    """Converts a model. The names of its categories, which it keeps hashed, come from `example`."""
+    if not source.is_fitted():
+        raise InputError(f"The {type(source).__name__} has not been fitted. Call `fit` first.")
+    pool, categories = _categories(source, request.example)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.json")
+        source.save_model(str(path), format="json", pool=pool)
+        with explaining_damage("The CatBoost model"):
+            forest = read_model(json.loads(path.read_bytes()), categories)
+    schema = forest.schema
+    assert schema is not None
+
+    def ask(x: np.ndarray) -> tuple[Any, Any]:
+        rows = as_table(x, schema, categorical=True) if categories else x
+        if forest.link == "value":
+            return source.predict(rows), None
+        labels = source.predict(rows, prediction_type="Class") if forest.classes else None
+        return source.predict(rows, prediction_type="Probability"), labels
+
+    return check_forest(forest, ask, source="CatBoost")
+
+
+def _categories(source: Any, example: Any) -> tuple[Any, dict[int, tuple[Any, ...]]]:
+    """Gives `example` as a `Pool`, and the categories in each of its columns that has them."""
+    import catboost
+
+    places = source.get_cat_feature_indices()
+    if not (places and hasattr(example, "iloc")):
+        return None, {}
+    if set(source.feature_names_) <= set(example.columns):
+        example = example[source.feature_names_]
+    try:
+        pool = catboost.Pool(example, cat_features=places)
+    except catboost.CatBoostError as error:
+        raise InputError(f"CatBoost cannot read `example` ({error}). Give training rows.") from None
+    return pool, {at: tuple(dict.fromkeys(example.iloc[:, at].tolist())) for at in places}

@@ -1,0 +1,148 @@
+"""CatBoost's JSON. CatBoost casts to float32, goes right on `x > border` and sums in float64."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtrust.core import UnsupportedError, check_size
+from jaxtrust.core.data import Column, Schema, quote
+from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, float32_threshold, join
+from jaxtrust.models import Forest
+
+Json = dict[str, Any]
+
+_LINKS = {
+    **dict.fromkeys(("Logloss", "CrossEntropy", "MultiClass"), "softmax"),
+    "MultiClassOneVsAll": "sigmoids",
+    **dict.fromkeys(("RMSE", "MAE", "Quantile", "Huber"), "value"),
+}
+
+
+class _Test(NamedTuple):
+    feature: int = 0
+    border: float = 0.0
+    missing_left: bool = False
+    split: Split | None = None
+
+
+def read_model(model: Json, categories: Mapping[int, tuple[Any, ...]]) -> Forest:
+    """Gives the forest of a parsed file, whose categorical columns hold `categories`."""
+    link, (scale, bias) = _link(model), model["scale_and_bias"]
+    features, bias = _Features(model["features_info"], categories), np.ravel(bias)
+    width = len(bias)
+    parts = [_symmetric(tree, features, width) for tree in model.get("oblivious_trees", ())]
+    nodes = join(parts + [_nested(tree, features, width) for tree in model.get("trees", ())])
+    values = scale * nodes.values
+    if width == 1 and link != "value":
+        values, bias = np.hstack([np.zeros_like(values), values]), np.append(0, bias)
+    nodes = dataclasses.replace(nodes, values=values)
+    trees = assemble(nodes, num_features=len(features.schema.columns), base=bias, rule=Rule())
+    # Its order of addition is its own, and its JSON may lose a last digit.
+    trees = dataclasses.replace(trees, rule=Rule(doubt=4 * trees.rounding(np.float64)))
+    classes = None if link == "value" else _classes(model["model_info"], len(bias))
+    return Forest(trees, link, classes=classes, schema=features.schema)
+
+
+def _link(model: Json) -> str:
+    info = model["model_info"]
+    loss = info["params"]["loss_function"]["type"]
+    if loss not in _LINKS:
+        raise UnsupportedError(
+            f"CatBoost's loss {loss} is not converted. Use one of {', '.join(_LINKS)}."
+        )
+    if float(info.get("binclass_probability_threshold", 0.5)) != 0.5:
+        raise UnsupportedError("The model has a probability threshold of its own. Set it to 0.5.")
+    if any(
+        model["features_info"].get(key) for key in ("ctrs", "text_features", "embedding_features")
+    ):
+        raise UnsupportedError(
+            "CatBoost's target statistics, text and embedding features are not converted. Fit with "
+            "`one_hot_max_size` above the number of categories, or encode those columns first."
+        )
+    return _LINKS[loss]
+
+
+def _classes(info: Json, count: int) -> tuple[Any, ...] | None:
+    stored = info.get("class_params") or {}
+    names, order = stored.get("class_names"), stored.get("class_to_label")
+    if not names:
+        return None
+    classes = tuple(names[int(at)] for at in order) if order else tuple(names)
+    if len(set(classes)) != count:
+        raise ValueError("it does not name each of its classes once")
+    kind = {"Boolean": lambda name: name in (True, "true"), "Float": float}
+    return tuple(map(kind.get(stored.get("class_label_type"), lambda name: name), classes))
+
+
+class _Features:
+    def __init__(self, info: Json, categories: Mapping[int, tuple[Any, ...]]) -> None:
+        self._numbers = {each["feature_index"]: each for each in info.get("float_features", ())}
+        self._hashed = {
+            each["feature_index"]: each for each in info.get("categorical_features", ())
+        }
+        self._hashes = {each["value"]: each["hash"] for each in info.get("cat_features_hash", ())}
+        stored = {
+            e["flat_feature_index"]: e for e in (*self._numbers.values(), *self._hashed.values())
+        }
+        names = [stored[at].get("feature_id") or str(at) for at in range(len(stored))]
+        columns = [Column(name, takes_missing=True) for name in names]
+        for at in (each["flat_feature_index"] for each in self._hashed.values()):
+            if at not in categories:
+                raise UnsupportedError(
+                    f"CatBoost keeps only hashes of the categories in {quote(names[at])}. Convert "
+                    "it in Python with a DataFrame that holds them all: "
+                    "`jaxtrust.convert(model, example=frame)`."
+                )
+            columns[at] = Column(names[at], categories[at])
+        self.schema = Schema(tuple(columns), any(n != str(at) for at, n in enumerate(names)))
+
+    def test(self, split: Json) -> _Test:
+        if split["split_type"] == "FloatFeature":
+            feature = self._numbers[split["float_feature_index"]]
+            missing_left = feature["nan_value_treatment"] != "AsTrue"
+            return _Test(feature["flat_feature_index"], split["border"], missing_left)
+        if split["split_type"] != "OneHotFeature":
+            raise UnsupportedError(f"CatBoost's {split['split_type']} splits are not converted.")
+        at = self._hashed[split["cat_feature_index"]]["flat_feature_index"]
+        column = self.schema.columns[at]
+        hashes = np.array([self._hashes[str(each)] for each in column.categories or ()])
+        equal = column.numbers()[(hashes - split["value"]) % 2**32 == 0]
+        return _Test(at, split=Split.of_ranges(zip(below(equal), equal, strict=True), left=False))
+
+
+def _symmetric(tree: Json, features: _Features, width: int) -> Nodes:
+    """Split `j` sets bit `j` of the leaf's number, so with the last on top leaves are in order."""
+    leaves = np.array(tree["leaf_values"], np.float64).reshape(-1, width)
+    levels = [features.test(split) for split in reversed(tree["splits"] or ())]
+    if len(leaves) != 2 ** len(levels):
+        raise ValueError("a tree does not have a value for each leaf")
+    check_size(16 * leaves.size, "A tree of the model")
+    tests = [test for depth, test in enumerate(levels) for _ in range(2**depth)]
+    lefts = np.append(2 * np.arange(len(tests)) + 1, np.full(len(leaves), -1))
+    values = np.vstack([np.zeros((len(tests), width)), leaves])
+    return _nodes(tests + [_Test()] * len(leaves), lefts, values)
+
+
+def _nested(root: Json, features: _Features, width: int) -> Nodes:
+    nodes, lefts = [root], []
+    for node in nodes:
+        lefts.append(len(nodes) if "split" in node else -1)
+        nodes += (node["left"], node["right"]) if "split" in node else ()
+    tests = [features.test(node["split"]) if "split" in node else _Test() for node in nodes]
+    values = [np.zeros(width) if "split" in each else np.ravel(each["value"]) for each in nodes]
+    return _nodes(tests, np.array(lefts), np.array(values, np.float64))
+
+
+def _nodes(tests: list[_Test], lefts: np.ndarray, values: np.ndarray) -> Nodes:
+    features, borders, missing_left, splits = zip(*tests, strict=True)
+    return Nodes(
+        lefts=lefts,
+        rights=lefts + 1,
+        features=np.array(features, np.int64),
+        thresholds=float32_threshold(np.array(borders, np.float32)),
+        missing_left=np.array(missing_left),
+        values=values,
+        splits={at: split for at, split in enumerate(splits) if split},
+    )

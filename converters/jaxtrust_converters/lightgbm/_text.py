@@ -1,0 +1,158 @@
+"""LightGBM's text format. LightGBM tests `x <= t` and sums in float64."""
+
+import json
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError, check_size
+from jaxtrust.core.data import Column, Schema
+from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, join
+from jaxtrust.models import Forest, explaining_damage
+
+Fields = Mapping[str, str]
+
+_ZERO = float(np.float32(1e-35))
+"""LightGBM reads every value up to this size as 0."""
+_IS_CATEGORY, _DEFAULTS_LEFT = 1, 2
+_NONE_IS_MISSING, _ZERO_IS_MISSING = 0, 1
+_DOUBT = {"softmax": 1e-14, "sigmoids": 1e-9, "value": 0.0}
+"""Labels come from probabilities, in which scores this close can be equal."""
+_LINKS = {
+    "binary": "softmax",
+    "cross_entropy": "softmax",
+    "multiclass": "softmax",
+    "multiclassova": "sigmoids",
+    **dict.fromkeys(("regression", "regression_l1", "huber", "fair", "quantile", "mape"), "value"),
+}
+
+
+def read_text(text: str, name: str) -> Forest:
+    """Gives the forest of a whole file."""
+    lines = [line.strip() for line in text.splitlines()]
+    starts = [at for at, line in enumerate(lines) if line.startswith("Tree=")]
+    header = _fields(lines[: starts[0]] if starts else lines)
+    declared = len(header.get("tree_sizes", "").split()) or len(starts)
+    has_end = "end of trees" in lines or header.get("version") == "v2"
+    if not (starts and has_end and len(starts) == declared):
+        raise InputError(
+            f"{name}, line {len(lines)}: the model ends before its last tree does. Save it again."
+        )
+    with explaining_damage(name):
+        link, scale, shares = _objective(header)
+        columns, framed = _columns(header, lines)
+    parts, last = [], lines.index("end of trees") if "end of trees" in lines else len(lines)
+    for number, (start, end) in enumerate(zip(starts, [*starts[1:], last], strict=True)):
+        with explaining_damage(f"{name}, the tree from line {start + 1},"):
+            share = shares[number % len(shares)]
+            parts.append(_tree(_fields(lines[start:end]), share, columns, framed))
+    divisor = max(1, len(parts) // len(shares)) if "average_output" in header else 1
+    rule = Rule(divisor=float(divisor), doubt=_DOUBT[link] * divisor / scale)
+    with explaining_damage(name):
+        trees = assemble(join(parts), num_features=len(columns), base=0 * shares[0], rule=rule)
+    named = any(column.name != f"Column_{at}" for at, column in enumerate(columns))
+    return Forest(trees, link, scale, schema=Schema(tuple(columns), named))
+
+
+def _fields(lines: list[str]) -> Fields:
+    return dict(line.partition("=")[::2] for line in lines)
+
+
+def _objective(header: Fields) -> tuple[str, float, np.ndarray]:
+    """Gives the link, its scale, and the class of each tree of an iteration as a row of 0 and 1."""
+    objective, *settings = header.get("objective", "custom").split()
+    if objective not in _LINKS or "sqrt" in settings:
+        raise UnsupportedError(
+            f"LightGBM's objective {' '.join([objective, *settings])} is not converted. Use one of "
+            f"{', '.join(_LINKS)}."
+        )
+    link, count = _LINKS[objective], int(header["num_tree_per_iteration"])
+    check_size(8 * count**2, "The model's classes")
+    scale = float(dict(each.partition(":")[::2] for each in settings).get("sigmoid", 1))
+    if not (count > 0 and 0 < scale < np.inf):
+        raise ValueError("its objective is not valid")
+    return link, scale, np.eye(2)[1:] if count == 1 and link != "value" else np.eye(count)
+
+
+def _columns(header: Fields, lines: list[str]) -> tuple[list[Column], bool]:
+    """Gives the columns, and whether their categories are a DataFrame's rather than codes."""
+    pairs = list(zip(header["feature_names"].split(), header["feature_infos"].split(), strict=True))
+    columns = [Column(name, takes_missing=True) for name, _ in pairs]
+    for at, (name, info) in enumerate(pairs):
+        if info != "none" and not info.startswith("["):
+            codes = sorted({int(code) for code in info.split(":")} - {-1})
+            columns[at] = Column(name, tuple(codes), takes_missing=True, takes_unknown=True)
+    stored = [line.partition(":")[2] for line in lines if line.startswith("pandas_categorical:")]
+    known = (json.loads(stored[0]) if stored else None) or []
+    is_cut = "parameters:" in lines and "end of parameters" not in lines
+    if is_cut and any(each.categories for each in columns):
+        raise ValueError("its end, which names its categories, is missing")
+    for at, categories in zip(_frame_columns(columns, lines, len(known)), known, strict=True):
+        columns[at] = Column(columns[at].name, tuple(categories), True, True)
+    return columns, bool(known)
+
+
+def _frame_columns(columns: list[Column], lines: list[str], count: int) -> list[int]:
+    """Gives the columns that had pandas' type for categories. The file holds only their number."""
+    places = [at for at, column in enumerate(columns) if column.categories is not None]
+    for line in lines:
+        if match := re.fullmatch(r"\[categorical_feature: ([0-9,]+)\]", line):
+            places = sorted(map(int, match[1].split(",")))
+    if count and count != len(places):
+        raise UnsupportedError(
+            "The model does not show which of its columns had pandas categories. Fit it with "
+            "unordered categories in exactly its categorical columns, or with integer codes."
+        )
+    return places if count else []
+
+
+def _tree(fields: Fields, share: np.ndarray, columns: list[Column], framed: bool) -> Nodes:
+    if fields.get("is_linear", "0") != "0":
+        raise UnsupportedError("Linear trees are not converted. Fit with `linear_tree=False`.")
+    leaves = np.array(fields["leaf_value"].split(), np.float64)
+    count = int(fields["num_leaves"]) - 1
+    if len(leaves) != count + 1:
+        raise ValueError("it does not have a value for each leaf")
+
+    def column(key: str, dtype: type, fill: int) -> np.ndarray:
+        numbers = np.array(fields[key].split() if count else (), dtype).reshape(count)
+        return np.append(numbers, np.full(len(leaves), fill, dtype))
+
+    def children(key: str) -> np.ndarray:
+        numbers = column(key, np.int64, 0)
+        numbers = np.where(numbers < 0, count + ~numbers, numbers)
+        return np.where(np.arange(len(numbers)) < count, numbers, -1)
+
+    kinds, features = column("decision_type", np.int64, 0), column("split_feature", np.int64, 0)
+    stated, missing = column("threshold", np.float64, 0), kinds >> 2
+    if not 0 <= features.min() <= features.max() < len(columns):
+        raise ValueError(f"a split reads a feature beyond its {len(columns):,}")
+    is_category = kinds & _IS_CATEGORY > 0
+    missing_left = np.where(missing == _NONE_IS_MISSING, stated >= 0, kinds & _DEFAULTS_LEFT > 0)
+    near_zero = np.where(stated < 0, below(-_ZERO), _ZERO)
+    nodes = Nodes(
+        lefts=children("left_child"),
+        rights=children("right_child"),
+        features=features,
+        thresholds=np.where(np.abs(stated) <= _ZERO, near_zero, stated),
+        missing_left=missing_left & ~is_category,
+        values=np.append(np.zeros(count), leaves)[:, None] * share[None],
+        splits={
+            at: _category_split(fields, int(stated[at]), columns[features[at]], framed)
+            for at in np.flatnonzero(is_category).tolist()
+        },
+    )
+    return nodes.with_missing(below(-_ZERO), _ZERO, (missing == _ZERO_IS_MISSING) & ~is_category)
+
+
+def _category_split(fields: Fields, index: int, column: Column, framed: bool) -> Split:
+    """A listed category goes left. Codes are truncated, so 0 stands for all of (-1, 1)."""
+    start, end = map(int, fields["cat_boundaries"].split()[index : index + 2])
+    words = np.array(fields["cat_threshold"].split()[start:end], "<u4")
+    codes = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+    if framed:
+        highs = column.numbers()[codes]
+        return Split.of_ranges(zip(below(highs), highs, strict=True), left=True)
+    lows = np.where(codes == 0, -1.0, below(codes))
+    return Split.of_ranges(zip(lows, below(codes + 1), strict=True), left=True)

@@ -1,0 +1,120 @@
+"""scikit-learn's trees and ensembles, on the features that they are given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn import ensemble, tree
+from sklearn.utils import get_tags
+
+from jaxtrust.core import UnsupportedError
+from jaxtrust.core.data import Column, Schema
+from jaxtrust.core.trees import Nodes, Rule, Split, assemble, float32_threshold, join
+from jaxtrust.models import Forest
+from jaxtrust_converters.sklearn._features import plain
+
+
+def is_tree_model(model: Any) -> bool:
+    """Whether `model` is one of those converted. A subclass is not: it may compute anything."""
+    return type(model) in _READERS
+
+
+def read_trees(model: Any) -> Forest:
+    """Gives the forest of a fitted model."""
+    if getattr(model, "n_outputs_", 1) != 1 or len(model.classes_) < 2:
+        raise UnsupportedError(
+            f"The {type(model).__name__} must give one label a row, out of two or more classes."
+        )
+    takes_missing = get_tags(model).input_tags.allow_nan
+    names = Schema.of_quantities(model.n_features_in_).names
+    return dataclasses.replace(
+        _READERS[type(model)](model),
+        classes=tuple(map(plain, model.classes_)),
+        schema=Schema(tuple(Column(name, takes_missing=takes_missing) for name in names), False),
+    )
+
+
+def _nodes(fitted: Any, values: np.ndarray) -> Nodes:
+    return Nodes(
+        lefts=fitted.children_left,
+        rights=fitted.children_right,
+        features=fitted.feature,
+        thresholds=float32_threshold(fitted.threshold),
+        missing_left=fitted.missing_go_to_left,
+        values=values,
+    )
+
+
+def _averaged(model: Any) -> Forest:
+    members = [each.tree_ for each in getattr(model, "estimators_", [model])]
+    nodes = join([_nodes(each, each.value[:, 0]) for each in members])
+    base, rule = np.zeros(len(model.classes_)), Rule(divisor=float(len(members)))
+    trees = assemble(nodes, num_features=model.n_features_in_, base=base, rule=rule)
+    if getattr(model, "n_jobs", None) not in (None, 1):  # threads add in the order they finish
+        rule = dataclasses.replace(rule, doubt=2 * trees.rounding(np.float64), ordered=False)
+    return Forest(dataclasses.replace(trees, rule=rule), "shares")
+
+
+def _shares(model: Any) -> np.ndarray:
+    """Gives the class of each tree of an iteration, as a row of 0 and 1."""
+    return np.eye(2)[1:] if len(model.classes_) == 2 else np.eye(len(model.classes_))
+
+
+def _boosted(model: Any) -> Forest:
+    if model.init not in (None, "zero"):
+        raise UnsupportedError(
+            "GradientBoostingClassifier is converted only from a constant start. Leave out `init`."
+        )
+    shares, size = _shares(model), model.n_features_in_
+    parts = [
+        _nodes(each.tree_, model.learning_rate * each.tree_.value[:, 0] * share[None])
+        for stage in model.estimators_
+        for each, share in zip(stage, shares, strict=True)
+    ]
+    base = model._raw_predict_init(np.zeros((1, size), np.float32))[0] @ shares
+    rule = Rule(ties="last" if len(shares) == 1 else "first")
+    trees = assemble(join(parts), num_features=size, base=base, rule=rule)
+    # Some compilers fuse the product with the learning rate into the sum.
+    rule = dataclasses.replace(rule, doubt=2 * trees.rounding(np.float64))
+    scale = 2.0 if model.loss == "exponential" else 1.0
+    return Forest(dataclasses.replace(trees, rule=rule), "softmax", scale)
+
+
+def _binned(model: Any) -> Forest:
+    shares = _shares(model)
+    parts = [
+        _binned_nodes(each, share)
+        for stage in model._predictors
+        for each, share in zip(stage, shares, strict=True)
+    ]
+    base = model._baseline_prediction[0] @ shares
+    trees = assemble(join(parts), num_features=model.n_features_in_, base=base, rule=Rule())
+    return Forest(trees, "softmax")
+
+
+def _binned_nodes(predictor: Any, share: np.ndarray) -> Nodes:
+    nodes, splits = predictor.nodes, {}
+    for at in np.flatnonzero(nodes["is_categorical"] & ~nodes["is_leaf"].astype(bool)).tolist():
+        words = predictor.raw_left_cat_bitsets[nodes["bitset_idx"][at]].astype("<u4")
+        codes = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
+        splits[at] = Split.of_ranges(zip(codes - 0.5, codes + 0.5, strict=True), left=True)
+    return Nodes(
+        lefts=np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64)),
+        rights=nodes["right"].astype(np.int64),
+        features=nodes["feature_idx"],
+        thresholds=nodes["num_threshold"],
+        missing_left=nodes["missing_go_to_left"],
+        values=nodes["value"][:, None] * share[None],
+        splits=splits,
+    )
+
+
+_READERS: dict[type, Callable[[Any], Forest]] = {
+    tree.DecisionTreeClassifier: _averaged,
+    tree.ExtraTreeClassifier: _averaged,
+    ensemble.RandomForestClassifier: _averaged,
+    ensemble.ExtraTreesClassifier: _averaged,
+    ensemble.GradientBoostingClassifier: _boosted,
+    ensemble.HistGradientBoostingClassifier: _binned,
+}

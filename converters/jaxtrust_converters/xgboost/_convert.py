@@ -1,0 +1,73 @@
+"""From XGBoost's objects and files to a `Forest`."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.models import Forest, Request, as_table, check_forest, explaining_damage
+from jaxtrust_converters.xgboost import _ubjson
+from jaxtrust_converters.xgboost._dump import read_dump
+from jaxtrust_converters.xgboost._model import read_model
+
+
+def load(path: Path, content: bytes, request: Request) -> Forest:
+    """Reads a model in JSON or UBJSON, or a JSON dump."""
+    if content.startswith(b"binf"):
+        raise UnsupportedError(
+            f"{path} is in XGBoost's retired binary format. Save it as .json with XGBoost 3.0."
+        )
+    with explaining_damage(str(path)):
+        model = _ubjson.parse(content) if content.startswith(b"{L") else json.loads(content)
+        if isinstance(model, list):
+            example = request.example
+            return read_dump(model, None if example is None else np.shape(example)[-1])
+        attributes = model.get("Model", model)["learner"]["attributes"]
+        stop_early = "scikit_learn" in attributes and "best_iteration" in attributes
+        forest = read_model(model, stop_early=stop_early)
+    if "best_iteration" not in attributes:
+        return forest
+    rounds = "the trees up to its best iteration" if stop_early else "all trees"
+    saver = "XGBoost's scikit-learn estimator" if stop_early else "a Booster"
+    note = (
+        f"The model stopped early. As {saver} saved it, it is read as that predicts, by {rounds}."
+    )
+    return dataclasses.replace(forest, notes=(note,))
+
+
+def convert(source: Any, request: Request) -> Forest:
+    """Converts a `Booster` or an estimator, each as its own `predict` reads it."""
+    import xgboost
+
+    is_estimator = isinstance(source, xgboost.XGBModel)
+    if is_estimator and not source.__sklearn_is_fitted__():
+        raise InputError(f"The {type(source).__name__} has not been fitted. Call `fit` first.")
+    booster = source.get_booster() if is_estimator else source
+    missing = source.missing if is_estimator and source.missing is not None else math.nan
+    with explaining_damage("The XGBoost model"):
+        model = _ubjson.parse(bytes(booster.save_raw("ubj")))
+        forest = read_model(model, stop_early=is_estimator, missing=missing)
+    schema = forest.schema
+    assert schema is not None
+
+    def ask(x: np.ndarray) -> tuple[Any, Any]:
+        has_frame = any(each.categories and not each.takes_unknown for each in schema.columns)
+        rows = as_table(x, schema, categorical=True) if has_frame else x
+        if hasattr(source, "predict_proba") and forest.link != "value":
+            return source.predict_proba(rows), source.predict(rows)
+        if is_estimator:
+            return source.predict(rows), None
+        options: Any = {"validate_features": False}
+        outputs = source.inplace_predict(rows, **options)
+        if model["learner"]["objective"]["name"] != "multi:softmax":
+            return outputs, None
+        margins = np.exp(
+            source.inplace_predict(rows, predict_type="margin", **options), dtype=float
+        )
+        return margins / margins.sum(axis=1, keepdims=True), outputs
+
+    return check_forest(forest, ask, source="XGBoost")

@@ -1,0 +1,33 @@
+"""Tree ensembles as flat arrays, and silva's file format. Nothing here needs JAX."""
+
+from jaxtrust.core.trees._assembly import Nodes, assemble, disassemble, join
+from jaxtrust.core.trees._silva import VOTINGS, is_silva, parse_silva, to_silva, with_voting
+from jaxtrust.core.trees._splits import (
+    Split,
+    above,
+    below,
+    float32_threshold,
+    from_order,
+    to_order,
+)
+from jaxtrust.core.trees._trees import Rule, Trees
+
+__all__ = [
+    "VOTINGS",
+    "Nodes",
+    "Rule",
+    "Split",
+    "Trees",
+    "above",
+    "assemble",
+    "below",
+    "disassemble",
+    "float32_threshold",
+    "from_order",
+    "is_silva",
+    "join",
+    "parse_silva",
+    "to_order",
+    "to_silva",
+    "with_voting",
+]

@@ -1,0 +1,82 @@
+"""Every library's test of a cell as cuts on the float64 line."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+Numbers = Float[np.ndarray, " *shape"]
+
+_MAGNITUDE = np.int64(2**63 - 1)
+
+
+class Split(NamedTuple):
+    """A test whose answer flips just above each of `cuts`."""
+
+    cuts: Float[np.ndarray, " cuts"]
+    starts_left: bool = True
+
+    @classmethod
+    def of_cells(cls, cuts: Numbers, goes_left: Bool[np.ndarray, " cuts+1"]) -> "Split":
+        """Gives the test with these answers at each of `cuts`, and above the last."""
+        changes = cuts[goes_left[1:] != goes_left[:-1]]
+        return cls(changes if len(changes) else np.array([np.inf]), bool(goes_left[0]))
+
+    @classmethod
+    def of_ranges(cls, ranges: Iterable[tuple[float, float]], *, left: bool) -> "Split":
+        """Gives the test that sends the disjoint ranges `(low, high]` one way, and all else not."""
+        ends, counts = np.unique(np.array([*ranges], np.float64), return_counts=True)
+        return cls(ends[counts == 1] if len(ends) else np.array([np.inf]), not left)
+
+    def goes_left(self, x: Numbers) -> Bool[np.ndarray, " *shape"]:
+        """Answers for numbers other than NaN."""
+        return (np.searchsorted(self.cuts, x) % 2 == 0) == self.starts_left
+
+    def with_range(self, low: float, high: float, *, left: bool) -> "Split":
+        """Gives the same test, but for the numbers in `(low, high]`."""
+        cuts = np.union1d(self.cuts[self.cuts < np.inf], [low, high])
+        cells = np.append(cuts, np.inf)
+        inside = (low < cells) & (cells <= high)
+        return Split.of_cells(cuts, np.where(inside, left, self.goes_left(cells)))
+
+
+def above(x: Any) -> Any:
+    """Gives the next float64 upwards."""
+    with np.errstate(over="ignore"):
+        return np.nextafter(x, np.inf, dtype=np.float64)
+
+
+def below(x: Any) -> Any:
+    """Gives the next float64 downwards."""
+    with np.errstate(over="ignore"):
+        return np.nextafter(x, -np.inf, dtype=np.float64)
+
+
+def float32_threshold(threshold: Any, *, strict: bool = False) -> Numbers:
+    """Gives the largest float64 that, rounded to float32, is at most (or under) `threshold`.
+
+    >>> float(float32_threshold(np.float32(0.7), strict=True))
+    0.6999999582767487
+    """
+    exact = np.asarray(threshold, np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        last = exact.astype(np.float32)
+        beyond = last >= exact if strict else last > exact
+        last = np.where(beyond, np.nextafter(last, np.float32(-np.inf)), last)
+        # Rounding treats an infinity as the power of two that would come next.
+        ends = np.array([last, np.nextafter(last, np.float32(np.inf))], np.float64)
+        middle = ends.clip(-(2.0**128), 2.0**128).mean(axis=0)
+        largest = np.where(middle.astype(np.float32) > last, below(middle), middle)
+    return np.where(last == np.inf, np.inf, largest)
+
+
+def to_order(x: Numbers) -> Int[np.ndarray, " *shape"]:
+    """Numbers the float64 values in order, so that neighbours differ by 1 and both zeros are 0."""
+    bits = np.asarray(x, np.float64).view(np.int64)
+    return np.where(bits < 0, -(bits & _MAGNITUDE), bits)
+
+
+def from_order(order: Int[np.ndarray, " *shape"]) -> Numbers:
+    """Undoes `to_order`."""
+    return np.copysign(np.abs(order).view(np.float64), order)

@@ -1,0 +1,223 @@
+"""What the compiled search shares: its records, and how it is compiled and cached.
+
+Compiled functions allocate nothing. All that they touch is in `Layout`, `Job` and `Work`, so memory
+is bounded by the size of the forest however long a row takes.
+"""
+
+import ctypes
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+NODE = np.dtype(
+    [
+        ("value", np.float64),  # a threshold, NaN for a table; at a leaf, its worth to the goal
+        ("left_price", np.float32),
+        ("right_price", np.float32),
+        ("variable", np.int32),  # -1 at a leaf
+        ("size", np.int32),
+        ("ref", np.int32),  # 2 * cut + whether NaN goes left; or the start of a table; or a leaf
+        ("slot", np.int32),
+    ],
+    align=True,
+)
+SLOT = np.dtype(
+    [
+        ("gain", np.float64),
+        ("votes", np.float64),
+        ("dispute", np.float64),
+        ("pull", np.float32),
+        ("cut", np.int32),
+        ("variable", np.int32),
+        ("right", np.bool_),
+    ],
+    align=True,
+)
+FRAME = np.dtype(
+    [
+        ("constant", np.float64),
+        ("saved", np.float64),
+        ("start", np.int64),
+        ("end", np.int64),
+        ("free", np.int64),
+        ("variable", np.int32),
+        ("ref", np.int32),
+        ("right", np.bool_),
+        ("second", np.bool_),
+    ],
+    align=True,
+)
+CLASS = np.dtype(
+    [
+        ("score", np.float64),
+        ("weight", np.float64),
+        ("need", np.float64),
+        ("hope", np.float64),
+        ("low", np.float64),
+        ("high", np.float64),
+        ("error", np.float64),
+        ("own", np.bool_),
+        ("top", np.bool_),
+        ("reached", np.bool_),
+        ("open", np.bool_),
+        ("waiting", np.bool_),
+        ("doubted", np.bool_),
+    ],
+    align=True,
+)
+STATE = np.dtype(
+    [
+        ("deadline", np.float64),
+        ("slack", np.float64),
+        ("reach_end", np.int64),
+        ("label", np.int64),
+        ("whole", np.bool_),
+        ("doubted", np.bool_),
+        ("to_reach", np.bool_),
+    ],
+    align=True,
+)
+
+_COMPILED = ("_native", "_walking", "_relaxation", "_branching", "_rows")
+
+UNDECIDED, STABLE, UNSTABLE, DOUBTFUL = range(4)
+NEXT_ROW, STOP = range(2)
+
+
+class Layout(NamedTuple):
+    """A forest over variables: first the columns, then those that choose among options.
+
+    A split on a column is one cut. A split on a choice is a table with a 1 for each option that
+    goes right.
+    """
+
+    nodes: np.ndarray
+    values: np.ndarray
+    whole: np.ndarray  # of each leaf, whether its values add up without rounding
+    base: np.ndarray
+    cuts: np.ndarray  # by variable, then increasing
+    above: np.ndarray  # the next float64 after each cut
+    cut_variables: np.ndarray
+    tables: np.ndarray
+    option_starts: np.ndarray
+    num_columns: int
+    ties: int  # 0 for all, 1 for the first and 2 for the last
+    single: bool
+    ordered: bool
+    tolerance: float
+    divisor: float
+    doubt: float
+    rounding: float
+    magnitude: float
+
+
+class Job(NamedTuple):
+    """The rows with their regions, and room for the answers."""
+
+    x: np.ndarray
+    lower: np.ndarray  # without rows if the boxes are `x` +- `eps`, within `low` and `high`
+    upper: np.ndarray
+    eps: float
+    low: float
+    high: float
+    allowed: np.ndarray
+    timeouts: np.ndarray
+    control: np.ndarray
+    status: np.ndarray
+    top: np.ndarray
+    seconds: np.ndarray
+    points: np.ndarray  # without rows if they are not wanted, as are the next two
+    reached: np.ndarray
+    unsettled: np.ndarray
+
+
+class Work(NamedTuple):
+    """One thread's memory."""
+
+    arena: np.ndarray  # the row's reachable nodes, then ever smaller copies down the search
+    best: np.ndarray
+    paths: np.ndarray
+    stack: np.ndarray
+    frames: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    point: np.ndarray
+    banned: np.ndarray  # of each option, 0 or the depth of the search that ruled it out
+    options: np.ndarray
+    chosen: np.ndarray
+    marks: np.ndarray
+    slot_of: np.ndarray
+    slots: np.ndarray
+    classes: np.ndarray
+    sums: np.ndarray
+    state: np.ndarray
+    time: np.ndarray
+
+
+def kernel(fn: Callable[..., Any]) -> Any:
+    """Compiles a function that only other compiled functions call."""
+    options: Any = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(fn, error_model="numpy", **options)
+
+
+def entry(fn: Callable[..., Any]) -> Any:
+    """Compiles a function for threads to call, and keeps it on disk if there is a place.
+
+    numba checks only the file of `fn` for changes. So the cached name stands for all its callees.
+    """
+    sources = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _COMPILED)
+    fn.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
+    options: Any = {"_nrt": False, "no_cfunc_wrapper": True, "nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(fn, cache=True, **options)
+    except RuntimeError:
+        return numba.njit(fn, **options)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
+def _portable_clock(_: int, into: Any) -> int:
+    into[0], into[1] = divmod(time.perf_counter_ns(), 10**9)
+    return 0
+
+
+_CLOCK = getattr(time, "CLOCK_MONOTONIC", -1)
+_clock_fn = ctypes.CDLL(None).clock_gettime if _CLOCK >= 0 else _portable_clock
+llvmlite.binding.add_symbol("jaxtrust_clock", ctypes.cast(_clock_fn, ctypes.c_void_p).value)
+_read_clock = numba.types.ExternalFunction("jaxtrust_clock", numba.intc(numba.intc, numba.uintp))
+
+
+@kernel
+def now(buffer: np.ndarray) -> float:
+    """Gives monotonic seconds."""
+    _read_clock(_CLOCK, buffer.ctypes.data)
+    return buffer[0] + 1e-9 * buffer[1]
+
+
+@intrinsic
+def take_next(_: Any, counters: Any) -> Any:
+    """Gives `counters[0]` and adds 1 to it, as one step for all threads."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        return builder.atomic_rmw(
+            "add", array.data, context.get_constant(numba.int64, 1), "seq_cst"
+        )
+
+    return numba.int64(counters), build
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """Gives the position of the lowest 1."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(numba.boolean, False))
+
+    return numba.int64(word), build

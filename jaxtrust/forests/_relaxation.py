@@ -1,0 +1,300 @@
+"""The compiled bound on what trees can add up to in a region, by Lagrangian relaxation.
+
+Each edge of a split has a price of 0 or more. A tree takes its best path and pays for the edges on
+it; a variable takes its best value and is paid for the edges that it satisfies. A real point pays
+no more than it is paid, so the total bounds it at any prices. Subgradient steps lower the total.
+"""
+
+import numpy as np
+
+from jaxtrust.forests._native import Layout, Work, kernel, lowest_bit
+from jaxtrust.forests._walking import classify, has_changed
+
+CLOSED, FOUND, OPEN, DECIDED = range(4)
+
+_ROUNDING = 2.0**-52
+_VOTE = 1e-7
+"""What a path's wish counts for beside the prices: enough to break ties."""
+_PULL = 1e-3
+"""What staying at the row's own value counts for beside a wish."""
+_SHIFT = 0.1
+"""The share of the weight that moves to the strongest rival in a step."""
+_OVERSHOOT = 0.5
+"""How far below 0 a step aims, in units of what a tree's best path is worth above its others."""
+
+
+@kernel
+def relax(
+    layout: Layout, work: Work, x: np.ndarray, start: int, end: int, constant: float, steps: int
+) -> tuple[int, int]:
+    """Looks for a bound below 0 on the trees in `arena[start:end]`, and for a point that wins.
+
+    Returns:
+        `CLOSED` if no point can win; `FOUND` with the point in `work`; `DECIDED` if no split is
+        left, yet the bound is not below 0; or `OPEN`, with the node that is most disputed.
+    """
+    state = work.state[0]
+    num_slots, num_splits, spread = _number_cuts(layout, work, x, start, end)
+    for step in range(steps):
+        offset = constant + state.slack
+        if state.to_reach:
+            offset += _weigh_leaves(layout, work, start, end)
+        paths, prices = _best_paths(layout, work, start, end, num_slots)
+        bound = offset + paths + _best_values(layout, work, x, num_slots)
+        rounding = _ROUNDING * (end - start + 8) * (prices + 4 * layout.magnitude)
+        if bound + rounding < 0:
+            return CLOSED, 0
+        worth, num_moving = _follow_point(layout, work, start, end)
+        if offset + worth + rounding >= 0 and _wins(layout, work, x, num_slots):
+            return FOUND, 0
+        if not num_splits:
+            return DECIDED, 0
+        if not (num_moving or state.to_reach):
+            break
+        size = (bound + _OVERSHOOT * spread) / max(num_moving, 1)
+        _move_prices(layout, work, start, end, size, 1.0 + step)
+    return OPEN, _most_disputed(layout, work, start, end)
+
+
+@kernel
+def _number_cuts(
+    layout: Layout, work: Work, x: np.ndarray, start: int, end: int
+) -> tuple[int, int, float]:
+    """Gives the cuts in use slots in order, and measures how much leaves differ within a tree."""
+    arena, marks, slots = work.arena, work.marks, work.slots
+    num_splits, num_trees, total, root = 0, 0, 0.0, start
+    while root < end:
+        low, high = np.inf, -np.inf
+        for at in range(root, root + arena[root].size):
+            node = arena[at]
+            if node.variable < 0:
+                low, high = min(low, node.value), max(high, node.value)
+            elif node.variable < layout.num_columns:
+                marks[node.ref >> 7] |= 1 << ((node.ref >> 1) & 63)
+        num_splits, num_trees = num_splits + arena[root].size // 2, num_trees + (high > low)
+        total, root = total + high - low, root + arena[root].size
+    num_slots = 0
+    for word in range(len(marks)):
+        while marks[word]:
+            cut, slot = 64 * word + lowest_bit(marks[word]), slots[num_slots]
+            marks[word] &= marks[word] - 1
+            slot.cut, slot.variable, slot.dispute = cut, layout.cut_variables[cut], 0.0
+            slot.right = x[slot.variable] > layout.cuts[cut]
+            slot.pull = _PULL if slot.right else -_PULL
+            work.slot_of[cut] = num_slots
+            num_slots += 1
+    for option in range(len(work.options)):
+        work.options[option].dispute = 0.0
+    for at in range(start, end):
+        node = arena[at]
+        node.slot = work.slot_of[node.ref >> 1] if 0 <= node.variable < layout.num_columns else -1
+        work.paths[at - start] = 0
+    return num_slots, num_splits, total / max(num_trees, 1)
+
+
+@kernel
+def _best_paths(
+    layout: Layout, work: Work, start: int, end: int, num_slots: int
+) -> tuple[float, float]:
+    """Gives what the trees get, plus the pay for the lowest values; and the sum of all prices."""
+    arena, best, slots = work.arena, work.best, work.slots
+    for at in range(num_slots):
+        slots[at].gain, slots[at].votes = 0.0, slots[at].pull
+    for at in range(len(work.options)):
+        work.options[at].gain, work.options[at].votes = 0.0, 0.0
+    total, prices = 0.0, 0.0
+    for at in range(end - 1, start - 1, -1):
+        node, own = arena[at], at - start
+        if node.variable < 0:
+            best[own] = node.value
+            continue
+        left, right = np.float64(node.left_price), np.float64(node.right_price)
+        best[own] = max(best[own + 1] - left, best[own + 1 + arena[at + 1].size] - right)
+        total, prices = total + left, prices + left + right
+        if node.slot >= 0:
+            slots[node.slot].gain += right - left
+        else:
+            _credit_options(layout, work.options, node.variable, node.ref, right - left, 0.0)
+    root = start
+    while root < end:
+        at, total = root, total + best[root - start]
+        root += arena[root].size
+        while arena[at].variable >= 0:
+            node, other = arena[at], at + 1 + arena[at + 1].size
+            lead = best[other - start] - node.right_price - (best[at + 1 - start] - node.left_price)
+            goes_right = lead > 0 or (lead == 0 and node.slot >= 0 and slots[node.slot].right)
+            work.paths[at - start] = 1 + goes_right
+            vote = 1.0 if goes_right else -1.0
+            if node.slot >= 0:
+                slots[node.slot].votes += vote
+            else:
+                _credit_options(layout, work.options, node.variable, node.ref, 0.0, vote)
+            at = other if goes_right else at + 1
+    return total, prices
+
+
+@kernel
+def _credit_options(
+    layout: Layout, options: np.ndarray, variable: int, ref: int, gain: float, vote: float
+) -> None:
+    first = layout.option_starts[variable - layout.num_columns]
+    for at in range(first, layout.option_starts[variable - layout.num_columns + 1]):
+        if layout.tables[ref + at - first]:
+            options[at].gain += gain
+            options[at].votes += vote
+
+
+@kernel
+def _best_values(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> float:
+    """Chooses a point, and gives what the variables get beyond the pay for their lowest values."""
+    slots, total, first = work.slots, 0.0, 0
+    while first < num_slots:
+        at, chosen, gain, most, liking, most_liked = first, first, 0.0, 0.0, 0.0, 0.0
+        while at < num_slots and slots[at].variable == slots[first].variable:
+            gain += slots[at].gain
+            liking += slots[at].gain + _VOTE * slots[at].votes
+            most, at = max(most, gain), at + 1
+            if liking > most_liked:
+                most_liked, chosen = liking, at
+        for each in range(first, at):
+            slots[each].right = each < chosen
+        total, first = total + most, at
+    for choice in range(len(work.chosen)):
+        first, most, most_liked = layout.option_starts[choice], -np.inf, -np.inf
+        for at in range(first, layout.option_starts[choice + 1]):
+            option, is_own = work.options[at], at - first == x[layout.num_columns + choice]
+            liking = option.gain + _VOTE * (option.votes + _PULL * is_own)
+            if not work.banned[at]:
+                most = max(most, option.gain)
+                if liking > most_liked:
+                    most_liked, work.chosen[choice] = liking, at - first
+        total += most
+    return total
+
+
+@kernel
+def _follow_point(layout: Layout, work: Work, start: int, end: int) -> tuple[float, int]:
+    """Gives the chosen point's worth, and the number of prices that the next step moves."""
+    arena, num_moving = work.arena, 0
+    for at in range(start, end):
+        node = arena[at]
+        if node.variable < 0:
+            continue
+        if node.slot >= 0:
+            right = work.slots[node.slot].right
+        else:
+            right = layout.tables[node.ref + work.chosen[node.variable - layout.num_columns]] != 0
+        path, price = work.paths[at - start], node.right_price if right else node.left_price
+        num_moving += (path == 2 - right) + ((path != 1 + right) & (price > 0))
+        work.paths[at - start] = path + 4 * right
+    worth, root = 0.0, start
+    while root < end:
+        at = root
+        root += arena[root].size
+        while arena[at].variable >= 0:
+            at += 1 + (arena[at + 1].size if work.paths[at - start] & 4 else 0)
+        worth += arena[at].value
+    return worth, num_moving
+
+
+@kernel
+def _move_prices(
+    layout: Layout, work: Work, start: int, end: int, size: float, weight: float
+) -> None:
+    """Raises the price of edges taken against the point, and lowers that of edges left unused."""
+    arena = work.arena
+    if work.state[0].to_reach:
+        _move_weights(layout, work, start, end)
+    for at in range(start, end):
+        node = arena[at]
+        if node.variable < 0:
+            continue
+        path, right = work.paths[at - start] & 3, work.paths[at - start] >> 2
+        work.paths[at - start] = 0
+        node.left_price = max(0.0, node.left_price + size * ((path == 1) - (right == 0)))
+        node.right_price = max(0.0, node.right_price + size * ((path == 2) - (right == 1)))
+        if path == 2 - right:
+            dispute = weight * (node.left_price + node.right_price)
+            if node.slot >= 0:
+                work.slots[node.slot].dispute += dispute
+            else:
+                first = layout.option_starts[node.variable - layout.num_columns]
+                work.options[first].dispute += dispute
+
+
+@kernel
+def _most_disputed(layout: Layout, work: Work, start: int, end: int) -> int:
+    found, most = start, -1.0
+    for at in range(start, end):
+        node = work.arena[at]
+        if node.variable < 0:
+            continue
+        if node.slot >= 0:
+            dispute = work.slots[node.slot].dispute
+        else:
+            dispute = work.options[layout.option_starts[node.variable - layout.num_columns]].dispute
+        if dispute > most:
+            found, most = at, dispute
+    return found
+
+
+@kernel
+def _wins(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> bool:
+    """Classifies the chosen point, as near to the row as its cuts allow."""
+    point, lower, upper, state = work.point, work.lower, work.upper, work.state[0]
+    for at in range(layout.num_columns):
+        value = lower[at] if x[at] < lower[at] else x[at]
+        point[at] = upper[at] if value > upper[at] else value
+    for at in range(num_slots):
+        slot = work.slots[at]
+        if slot.right:
+            point[slot.variable] = max(point[slot.variable], layout.above[slot.cut])
+        else:
+            point[slot.variable] = min(point[slot.variable], layout.cuts[slot.cut])
+    for choice in range(len(work.chosen)):
+        point[layout.num_columns + choice] = work.chosen[choice]
+    if not classify(layout, work):
+        state.doubted = True
+        return False
+    for k in range(len(work.classes)):
+        work.classes[k].reached |= work.classes[k].top
+    return work.classes[state.label].top if state.to_reach else has_changed(work.classes)
+
+
+@kernel
+def _weigh_leaves(layout: Layout, work: Work, start: int, end: int) -> float:
+    """Makes a leaf worth the label's lead over a mix of its rivals, all of which it must beat."""
+    classes, label, offset = work.classes, work.state[0].label, 0.0
+    for k in range(len(classes)):
+        offset += classes[k].weight * (layout.base[label] - layout.base[k] - classes[k].need)
+    for at in range(start, end):
+        node = work.arena[at]
+        if node.variable < 0:
+            worth = 0.0
+            for k in range(len(classes)):
+                lead = layout.values[node.ref, label] - layout.values[node.ref, k]
+                worth += classes[k].weight * lead
+            node.value = worth
+    return offset
+
+
+@kernel
+def _move_weights(layout: Layout, work: Work, start: int, end: int) -> None:
+    """Shifts the mix towards the rival that does best on the best paths."""
+    arena, classes, label = work.arena, work.classes, work.state[0].label
+    for k in range(len(classes)):
+        classes[k].score = layout.base[k] + classes[k].need
+    root = start
+    while root < end:
+        at = root
+        root += arena[root].size
+        while arena[at].variable >= 0:
+            at += 1 + (arena[at + 1].size if work.paths[at - start] & 3 == 2 else 0)
+        for k in range(len(classes)):
+            classes[k].score += layout.values[arena[at].ref, k]
+    rival = int(label == 0)
+    for k in range(len(classes)):
+        if k != label and classes[k].score > classes[rival].score:
+            rival = k
+    for k in range(len(classes)):
+        classes[k].weight += _SHIFT * ((k == rival) - classes[k].weight)

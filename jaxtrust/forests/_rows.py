@@ -1,0 +1,247 @@
+"""The compiled verdict on each row: a quick bound for every rival, then a search for those left."""
+
+import numpy as np
+
+from jaxtrust.forests._branching import branch
+from jaxtrust.forests._native import (
+    DOUBTFUL,
+    STABLE,
+    STOP,
+    UNDECIDED,
+    UNSTABLE,
+    Job,
+    Layout,
+    Work,
+    entry,
+    kernel,
+    now,
+    take_next,
+)
+from jaxtrust.forests._relaxation import CLOSED, DECIDED, FOUND
+from jaxtrust.forests._walking import classify, has_changed, restrict
+
+_GROWTH = 16
+"""Of the budget for each rival, between rounds."""
+_NO_LIMIT = 2**62
+
+
+@entry
+def decide_rows(layout: Layout, job: Job, work: Work, patience: float) -> int:
+    """Takes rows until none is left, or for `patience` seconds. Gives a row that this cut short."""
+    state, classes = work.state[0], work.classes
+    clock = now(work.time)
+    last_moment = clock + patience
+    while clock < last_moment and not job.control[STOP]:
+        row = take_next(job.control)
+        if row >= len(job.x):
+            break
+        state.deadline = min(clock + job.timeouts[row], last_moment)
+        x, certain = job.x[row], _enter(layout, job, work, row)
+        for k in range(len(classes)):
+            job.top[row, k] = classes[k].own
+        status = _search(layout, work, job.control, x, not certain) if certain else DOUBTFUL
+        if status == UNSTABLE and len(job.points):
+            _simplify(layout, work, x)
+            for at in range(len(x)):
+                job.points[row, at] = work.point[at]
+        if len(job.reached):
+            if status != STABLE:
+                _search(layout, work, job.control, x, len(job.reached) > 0)
+            for k in range(len(classes)):
+                job.reached[row, k] = classes[k].reached
+                is_left = (classes[k].open or classes[k].doubted) and not classes[k].reached
+                job.unsettled[row, k] = status != STABLE and is_left
+        started, clock = clock, now(work.time)
+        job.status[row], job.seconds[row] = status, clock - started
+        if clock > last_moment and (status == UNDECIDED or len(job.reached)):
+            return row
+    return -1
+
+
+@kernel
+def _enter(layout: Layout, job: Job, work: Work, row: int) -> bool:
+    """Finds the leaves that a row's region reaches, and the row's labels. Says if they are sure."""
+    x, lower, upper, state = job.x[row], work.lower, work.upper, work.state[0]
+    eps, low, high, certain, inside = job.eps, job.low, job.high, True, True
+    for turn in range(3):
+        # A region that does not hold its row says nothing of it: then the row takes a turn alone.
+        if turn == 1:
+            for at in range(layout.num_columns):
+                lower[at] = upper[at] = x[at]
+        elif len(job.lower):
+            for at in range(layout.num_columns):
+                lower[at], upper[at] = job.lower[row, at], job.upper[row, at]
+        else:
+            for at in range(layout.num_columns):
+                lower[at] = low if x[at] - eps < low else x[at] - eps
+                upper[at] = high if x[at] + eps > high else x[at] + eps
+        inside = True
+        for at in range(layout.num_columns):
+            work.point[at] = x[at]
+            inside &= not ((x[at] < lower[at]) | (x[at] > upper[at]))
+        for choice in range(len(work.chosen)):
+            first, own = layout.option_starts[choice], x[layout.num_columns + choice]
+            for at in range(first, layout.option_starts[choice + 1]):
+                work.banned[at] = 0 if turn == 1 or job.allowed[row, at] else -1
+            work.point[layout.num_columns + choice] = own
+            inside &= not work.banned[first + int(own)]
+        if not inside and turn == 0:
+            continue
+        zero, fold = np.int64(0), turn < 0
+        state.reach_end, _ = restrict(
+            layout, work, layout.nodes, zero, len(layout.nodes), zero, fold
+        )
+        if turn < 2:
+            certain = classify(layout, work)
+        for k in range(len(work.classes)):
+            each = work.classes[k]
+            each.own, each.reached = each.top, each.top and inside and certain
+        if turn == 0:
+            break
+    return certain
+
+
+@kernel
+def _search(layout: Layout, work: Work, control: np.ndarray, x: np.ndarray, to_reach: bool) -> int:
+    """Looks for other labels than the row's or, `to_reach`, for each label not yet `reached`.
+
+    Every label gets a small budget before any gets a large one. Those left unsettled stay `open`.
+    """
+    state, classes = work.state[0], work.classes
+    state.to_reach, doubted, is_first = to_reach, False, True
+    for holder in range(len(classes)):
+        if not classes[holder].own:
+            continue
+        _survey(layout, work, holder)
+        for k in range(len(classes)):
+            each = classes[k]
+            each.hope -= _need(layout, work, k, holder)
+            wanted = not each.reached if to_reach else k != holder and (is_first or each.own)
+            each.open = wanted and each.hope + state.slack >= 0
+        budget, is_first = 1, False
+        while True:
+            num_open = 0
+            for k in range(len(classes)):
+                classes[k].open &= not (to_reach and classes[k].reached)
+                classes[k].waiting = classes[k].open
+                num_open += classes[k].open
+            if not num_open:
+                break
+            if budget > 1 and (control[STOP] or now(work.time) > state.deadline):
+                return UNDECIDED
+            for _ in range(num_open):
+                label = _most_hopeful(classes)
+                state.label, state.doubted, outcome = label, False, DECIDED
+                constant, fold = _set_goal(layout, work, holder), not to_reach
+                while outcome == DECIDED:
+                    limit = budget if num_open > 1 else _NO_LIMIT
+                    outcome = branch(layout, work, control, x, constant, fold, limit)
+                    fold = False
+                if outcome == FOUND and not to_reach:
+                    return UNSTABLE
+                if outcome == FOUND or outcome == CLOSED:  # noqa: SIM109 (for numba)
+                    classes[label].open = False
+                    classes[label].doubted = outcome == CLOSED and state.doubted
+                    doubted |= state.doubted
+            budget = min(budget * _GROWTH, _NO_LIMIT // _GROWTH)
+        if to_reach:
+            break
+    return DOUBTFUL if doubted else STABLE
+
+
+@kernel
+def _survey(layout: Layout, work: Work, holder: int) -> None:
+    """Bounds each class's lead over `holder` tree by tree, and the rounding of the source's sums."""
+    arena, classes, values, state = work.arena, work.classes, layout.values, work.state[0]
+    hopes, tops, ranges = work.sums[0], work.sums[1], work.sums[2:]
+    for k in range(len(classes)):
+        hopes[k] = layout.base[k] - layout.base[holder]
+        classes[k].low = classes[k].high = layout.base[k]
+        classes[k].error, classes[k].doubted = 0.0, False
+    root, whole = 0, True
+    while root < state.reach_end:
+        end = root + arena[root].size
+        for k in range(len(classes)):
+            tops[k], ranges[0, k], ranges[1, k] = -np.inf, np.inf, -np.inf
+        for at in range(root, end):
+            if arena[at].variable < 0:
+                leaf = arena[at].ref
+                whole &= layout.whole[leaf]
+                for k in range(len(classes)):
+                    tops[k] = max(tops[k], values[leaf, k] - values[leaf, holder])
+                for k in range(len(classes) if layout.single else 0):
+                    ranges[0, k] = min(ranges[0, k], values[leaf, k])
+                    ranges[1, k] = max(ranges[1, k], values[leaf, k])
+        for k in range(len(classes)):
+            hopes[k] += tops[k]
+        for k in range(len(classes) if layout.single else 0):
+            each = classes[k]
+            each.low, each.high = each.low + ranges[0, k], each.high + ranges[1, k]
+            if ranges[0, k] or ranges[1, k]:
+                each.error += 2.0**-24 * (max(-each.low, each.high) + each.error) + 2.0**-149
+        root = end
+    error = 0.0
+    for k in range(len(classes)):
+        classes[k].hope, error = hopes[k], max(error, classes[k].error)
+    state.whole = whole
+    state.slack = layout.rounding + (0.0 if whole else 2.01 * error + layout.doubt)
+
+
+@kernel
+def _need(layout: Layout, work: Work, label: int, rival: int) -> float:
+    """Gives the least lead over `rival` with which `label` can change the answer, or be in it."""
+    state = work.state[0]
+    if layout.ties:
+        strictly = (label > rival) == (layout.ties == 1)
+    else:
+        strictly = work.classes[label].own and not state.to_reach
+    if state.whole:
+        return 1.0 if strictly else 0.0
+    return layout.tolerance if strictly else -layout.tolerance
+
+
+@kernel
+def _most_hopeful(classes: np.ndarray) -> int:
+    found = -1
+    for k in range(len(classes)):
+        if classes[k].waiting and (found < 0 or classes[k].hope > classes[found].hope):
+            found = k
+    classes[found].waiting = False
+    return found
+
+
+@kernel
+def _set_goal(layout: Layout, work: Work, holder: int) -> float:
+    """Makes each reachable leaf worth the label's lead over `holder`. Gives the lead without any."""
+    state, label = work.state[0], work.state[0].label
+    for k in range(len(work.classes)):
+        work.classes[k].weight = k == holder
+        work.classes[k].need = 0.0 if k == label else _need(layout, work, label, k)
+    for at in range(state.reach_end):
+        node = work.arena[at]
+        if node.variable < 0:
+            node.value = layout.values[node.ref, label] - layout.values[node.ref, holder]
+    if state.to_reach:
+        return 0.0
+    return layout.base[label] - layout.base[holder] - work.classes[holder].need
+
+
+@kernel
+def _simplify(layout: Layout, work: Work, x: np.ndarray) -> None:
+    """Takes back the changes that the point does not need, until each one left is needed."""
+    point, again = work.point, True
+    while again:
+        again = False
+        for at in range(len(x)):
+            if at < layout.num_columns:
+                can_stay = work.lower[at] <= x[at] <= work.upper[at]
+            else:
+                can_stay = not work.banned[
+                    layout.option_starts[at - layout.num_columns] + int(x[at])
+                ]
+            if can_stay and point[at] != x[at]:
+                moved, point[at] = point[at], x[at]
+                if classify(layout, work) and has_changed(work.classes):
+                    again = True
+                else:
+                    point[at] = moved

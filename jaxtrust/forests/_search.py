@@ -1,0 +1,127 @@
+"""`decide`: the complete search, spread over a thread for each core."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import num_cores, progress
+from jaxtrust.core.trees import Trees
+from jaxtrust.forests._choices import Choice
+from jaxtrust.forests._layout import lay_out, new_work
+from jaxtrust.forests._native import DOUBTFUL, NEXT_ROW, STABLE, STOP, UNSTABLE, Job, Layout
+from jaxtrust.forests._regions import Regions, Rows
+from jaxtrust.forests._rows import decide_rows
+from jaxtrust.forests._verdicts import Verdicts
+
+_ALONE = 1e-3
+"""Seconds for which the calling thread works alone, since small jobs end before threads start."""
+_BETWEEN_REPORTS = 0.25
+
+
+def decide(
+    trees: Trees, regions: Regions, *, timeout: Any, points: bool = True, labels: bool = False
+) -> Verdicts:
+    """Proves of each region that all of it gets its row's labels, or finds a point that does not.
+
+    Args:
+        trees: The forest.
+        regions: None may be empty.
+        timeout: Seconds for each row, as one number or one a row.
+        points: Whether to keep the counterexamples, with only the changes that they need.
+        labels: Whether to find all labels that each region reaches.
+    """
+    if regions.x.shape[1:] != (trees.num_features,):
+        raise ValueError(f"Rows need {trees.num_features} features, got {regions.x.shape}.")
+    layout, choices = lay_out(trees, regions)
+    job = _new_job(layout, choices, regions, timeout, points=points, labels=labels)
+    cut_short = decide_rows(layout, job, new_work(layout), _ALONE)
+    if cut_short >= 0:
+        job.control[NEXT_ROW] = cut_short
+    if job.control[NEXT_ROW] < len(job.x):
+        _finish_in_threads(layout, job)
+    unstable = job.status == UNSTABLE
+    return Verdicts(
+        top=job.top,
+        stable=job.status == STABLE,
+        unstable=unstable,
+        doubtful=job.status == DOUBTFUL,
+        seconds=job.seconds,
+        points=_as_rows(job.points, unstable, choices, regions) if points else None,
+        reached=job.reached if labels else None,
+        unsettled=job.unsettled if labels else None,
+    )
+
+
+def _new_job(
+    layout: Layout,
+    choices: tuple[Choice, ...],
+    regions: Regions,
+    timeout: Any,
+    *,
+    points: bool,
+    labels: bool,
+) -> Job:
+    x, num_rows, num_classes = regions.x, len(regions.x), len(layout.base)
+    allowed = np.empty((num_rows, 0), bool)
+    if choices:
+        own, options = zip(*(choice.options(regions) for choice in choices), strict=True)
+        x, allowed = np.column_stack([x, *own]), np.ascontiguousarray(np.hstack(options))
+    lower, upper = map(_plain, regions.boxes or (x[:0], x[:0]))
+    return Job(
+        x=_plain(x),
+        lower=lower,
+        upper=upper,
+        eps=float(regions.eps),
+        low=float(regions.clip[0]),
+        high=float(regions.clip[1]),
+        allowed=allowed,
+        timeouts=np.full(num_rows, timeout, np.float64),
+        control=np.zeros(2, np.int64),
+        status=np.zeros(num_rows, np.int8),
+        top=np.zeros((num_rows, num_classes), bool),
+        seconds=np.zeros(num_rows),
+        points=np.empty((num_rows * points, x.shape[1])),
+        reached=np.zeros((num_rows * labels, num_classes), bool),
+        unsettled=np.zeros((num_rows * labels, num_classes), bool),
+    )
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """Gives the one kind of array that the search is compiled for."""
+    is_plain = array.flags.carray and array.dtype == np.float64
+    return array if is_plain else np.array(array, np.float64, order="C")
+
+
+def _finish_in_threads(layout: Layout, job: Job) -> None:
+    """The calling thread only waits, so that Ctrl-C takes effect at once."""
+    total, done = len(job.x), 0
+    count = min(num_cores(), total - int(job.control[NEXT_ROW]))
+    with ThreadPoolExecutor(count, thread_name_prefix="jaxtrust") as pool:
+        try:
+            futures = [
+                pool.submit(decide_rows, layout, job, new_work(layout), math.inf)
+                for _ in range(count)
+            ]
+            if wait(futures, _BETWEEN_REPORTS).not_done:
+                with progress("Searching the forest", total) as advance:
+                    while wait(futures, _BETWEEN_REPORTS).not_done:
+                        before, done = done, np.count_nonzero(job.seconds)
+                        advance(done - before)
+            for future in futures:
+                future.result()
+        finally:
+            job.control[STOP] = True
+
+
+def _as_rows(
+    found: np.ndarray, unstable: np.ndarray, choices: tuple[Choice, ...], regions: Regions
+) -> Rows:
+    num_columns, theirs = regions.x.shape[1], regions.take(unstable) if choices else regions
+    points = found[unstable]
+    for at, choice in enumerate(choices, start=num_columns):
+        choice.write(points, points[:, at].astype(np.int64), theirs)
+    rows = np.full(regions.x.shape, np.nan)
+    rows[unstable] = points[:, :num_columns]
+    return rows

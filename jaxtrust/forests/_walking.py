@@ -1,0 +1,159 @@
+"""Compiled walks over trees: with a region, which leaves smaller trees, and with a point."""
+
+import numpy as np
+
+from jaxtrust.forests._native import Layout, Work, entry, kernel
+
+_LEFT, _RIGHT, _BOTH = 1, 2, 3
+
+
+@entry
+def prune(nodes: np.ndarray, above: np.ndarray, ends: np.ndarray, stack: np.ndarray) -> None:
+    """Moves to infinity each threshold that the splits above it have decided, for numbers.
+
+    On one variable, ranges that meet in pairs all meet. So after this a walk can compare each split
+    with the region alone, and need not narrow the region on its way down.
+    """
+    depth = 0
+    for at in range(len(nodes)):
+        while depth:
+            frame = stack[depth - 1]
+            split, side = nodes[frame.start], int(frame.right)
+            if at < frame.end:
+                break
+            ends[split.variable, 1 - side] = frame.saved
+            depth -= 1
+            if not side:
+                frame.right, frame.end = True, frame.start + split.size
+                frame.saved = ends[split.variable, 0]
+                ends[split.variable, 0] = above[split.ref >> 1]
+                depth += 1
+        node = nodes[at]
+        if node.variable < 0 or np.isnan(node.value):
+            continue
+        if node.value >= ends[node.variable, 1]:
+            node.value = np.inf
+        elif node.value < ends[node.variable, 0]:
+            node.value = -np.inf
+        else:
+            frame = stack[depth]
+            frame.start, frame.end, frame.right = at, at + 1 + nodes[at + 1].size, False
+            frame.saved = ends[node.variable, 1]
+            ends[node.variable, 1] = node.value
+            depth += 1
+
+
+@kernel
+def restrict(
+    layout: Layout, work: Work, source: np.ndarray, start: int, end: int, out: int, fold: bool
+) -> tuple[int, float]:
+    """Copies the parts of trees that the region reaches to the arena, from `out` on.
+
+    With `fold`, subtrees of one worth become leaves, and trees of one worth are left out.
+
+    Returns:
+        Where the copy ends, and the worth of the trees that were left out.
+    """
+    arena, stack, lower, upper = work.arena, work.stack, work.lower, work.upper
+    constant = 0.0
+    while start < end:
+        at, root, depth = start, out, 0
+        start += source[start].size
+        while True:
+            node = source[at]
+            if node.variable >= 0:
+                sides = (lower[node.variable] <= node.value) + 2 * (
+                    upper[node.variable] > node.value
+                )
+                if not sides:
+                    sides = _other_sides(layout, work.banned, node.variable, node.ref)
+                right = at + 1 + source[at + 1].size
+                if sides == _BOTH:
+                    arena[out] = node
+                    arena[
+                        out
+                    ].size = right  # until its left side is done; then 0 until its right is
+                    stack[depth] = out
+                    depth, out = depth + 1, out + 1
+                at = right if sides == _RIGHT else at + 1
+                continue
+            arena[out] = node
+            out += 1
+            while depth and arena[stack[depth - 1]].size == 0:
+                depth -= 1
+                parent = stack[depth]
+                arena[parent].size = out - parent
+                if fold and out == parent + 3 and arena[out - 2].value == arena[out - 1].value:
+                    arena[parent] = arena[out - 1]
+                    out -= 2
+            if not depth:
+                break
+            at = arena[stack[depth - 1]].size
+            arena[stack[depth - 1]].size = 0
+        if fold and out == root + 1:
+            constant, out = constant + arena[root].value, root
+    return out, constant
+
+
+@kernel
+def _other_sides(layout: Layout, banned: np.ndarray, variable: int, ref: int) -> int:
+    """Gives the sides that a missing cell, or the options that remain, can take."""
+    if variable < layout.num_columns:
+        return _LEFT if ref & 1 else _RIGHT
+    first, sides = layout.option_starts[variable - layout.num_columns], 0
+    for option in range(first, layout.option_starts[variable - layout.num_columns + 1]):
+        if not banned[option]:
+            sides |= 1 + layout.tables[ref + option - first]
+    return sides
+
+
+@kernel
+def classify(layout: Layout, work: Work) -> bool:
+    """Marks the `top` classes at a point of the region, in the source's own arithmetic.
+
+    Returns:
+        Whether that answer is certain, and not left to rounding that we cannot repeat.
+    """
+    arena, classes, point, values = work.arena, work.classes, work.point, layout.values
+    for k in range(len(classes)):
+        classes[k].score = layout.base[k]
+    root, whole = 0, True
+    while root < work.state[0].reach_end:
+        at = root
+        root += arena[root].size
+        while arena[at].variable >= 0:
+            node = arena[at]
+            if node.variable < layout.num_columns:
+                right = point[node.variable] > node.value
+            else:
+                right = layout.tables[node.ref + int(point[node.variable])] != 0
+            at += 1 + (arena[at + 1].size if right else 0)
+        leaf = arena[at].ref
+        whole &= layout.whole[leaf]
+        for k in range(len(classes)):
+            total = classes[k].score + values[leaf, k]
+            classes[k].score = np.float32(total) if layout.single else total
+    best = -np.inf
+    for k in range(len(classes)):
+        best = max(best, classes[k].score)
+    least, winner, num_close = best / layout.divisor - layout.tolerance, -1, 0
+    for k in range(len(classes)):
+        each = classes[k]
+        each.top = each.score / layout.divisor >= least
+        if each.top and (winner < 0 or layout.ties == 2):
+            winner = k
+        if best - each.score <= layout.doubt:
+            num_close += 2 * (each.score < best) if layout.ordered else 1
+    if layout.ties:
+        for k in range(len(classes)):
+            classes[k].top = k == winner
+    return whole or num_close < 2
+
+
+@kernel
+def has_changed(classes: np.ndarray) -> bool:
+    """Whether the point that was last classified has other labels than the row."""
+    changed = False
+    for k in range(len(classes)):
+        changed |= classes[k].top != classes[k].own
+    return changed

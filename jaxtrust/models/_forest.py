@@ -1,0 +1,167 @@
+"""`Forest`: a tree ensemble of any library, with that library's own answers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import special
+
+from jaxtrust.core import InputError, UnsupportedError, digest, write_atomically
+from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
+from jaxtrust.core.trees import Trees, above, to_silva, with_voting
+from jaxtrust.models._classifier import Classifier
+from jaxtrust.models._descent import Tables, sum_leaves
+
+Scores = Float[np.ndarray, "rows classes"]
+
+LINKS: dict[str, Callable[[Scores], np.ndarray]] = {
+    "scores": lambda scores: scores,
+    "shares": lambda scores: scores,
+    "softmax": lambda scores: special.softmax(scores, axis=1),
+    "sigmoids": special.expit,
+    "value": lambda scores: scores[:, 0],
+}
+
+_SMALLEST_SHARE = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Forest(Classifier):
+    """A decision tree, random forest or boosted ensemble. Get one from `load` or `convert`.
+
+    It repeats its source's comparisons, casts, missing values, categories, rounding and ties.
+
+    Attributes:
+        trees: The nodes and leaves, and how they vote. Internal.
+        link: What a call gives: the `"scores"`, or probabilities as `"shares"` of the vote, by
+            `"softmax"` or by `"sigmoids"`; or a regression's `"value"`, which has no labels.
+        link_scale: What scores are multiplied by before that.
+        clip: The range of valid inputs, if the model has one.
+        classes: The label of each class, if the model has them.
+        notes: What results must say about how the model was converted.
+        schema: The columns of its input, if the source knows them.
+    """
+
+    trees: Trees
+    link: str = "scores"
+    link_scale: float = 1.0
+    clip: tuple[float, float] | None = None
+    classes: tuple[Label, ...] | None = None
+    notes: tuple[str, ...] = ()
+    schema: Schema | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+        return (self.trees.num_features,)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of inputs. A source's cast to float32 is part of the thresholds."""
+        return np.dtype(np.float64)
+
+    @property
+    def num_classes(self) -> int:
+        """The number of classes."""
+        self.check_has_labels()
+        return len(self.trees.base)
+
+    @property
+    def num_trees(self) -> int:
+        """The number of trees."""
+        return len(self.trees.roots)
+
+    @property
+    def num_leaves(self) -> int:
+        """The number of leaves in all of them."""
+        return len(self.trees.values)
+
+    def __call__(self, x: Any) -> np.ndarray:
+        """Gives a probability for each class if the source has them, or else its own scores."""
+        return self._apply(x, lambda scores: LINKS[self.link](self.link_scale * scores))
+
+    def logits(self, x: Any) -> Float[np.ndarray, "*rows classes"]:
+        """Gives each class's summed score. A lone margin is that of class 1, against 0."""
+        return self._apply(x, lambda scores: scores)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """Gives each example's label: one of `classes`, or else an index; of a set, the first."""
+        labels = self.top_classes(x).argmax(axis=-1)
+        return labels if self.classes is None else np.asarray(self.classes)[labels]
+
+    def top_classes(self, x: Any) -> Bool[np.ndarray, "*rows classes"]:
+        """Marks each example's labels. Only a `.silva` model answers a tie with several."""
+        self.check_has_labels()
+        return self._apply(x, self.trees.rule.top)
+
+    def with_voting(self, voting: str) -> "Forest":
+        """Gives a `.silva` model that votes by `"max"`, `"average"` or `"softargmax"`."""
+        trees = with_voting(self.trees, voting)
+        link, scale = {"max": ("shares", 1 / self.num_trees), "average": ("shares", 1.0)}.get(
+            "softargmax" if trees.counts is None else voting.lower(), ("softmax", 1.0)
+        )
+        return dataclasses.replace(self, trees=trees, link=link, link_scale=scale)
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes a versioned file with no pickle; or silva's format, if `path` ends in `.silva`."""
+        from jaxtrust.models._forest_files import to_bytes
+
+        if Path(path).suffix.lower() != ".silva":
+            return write_atomically(path, to_bytes(self))
+        labels = self.classes or range(self.num_classes)
+        return write_atomically(path, to_silva(self.trees, labels))
+
+    def fingerprint(self) -> str:
+        """Gives the SHA-256 of the trees and of how they vote."""
+        trees = self.trees
+        arrays = trees.features, trees.missing_left, trees.cut_starts, trees.cuts, trees.values
+        return digest(repr((trees.num_features, trees.rule, self.schema)), *arrays, trees.base)
+
+    def host_scores(self, x: Float[np.ndarray, "rows columns"]) -> Scores:
+        """Gives one logit a class, of which the label's is the first of the largest."""
+        scores = self._sums(x)
+        labels, logits = self.trees.rule.top(scores).argmax(axis=1), self.link_scale * scores
+        if self.link == "shares":
+            logits = np.log(np.maximum(logits, _SMALLEST_SHARE))
+        rows = np.flatnonzero(logits.argmax(axis=1) != labels)
+        logits[rows, labels[rows]] = above(logits[rows].max(axis=1))
+        return logits
+
+    def check_has_labels(self) -> None:
+        """Refuses a regression."""
+        if self.link == "value":
+            raise UnsupportedError(
+                "The model is a regression: calling it gives values, but it has no labels to test. "
+                "Give a classifier."
+            )
+
+    def __repr__(self) -> str:
+        sizes = f"{self.num_trees:,} trees, {self.num_leaves:,} leaves"
+        return f"Forest({self.input_shape} -> {self.trees.base.shape}, {sizes})"
+
+    def _logits(self, x: Any) -> NoReturn:
+        raise UnsupportedError("A forest cannot be traced. Call it on arrays.")
+
+    @functools.cached_property
+    def _tables(self) -> Tables:
+        return Tables.of(self.trees)
+
+    def _sums(self, x: np.ndarray) -> Scores:
+        return sum_leaves(self._tables, np.asarray(x, np.float64)) / self.trees.rule.divisor
+
+    def _apply(self, x: Any, finish_fn: Callable[[Scores], np.ndarray]) -> np.ndarray:
+        rows = encode_table(x, self.schema) if self.schema else to_numpy(x)
+        if rows.ndim > 2 or rows.shape[-1:] != self.input_shape or rows.dtype.kind not in "biuf":
+            raise InputError(
+                f"The model takes rows of {self.input_shape[0]:,} numbers, in a batch or singly, "
+                f"but got {rows.dtype} of shape {rows.shape}. Reshape or encode it."
+            )
+        if self.schema is None and not np.isfinite(rows).all():
+            raise InputError("The model takes only finite numbers. Fill in the missing ones.")
+        outputs = finish_fn(self._sums(np.atleast_2d(rows)))
+        return outputs[0] if rows.ndim == 1 else outputs

@@ -1,0 +1,119 @@
+"""What the converters of tree libraries share: errors for damage, and the check on the source."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import UNKNOWN, Column, Schema, to_numpy
+from jaxtrust.core.trees import above
+from jaxtrust.models._forest import Forest
+
+Rows = Float[np.ndarray, "rows columns"]
+
+_NUM_ROWS = 512
+_LARGEST = 1e30
+_SHARE_MISSING = 0.1
+_TOLERANCE = 1e-5
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+@contextlib.contextmanager
+def explaining_damage(name: str) -> Iterator[None]:
+    """Turns the errors of reading a malformed model into one that names it."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(
+            f"{name} is damaged or cut short ({reason.partition(chr(10))[0][:200]}). Save it again."
+        ) from None
+
+
+def check_forest(
+    forest: Forest, ask_fn: Callable[[Rows], tuple[Any, Any]], *, source: str
+) -> Forest:
+    """Gives `forest` if it answers as its source does, at and next to its thresholds.
+
+    Args:
+        forest: The conversion.
+        ask_fn: Gives the source's outputs for rows, and its labels or None.
+        source: The library, for messages.
+    """
+    x = _probes(forest)
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            outputs, labels = ask_fn(x.copy())
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        raise UnsupportedError(
+            f"{source} fails on rows that this model should take ({reason}), so the conversion "
+            "cannot be checked and is refused. If the model works on your data, please report this."
+        ) from error
+    ours, theirs = forest(x).reshape(len(x), -1), to_numpy(outputs).reshape(len(x), -1)
+    ours = ours[:, 1:] if ours.shape[1] == 2 and theirs.shape[1] == 1 else ours
+    if ours.shape != theirs.shape:
+        raise _mismatch(source, f"it has {ours.shape[1]} outputs, not {theirs.shape[1]}")
+    if not np.allclose(ours, theirs, rtol=_TOLERANCE, atol=_TOLERANCE):
+        raise _mismatch(source, f"its outputs differ by {np.abs(ours - theirs).max():.3g}")
+    if labels is not None:
+        rule, leads = forest.trees.rule, np.diff(np.sort(forest.logits(x))[:, -2:])[:, 0]
+        is_clear = (leads > rule.doubt / rule.divisor) | ((leads == 0) & rule.ordered)
+        differ = forest.predict(x).astype(object) != to_numpy(labels).ravel().astype(object)
+        if (differ & is_clear).any():
+            raise _mismatch(source, f"it labels {differ.sum()} of {len(x)} rows otherwise")
+    return forest
+
+
+def as_table(x: Rows, schema: Schema, *, categorical: bool = False) -> Any:
+    """Gives encoded rows as a DataFrame; if `categorical`, with pandas' type for categories."""
+    import pandas as pd
+
+    series = {}
+    for column, cells in zip(schema.columns, x.T, strict=True):
+        values = dict(zip(column.numbers().tolist(), column.categories or (), strict=True))
+        if column.coded:
+            values[UNKNOWN] = "~" * max(len(str(category)) + 1 for category in values.values())
+        own = pd.Series([values.get(cell, cell) for cell in cells.tolist()], dtype=object)
+        if categorical and column.categories is not None:
+            series[column.name] = own.where(own.isin(column.categories)).astype(
+                pd.CategoricalDtype(column.categories)
+            )
+        else:
+            series[column.name] = own if column.coded else cells
+    return pd.DataFrame(series)
+
+
+def _probes(forest: Forest) -> Rows:
+    trees, rng = forest.trees, np.random.default_rng(0)
+    columns = (forest.schema or Schema.of_quantities(trees.num_features)).columns
+    owners = np.repeat(trees.features, np.diff(trees.cut_starts))
+    order = np.argsort(owners, kind="stable")
+    by_column = np.split(trees.cuts[order], np.searchsorted(owners[order], range(1, len(columns))))
+    return np.stack([_cells(*pair, rng) for pair in zip(columns, by_column, strict=True)], axis=1)
+
+
+def _cells(column: Column, cuts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    cuts = cuts[np.abs(cuts) < _LARGEST]
+    if column.categories is None:
+        pool = np.concatenate([cuts, above(cuts), column.markers, [0.0]])
+    else:
+        unknown = UNKNOWN if column.coded else column.numbers().max(initial=0) + 1
+        pool = np.append(column.numbers(), [unknown] * column.takes_unknown)
+    is_missing = rng.random(_NUM_ROWS) < _SHARE_MISSING * column.takes_missing
+    return np.where(is_missing, np.nan, rng.choice(pool, _NUM_ROWS))
+
+
+def _mismatch(source: str, gap: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The converted model does not match {source}: {gap}. It is refused, since results on it "
+        "could be wrong. Please report this."
+    )
