@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 DATA = Path(os.environ.get("JAXTRUST_DATA", Path(__file__).resolve().parents[2] / "shared/data"))
 
-Setup = Callable[[], Callable[[], str]]
+
+class SelfTimed(NamedTuple):
+    """The answer of a peer that compiles nothing and keeps its own clock. It is run once."""
+
+    answer: str
+    seconds: float
+
+
+Setup = Callable[[], Callable[[], str | SelfTimed]]
 """Loads what a side needs, untimed, and gives the job to time. The job words its answer."""
 
 

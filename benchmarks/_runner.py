@@ -19,7 +19,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks._case import DATA, Case
+from benchmarks._case import DATA, Case, SelfTimed
 
 _MOST_WARM_RUNS = 3
 _ENOUGH_SECONDS = 10.0
@@ -78,8 +78,12 @@ def _measure(name: str, side: str) -> Timing:
     while len(seconds) <= _MOST_WARM_RUNS and sum(seconds[1:]) < _ENOUGH_SECONDS:
         start = time.perf_counter()
         answer = job()
+        if isinstance(answer, SelfTimed):
+            answer, seconds = answer.answer, [answer.seconds] * 2
+            break
         seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
     return Timing(
         seconds[0], min(seconds[1:]), peak * (1 if sys.platform == "darwin" else 1024), answer
     )

@@ -1,5 +1,6 @@
 """`audit`: checks the input, runs each engine and gathers their answers."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtrust.auditing._robustness import measure_bracket
 from jaxtrust.core import (
     Clip,
     Eps,
+    Holding,
     check_count,
     check_number,
     check_seed,
@@ -20,7 +22,7 @@ from jaxtrust.core import (
     provenance,
 )
 from jaxtrust.core.data import as_dataset, check_same_columns, example_batch
-from jaxtrust.models import as_network
+from jaxtrust.models import Forest, Network, as_model
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
 _OUT_OF_SCOPE = Gap(
@@ -38,6 +40,9 @@ def audit(
     norm: str = "linf",
     eps: Eps | None = None,
     clip: Clip = "auto",
+    frozen: Iterable[str | int] | None = None,
+    one_hot: Mapping[str, Iterable[str | int]] | None = None,
+    free: Iterable[str | int] | Mapping[str | int, Iterable[Any] | None] | None = None,
     num_examples: int = 100,
     recipe: Recipe | None = None,
     budget: float = 90.0,
@@ -46,7 +51,7 @@ def audit(
     """Asks of a classifier whether it is accurate, robust and discreet about its training data.
 
     Args:
-        model: A `Network`, or anything that `jaxtrust.convert` takes.
+        model: A `Network` or a `Forest`, or anything that `jaxtrust.convert` takes.
         train: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
             DataLoader. Without them, privacy is not tested.
         test: Records that it never saw, in the same forms.
@@ -57,6 +62,9 @@ def audit(
             else the median column's. For a table in Linf, it may map column names to radii.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
+        frozen: Columns of a table that stay as they are.
+        one_hot: Named groups of columns that hold a one-hot code, as for `certify`.
+        free: The categories of a forest that may change, as for `certify`.
         num_examples: How many test records are attacked and certified: the first ones, or a
             random sample if the data is grouped by class.
         recipe: How the model was trained, which strengthens the privacy attacks.
@@ -80,7 +88,7 @@ def audit(
     num_examples, seed = check_count("num_examples", num_examples), check_seed(seed)
     budget = check_number("budget", budget, positive=True)
     recipe = None if recipe is None else as_recipe(recipe)
-    network = as_network(model, lambda: example_batch(test))
+    network = as_model(model, lambda: example_batch(test))
     members = None if train is None else as_dataset(train, None, network, name="train")
     subject = Subject.checked(network, test, None, name="test")
     check_same_columns({"test": subject.data} | ({"train": members} if members else {}))
@@ -89,7 +97,9 @@ def audit(
 
     with progress("Auditing", 2) as advance:
         shared: Any = {"budget": budget, "seed": seed}
-        bracket, remarks, gaps = measure_bracket(subject, norm, eps, clip, num_examples, **shared)
+        bracket, remarks, gaps = measure_bracket(
+            subject, norm, eps, clip, Holding(frozen, one_hot, free), num_examples, **shared
+        )
         advance(1)
         membership, more = attack_membership(
             network, members, subject.data, recipe=recipe, **shared
@@ -97,7 +107,6 @@ def audit(
     notes = [*subject.notes, *(members.notes if members else ()), *remarks]
     notes += membership.notes if membership else ()
     settings = {"num_examples": num_examples, "recipe": recipe and recipe_settings(recipe)}
-    kind = "model of a table" if network.schema else "network"
     return AuditResult(
         provenance=provenance(
             model_hash=network.fingerprint(),
@@ -106,7 +115,7 @@ def audit(
             seed=seed,
         ),
         notes=tuple(dict.fromkeys(notes)),
-        model=f"A {network.num_classes}-class {kind} with {network.num_parameters:,} parameters",
+        model=_describe(network),
         num_test=len(subject.data),
         num_correct=int(subject.correct.sum()),
         commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),
@@ -114,3 +123,11 @@ def audit(
         membership=membership,
         not_checked=(*gaps, *more, _OUT_OF_SCOPE),
     )
+
+
+def _describe(model: Network | Forest) -> str:
+    if isinstance(model, Forest):
+        trees = f"forest of {model.num_trees:,} trees" if model.num_trees > 1 else "decision tree"
+        return f"A {model.num_classes}-class {trees} with {model.num_leaves:,} leaves"
+    kind = "model of a table" if model.schema else "network"
+    return f"A {model.num_classes}-class {kind} with {model.num_parameters:,} parameters"

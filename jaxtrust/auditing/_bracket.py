@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxtrust.attacks import Subject
 from jaxtrust.core import COLOURS, Ball, clopper_pearson, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_NUM_EXHIBITS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,6 +24,22 @@ class Exhibit:
     adversarial: Float[np.ndarray, " *shape"]
     label: str
     adversarial_label: str
+
+
+def exhibits(
+    subject: Subject,
+    points: Float[np.ndarray, " examples *shape"],
+    predictions: Int[np.ndarray, " examples"],
+    broken: Bool[np.ndarray, " examples"],
+    rows: Int[np.ndarray, " examples"],
+) -> tuple[Exhibit, ...]:
+    """Gives the first few `broken` examples, which are the test data's `rows`."""
+    data = subject.data
+    names = [str(label) for label in data.classes or range(subject.model.num_classes)]
+    return tuple(
+        Exhibit(int(rows[i]), data.x[i], points[i], names[data.y[i]], names[predictions[i]])
+        for i in np.flatnonzero(broken)[:_NUM_EXHIBITS]
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,7 +111,7 @@ class Bracket:
         ax.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
         ax.locator_params(axis="x", nbins=5)
         ax.tick_params(labelsize=12)
-        unit = "multiple of each radius" if self.ball.scales else "radius"
+        unit = "multiple of each radius" if self.ball.by_column else "radius"
         ax.set_xlabel(f"Size of the allowed change ({unit})", fontsize=12)
         ax.set_ylabel("Examples answered correctly", fontsize=12)
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=11, frameon=False)

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 from jaxtrust.bounds import check_supported
 from jaxtrust.core import COLOURS, Result, UnsupportedError, new_axes, provenance
 from jaxtrust.core.data import Column, Label, Schema, quote, quote_all
-from jaxtrust.models import Graph, Network, Node, ancestors, check_attackable, check_has_labels
+from jaxtrust.models import (
+    Forest,
+    Graph,
+    Network,
+    Node,
+    ancestors,
+    check_attackable,
+    check_has_labels,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,6 +43,7 @@ class Inspection(Result):
         engines: For each command, None if it applies, or else why it does not.
         classes: The label of each class, if the model has them.
         schema: The columns of its input, if that is a table.
+        num_leaves: Of a forest, whose parameters are its thresholds and scores.
     """
 
     kind = "inspection"
@@ -48,6 +57,7 @@ class Inspection(Result):
     engines: dict[str, str | None]
     classes: tuple[Label, ...] | None = None
     schema: Schema | None = None
+    num_leaves: int | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the number of parameters in each layer."""
@@ -69,6 +79,7 @@ class Inspection(Result):
             f"  {name}: {'no. ' + why if why else 'yes'}" for name, why in self.engines.items()
         )
         remark = "" if self.schema else " Convolutions run channels-last."
+        remark = f" The trees have {self.num_leaves:,} leaves." if self.num_leaves else remark
         lines = [
             f"Input {self.input_shape} of {self.dtype}, output {self.output_shape}, "
             f"{self.num_parameters:,} parameters.{remark}",
@@ -82,8 +93,37 @@ class Inspection(Result):
         return "\n".join(lines)
 
 
-def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
+def inspect_model(model: Network | Forest, *, seed: int = 0) -> Inspection:
     """Lists the layers of `model`, and asks each engine whether it can take it."""
+    return Inspection(
+        provenance=provenance(
+            model_hash=model.fingerprint(), data_hash=None, settings={}, seed=seed
+        ),
+        notes=model.notes,
+        input_shape=model.input_shape,
+        dtype=model.dtype.name,
+        classes=model.classes,
+        schema=model.schema,
+        **(_forest_parts(model) if isinstance(model, Forest) else _network_parts(model)),
+    )
+
+
+def _forest_parts(model: Forest) -> dict[str, Any]:
+    shape, size = model.trees.base.shape, model.trees.cuts.size + model.trees.values.size
+    labels, attacks = (
+        _objection(Forest.check_has_labels, model),
+        _objection(check_attackable, model),
+    )
+    return {
+        "output_shape": shape,
+        "num_parameters": size,
+        "num_leaves": model.num_leaves,
+        "layers": (Layer(f"{model.num_trees:,} trees", shape, size),),
+        "engines": {"audit": labels, "attack": attacks, "certify": labels, "privacy": labels},
+    }
+
+
+def _network_parts(model: Network) -> dict[str, Any]:
     graph = model.graph
     layers = tuple(
         Layer(node.op, node.shape, _own_parameters(graph, node))
@@ -93,20 +133,12 @@ def inspect_model(model: Network, *, seed: int = 0) -> Inspection:
     labels = _objection(check_has_labels, graph)
     attacks = labels or _objection(check_attackable, model)
     proofs = attacks or _objection(check_supported, graph)
-    return Inspection(
-        provenance=provenance(
-            model_hash=model.fingerprint(), data_hash=None, settings={}, seed=seed
-        ),
-        notes=model.notes,
-        input_shape=model.input_shape,
-        output_shape=model.output_shape,
-        dtype=model.dtype.name,
-        num_parameters=model.num_parameters,
-        layers=layers,
-        engines={"audit": labels, "attack": attacks, "certify": proofs, "privacy": labels},
-        classes=model.classes,
-        schema=model.schema,
-    )
+    return {
+        "output_shape": model.output_shape,
+        "num_parameters": model.num_parameters,
+        "layers": layers,
+        "engines": {"audit": labels, "attack": attacks, "certify": proofs, "privacy": labels},
+    }
 
 
 def _describe_columns(schema: Schema) -> list[str]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 ATTACK_ENDS = 0.3
 ROBUSTNESS_ENDS = 0.7
 """The shares of the budget by which the main attack, and all work on robustness, must be over.
@@ -19,3 +21,10 @@ class Gap:
 
     subject: str
     reason: str
+
+
+MULTIPLES = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
+"""The radii of the chart, in units of the main one."""
+MAIN = 3
+OUTWARDS = (4, 2, 5, 1, 6, 7)
+"""The places of the other radii, from the main one outwards."""

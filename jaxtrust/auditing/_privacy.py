@@ -7,7 +7,7 @@ import optax
 
 from jaxtrust.auditing._plan import MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.core.data import Dataset
-from jaxtrust.models import Network
+from jaxtrust.models import Forest, Network
 from jaxtrust.privacy import MembershipResult, membership
 from jaxtrust.train import Recipe, recorded_recipe
 
@@ -19,7 +19,7 @@ _FORWARD_PASSES_A_STEP = 6
 
 
 def attack_membership(
-    model: Network,
+    model: Network | Forest,
     train: Dataset | None,
     test: Dataset,
     *,
@@ -35,6 +35,10 @@ def attack_membership(
     members, non_members = (
         data.take(np.sort(rng.permutation(len(data))[:_RECORDS_A_SIDE])) for data in (train, test)
     )
+    if isinstance(model, Forest):
+        result = membership(model, members=members, non_members=non_members, shadows=0, seed=seed)
+        reason = "They train copies of the model, and jaxtrust does not train forests."
+        return result, [Gap("The strongest privacy attacks", reason)]
     seconds = _FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
     epochs = int((1 - ROBUSTNESS_ENDS) * budget / (_NUM_SHADOWS * len(members) * seconds or 1))
     recorded = None if recipe else recorded_recipe(model, len(members))

@@ -61,7 +61,8 @@ def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
         moved = np.argsort(-change, kind="stable")[: np.count_nonzero(change)]
         names = bracket.feature_names or [f"value {index}" for index in range(before.size)]
         rows = [
-            (names[i], *_told_apart(before.flat[i], after.flat[i])) for i in moved[:_MOST_FEATURES]
+            (names[i], *_cells(bracket, i, before.flat[i], after.flat[i]))
+            for i in moved[:_MOST_FEATURES]
         ]
         return {"of": exhibit, "features": rows, "num_changed": len(moved), "pictures": []}
     low, high = bracket.ball.clip or (
@@ -75,6 +76,13 @@ def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
         _picture(after, low, high),
     ]
     return {"of": exhibit, "pictures": pictures}
+
+
+def _cells(bracket: Bracket, at: int, before: float, after: float) -> tuple[str, ...]:
+    schema = bracket.ball.schema
+    if schema and schema.columns[at].coded:
+        return tuple(str(schema.columns[at].shown(each)) for each in (before, after))
+    return _told_apart(before, after)
 
 
 def _told_apart(before: float, after: float) -> tuple[str, str]:

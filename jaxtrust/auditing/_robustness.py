@@ -9,19 +9,24 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxtrust.attacks import QUICK, Effort, Outcome, Subject, search
-from jaxtrust.auditing._bracket import Bracket, Exhibit
-from jaxtrust.auditing._plan import ATTACK_ENDS, MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
+from jaxtrust.auditing._bracket import Bracket, exhibits
+from jaxtrust.auditing._forests import forest_bracket
+from jaxtrust.auditing._plan import (
+    ATTACK_ENDS,
+    MAIN,
+    MULTIPLES,
+    MULTIPLY_ADDS_A_SECOND,
+    OUTWARDS,
+    ROBUSTNESS_ENDS,
+    Gap,
+)
 from jaxtrust.bounds import check_supported, crown_multiply_adds
-from jaxtrust.certification import check_agreement, prove, recheck_near_misses
-from jaxtrust.core import Ball, Clip, Eps, UnsupportedError
+from jaxtrust.certification import check_agreement, check_searchable, prove, recheck_near_misses
+from jaxtrust.core import Ball, Clip, Eps, Holding, UnsupportedError
 from jaxtrust.core.data import Schema, image_layout
-from jaxtrust.models import as_network
+from jaxtrust.models import Forest, as_network
 
-_MULTIPLES = np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
-_MAIN = 3
-_OUTWARDS = (4, 2, 5, 1, 6, 7)
 _LIGHT = Effort(num_steps=29, num_targets=3)
-_NUM_EXHIBITS = 4
 _FEWEST_WORTH_PROVING = 10
 
 
@@ -30,23 +35,32 @@ def measure_bracket(
     norm: str,
     eps: Eps | None,
     clip: Clip,
+    holding: Holding,
     num_examples: int,
     *,
     budget: float,
     seed: int,
 ) -> tuple[Bracket | None, list[str], list[Gap]]:
     """Gives the bracket if the model can be attacked, notes on it, and what was left unchecked."""
+    model, notes = subject.model, []
+    ball_fn = subject.any_ball if isinstance(model, Forest) else subject.ball
     try:
-        ball, notes = subject.ball(norm, 0 if eps is None else eps, clip), []
+        ball = ball_fn(norm, 0 if eps is None else eps, clip, holding)
+        if isinstance(model, Forest):
+            check_searchable(ball)
     except UnsupportedError as error:
         return None, [], [Gap("Robustness to small changes", str(error))]
     if eps is None:
         ball, note = _default_ball(subject.data.x, ball)
         notes.append(note)
     rows = _choose_rows(subject.data.y, num_examples, seed)
+    held = [Gap("Changes to some cells of the table", ball.held)] if ball.held else []
+    if isinstance(model, Forest):
+        seconds = ROBUSTNESS_ENDS * budget
+        bracket, remarks = forest_bracket(subject.take(rows), model, ball, rows, seconds=seconds)
+        return bracket, notes + remarks, held
     bracket_search = _BracketSearch(subject.take(rows), ball, budget=budget, seed=seed)
     bracket = bracket_search.run(rows)
-    held = [Gap("Changes to some cells of the table", ball.held)] if ball.held else []
     return bracket, notes + bracket_search.notes, held + bracket_search.gaps
 
 
@@ -54,6 +68,8 @@ def _default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Bal
     """Gives `ball` a radius that suits the data, and a note that says so."""
     advice = "the largest change that should not matter in your application."
     deviations = None if ball.schema is None else _deviations(x, ball.schema)
+    if deviations is not None and ball.scales:
+        deviations = deviations * ball.scales
     if ball.norm == "linf" and deviations is not None and deviations.any():
         scales = tuple(float(f"{0.1 * each:.1g}") for each in deviations)
         return dataclasses.replace(ball, eps=1.0, scales=scales), (
@@ -106,8 +122,8 @@ class _BracketSearch:
 
     def __init__(self, subject: Subject, ball: Ball, *, budget: float, seed: int) -> None:
         self._subject, self._budget, self._seed = subject, budget, seed
-        self._balls = [ball.with_eps(float(ball.eps * multiple)) for multiple in _MULTIPLES]
-        self._proved, self._broken = np.zeros((2, len(_MULTIPLES), len(subject.data)), bool)
+        self._balls = [ball.with_eps(float(ball.eps * multiple)) for multiple in MULTIPLES]
+        self._proved, self._broken = np.zeros((2, len(MULTIPLES), len(subject.data)), bool)
         self._proved[0] = True
         self.notes: list[str] = []
         self.gaps: list[Gap] = []
@@ -117,28 +133,30 @@ class _BracketSearch:
         start, correct = time.monotonic(), self._subject.correct
         end = start + ROBUSTNESS_ENDS * self._budget
         # Examples that will be proved are attacked in full too: each side checks the other.
-        outcome = self._attack(_MAIN, Effort(), correct, start + ATTACK_ENDS * self._budget)
+        outcome = self._attack(MAIN, Effort(), correct, start + ATTACK_ENDS * self._budget)
         self.notes += outcome.warn_if_blind()
-        for at in _OUTWARDS:
-            hopeless = self._broken[at] if at > _MAIN else ~self._broken[at + 1]
+        for at in OUTWARDS:
+            hopeless = self._broken[at] if at > MAIN else ~self._broken[at + 1]
             self._attack(at, QUICK, correct & ~hopeless, end)
         method = self._choose_method()
         if method:
             self._prove_main(method, end)
-        for done, at in enumerate(_OUTWARDS):
-            share = min(1, 2 / (len(_OUTWARDS) - done))
+        for done, at in enumerate(OUTWARDS):
+            share = min(1, 2 / (len(OUTWARDS) - done))
             self._fill_in(at, method, time.monotonic() + share * (end - time.monotonic()))
         for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
             check_agreement(ball, proved, broken)
         data = self._subject.data
         return Bracket(
-            ball=self._balls[_MAIN],
+            ball=self._balls[MAIN],
             radii=np.array([ball.eps for ball in self._balls]),
             rows=rows,
             correct=correct,
             proved=self._proved & correct,
             unbroken=~self._broken & correct,
-            exhibits=_exhibits(self._subject, outcome, rows),
+            exhibits=exhibits(
+                self._subject, outcome.points, outcome.predictions, outcome.broken, rows
+            ),
             feature_names=data.schema.names if data.schema else data.feature_names,
         )
 
@@ -171,23 +189,23 @@ class _BracketSearch:
         return "interval"
 
     def _prove_main(self, method: str, deadline: float) -> None:
-        subject, ball, broken = self._subject, self._balls[_MAIN], self._broken[_MAIN]
+        subject, ball, broken = self._subject, self._balls[MAIN], self._broken[MAIN]
         # Broken examples come last, and get the cheap part of the bounds as a check.
         order = np.argsort(broken, kind="stable")
         options: Any = {"method": method, "deadline": deadline}
         timeout = np.where(broken, 0, math.inf)
         proofs = prove(subject, ball, order[subject.correct[order]], timeout=timeout, **options)
         proofs = recheck_near_misses(subject, ball, proofs, broken=broken, **options)
-        self._record(_MAIN, proofs.proved, deadline)
+        self._record(MAIN, proofs.proved, deadline)
 
     def _fill_in(self, at: int, method: str | None, deadline: float) -> None:
         """Narrows the bracket at a radius whose neighbour towards the main one is done."""
         if method:
-            hopeful = self._open(at) & (self._proved[at - 1] if at > _MAIN else True)
+            hopeful = self._open(at) & (self._proved[at - 1] if at > MAIN else True)
             options: Any = {"method": method, "deadline": deadline}
             proofs = prove(self._subject, self._balls[at], np.flatnonzero(hopeful), **options)
             self._record(at, proofs.proved, deadline)
-        hopeful = self._open(at) & (True if at > _MAIN else self._broken[at + 1])
+        hopeful = self._open(at) & (True if at > MAIN else self._broken[at + 1])
         self._attack(at, _LIGHT, hopeful, deadline)
 
     def _open(self, at: int) -> Bool[np.ndarray, " rows"]:
@@ -199,22 +217,7 @@ class _BracketSearch:
             self._ran_out("proof", at, "so more examples may be provable")
 
     def _ran_out(self, side: str, at: int, effect: str) -> None:
-        where = "the main radius" if at == _MAIN else "some other radii of the chart"
+        where = "the main radius" if at == MAIN else "some other radii of the chart"
         note = f"The {side} ran out of time at {where}, {effect}. Raise --budget to finish it."
         if note not in self.notes:
             self.notes.append(note)
-
-
-def _exhibits(subject: Subject, outcome: Outcome, rows: np.ndarray) -> tuple[Exhibit, ...]:
-    data = subject.data
-    names = [str(label) for label in data.classes or range(subject.model.num_classes)]
-    return tuple(
-        Exhibit(
-            index=int(rows[i]),
-            original=data.x[i],
-            adversarial=outcome.points[i],
-            label=names[data.y[i]],
-            adversarial_label=names[outcome.predictions[i]],
-        )
-        for i in np.flatnonzero(outcome.broken)[:_NUM_EXHIBITS]
-    )

@@ -1,16 +1,27 @@
 """`certify`: checks the input, has each example decided, and builds the result."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxtrust.attacks import Subject
 from jaxtrust.bounds import METHODS, check_supported
+from jaxtrust.certification._forests import forest_findings
 from jaxtrust.certification._networks import decide_network, network_radii
 from jaxtrust.certification._result import CertificationResult
-from jaxtrust.core import Clip, Eps, InputError, check_choice, check_number, check_seed
+from jaxtrust.core import (
+    Ball,
+    Clip,
+    Eps,
+    Holding,
+    InputError,
+    check_choice,
+    check_number,
+    check_seed,
+)
 from jaxtrust.core.data import example_batch
-from jaxtrust.models import as_network
+from jaxtrust.models import Forest, as_model
 
 
 def certify(
@@ -21,18 +32,23 @@ def certify(
     norm: str = "linf",
     eps: Eps,
     clip: Clip = "auto",
+    frozen: Iterable[str | int] | None = None,
+    one_hot: Mapping[str, Iterable[str | int]] | None = None,
+    free: Iterable[str | int] | Mapping[str | int, Iterable[Any] | None] | None = None,
     timeout: float = 10.0,
     method: str = "crown",
     find_radii: bool = False,
+    find_labels: bool = False,
     seed: int = 0,
 ) -> CertificationResult:
     """Proves of each example that no allowed change alters the model's label, or finds one.
 
     `SAFE` holds in exact arithmetic, and in the model's own floating-point type for any order of
-    summation. An `UNDECIDED` example, which time did not suffice for, may be stable or not.
+    summation; for a forest, it holds for its library's own `predict`. An `UNDECIDED` example,
+    which time did not suffice for, may be stable or not.
 
     Args:
-        model: A `Network`, or anything that `jaxtrust.convert` takes.
+        model: A `Network` or a `Forest`, or anything that `jaxtrust.convert` takes.
         x: The examples. With `y` left out, a pair `(x, y)`, or a PyTorch Dataset or DataLoader.
         y: Their true labels.
         norm: `"linf"` or `"l2"`.
@@ -41,12 +57,20 @@ def certify(
             and missing cells always do.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
             model's own range if it has one, else (0, 1) for images inside it, else None.
+        frozen: Columns of a table, by name or position, that stay as they are.
+        one_hot: Named groups of columns that hold a one-hot code, as in `{"colour": ["red",
+            "green"]}`. A group is held as a category is.
+        free: For a forest, the categorical columns and groups that may take any category; or a
+            mapping from each to the categories that it may take.
         timeout: Seconds for each example, compilation apart.
         method: `"crown"` for backward symbolic bounds (arXiv:1811.00866) or `"ssip"` for forward
             ones, then branch and bound; or `"interval"` alone, which is much faster and proves
-            little unless the model was trained for it.
+            little unless the model was trained for it. For a forest, any but `"interval"` is the
+            exact search.
         find_radii: Whether also to search, from `eps` up or down, for each example's largest
-            certified radius. That can take about three times `timeout` more.
+            certified radius. That can take about three times `timeout` more. A forest's are
+            exact, and take up to one `timeout` more.
+        find_labels: For a forest, whether also to find each example's `reachable_labels`.
         seed: Of the attacks that look for counterexamples.
 
     Returns:
@@ -66,30 +90,44 @@ def certify(
     """
     method, seed = check_choice("method", method, METHODS), check_seed(seed)
     timeout = check_number("timeout", timeout, positive=True)
-    network = as_network(model, lambda: example_batch(x))
-    check_supported(network.graph)
-    subject = Subject.checked(network, x, y)
-    ball = subject.ball(norm, eps, clip)
-    if find_radii and not ball.eps:
-        raise InputError("The search for radii starts from `eps`. Give one above 0.")
-    options: dict[str, Any] = {"method": method, "timeout": timeout, "seed": seed}
-    verdicts = decide_network(subject, ball, **options)
-    radii = network_radii(subject, ball, verdicts, **options) if find_radii else (None, None)
-
-    points = verdicts.points.astype(_float_type(x, network.dtype))
-    settings = {**ball.settings(), "timeout": timeout, "method": method, "find_radii": find_radii}
+    converted, holding = as_model(model, lambda: example_batch(x)), Holding(frozen, one_hot, free)
+    settings: dict[str, Any] = {"timeout": timeout, "method": method, "find_radii": find_radii}
+    if isinstance(converted, Forest):
+        subject, settings["find_labels"] = Subject.checked(converted, x, y), find_labels
+        ball = subject.any_ball(norm, eps, clip, holding)
+        findings = forest_findings(subject, converted, ball, **settings)
+    else:
+        if find_labels:
+            raise InputError("Reachable labels are found for forests only. Leave that option out.")
+        check_supported(converted.graph)
+        subject = Subject.checked(converted, x, y)
+        ball, dtype = subject.ball(norm, eps, clip, holding), _float_type(x, converted.dtype)
+        findings = _network_findings(subject, ball, dtype, seed=seed, **settings)
     return CertificationResult(
-        provenance=subject.provenance(settings, seed),
-        notes=subject.notes + verdicts.notes,
+        provenance=subject.provenance({**ball.settings(), **settings}, seed),
         ball=ball,
         classes=subject.data.classes,
         labels=subject.data.y,
         predictions=subject.predictions,
-        margins=verdicts.margins,
-        counterexamples=subject.data.as_given(points, only=verdicts.broken),
-        certified_radii=radii[0],
-        breaking_radii=radii[1],
+        **findings,
     )
+
+
+def _network_findings(
+    subject: Subject, ball: Ball, dtype: np.dtype, *, find_radii: bool, **options: Any
+) -> dict[str, Any]:
+    if find_radii and not ball.eps:
+        raise InputError("The search for radii starts from `eps`. Give one above 0.")
+    verdicts = decide_network(subject, ball, **options)
+    radii = network_radii(subject, ball, verdicts, **options) if find_radii else (None, None)
+    points = verdicts.points.astype(dtype)
+    return {
+        "notes": subject.notes + verdicts.notes,
+        "margins": verdicts.margins,
+        "counterexamples": subject.data.as_given(points, only=verdicts.broken),
+        "certified_radii": radii[0],
+        "breaking_radii": radii[1],
+    }
 
 
 def _float_type(x: Any, model_dtype: np.dtype) -> np.dtype:

@@ -5,12 +5,27 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from jaxtrust.core import Ball, Examples, Result, Status, describe_share, plot_counts
-from jaxtrust.core.data import Label
+from jaxtrust.core import Ball, Examples, InputError, Result, Status, describe_share, plot_counts
+from jaxtrust.core.data import Label, quote
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MOST_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """One cell in which a counterexample differs from its example."""
+
+    name: str
+    before: float | str
+    after: float | str
+
+    def __str__(self) -> str:
+        return f"{quote(self.name)} from {self.before!r} to {self.after!r}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -25,11 +40,17 @@ class CertificationResult(Result):
         labels: The index of each example's true class.
         predictions: The model's class for each example as given.
         margins: A lower bound on that class's lead over all others. Above 0, it is the proof.
+            NaN for a forest.
         counterexamples: An allowed input with another label, in the model's layout, or a row of
             NaN. A table that the model matches by its columns comes back as a DataFrame.
         certified_radii: With `find_radii`, a radius below which each label is proved stable. If
             `eps` gave a radius for each column, it is a multiple of those.
         breaking_radii: Likewise, one at which a counterexample is known, or infinity.
+        changes: For a forest, the cells that each counterexample changes. It needs them all.
+        stable: For a forest, whether each example is proved stable.
+        doubtful: Likewise, whether the source's rounding decides its verdict.
+        tied: Likewise, whether it gets several labels, which is never correct.
+        reachable: With `find_labels`, the classes that some allowed input gets.
     """
 
     kind = "certification"
@@ -50,12 +71,34 @@ class CertificationResult(Result):
     counterexamples: Examples
     certified_radii: Float[np.ndarray, " rows"] | None = None
     breaking_radii: Float[np.ndarray, " rows"] | None = None
+    changes: tuple[tuple[Change, ...], ...] | None = None
+    stable: Bool[np.ndarray, " rows"] | None = None
+    doubtful: Bool[np.ndarray, " rows"] | None = None
+    tied: Bool[np.ndarray, " rows"] | None = None
+    reachable: Bool[np.ndarray, "rows classes"] | None = None
 
     @property
     def status(self) -> np.ndarray:
-        """The `Status` of each example: `SAFE`, `UNSAFE` or `UNDECIDED`."""
-        verdicts = np.array([Status.UNDECIDED, Status.SAFE, Status.UNSAFE], dtype=object)
-        return verdicts[np.select([self._broken, self._proved], [2, 1])]
+        """The `Status` of each example: `SAFE`, `UNSAFE`, `UNDECIDED` or a forest's `UNDERFLOW`."""
+        verdicts = [Status.UNDECIDED, Status.SAFE, Status.UNSAFE, Status.UNDERFLOW]
+        doubtful = np.zeros_like(self._proved) if self.doubtful is None else self.doubtful
+        kinds = np.select([self._broken, self._proved, doubtful], [2, 1, 3])
+        return np.array(verdicts, dtype=object)[kinds]
+
+    @property
+    def reachable_labels(self) -> list[tuple[Label, ...]] | None:
+        """With `find_labels`, all labels that each example can be given, its own among them."""
+        if self.reachable is None:
+            return None
+        classes = self.classes or range(self.reachable.shape[1])
+        return [tuple(classes[k] for k in np.flatnonzero(row)) for row in self.reachable]
+
+    def certified_accuracy_at(self, radii: ArrayLike) -> Float[np.ndarray, " *shape"]:
+        """Gives the share that is correct and proved stable at any radii, after `find_radii`."""
+        if self.certified_radii is None:
+            raise InputError("The curve needs each example's radius. Certify with `find_radii`.")
+        proved = np.sort(self.certified_radii[self._correct])
+        return (len(proved) - np.searchsorted(proved, radii, side="right")) / len(self.labels)
 
     @property
     def clean_accuracy(self) -> float:
@@ -99,15 +142,18 @@ class CertificationResult(Result):
     def _details(self) -> dict[str, object]:
         radii = {"certified_radii": self.certified_radii, "breaking_radii": self.breaking_radii}
         found = {name: each.tolist() for name, each in radii.items() if each is not None}
+        listed = {"changes": self.changes, "reachable_labels": self.reachable_labels}
+        found |= {name: each for name, each in listed.items() if each is not None}
         return {"status": self.status.tolist(), **found}
 
     @property
     def _correct(self) -> Bool[np.ndarray, " rows"]:
-        return self.predictions == self.labels
+        correct = self.predictions == self.labels
+        return correct if self.tied is None else correct & ~self.tied
 
     @property
     def _proved(self) -> Bool[np.ndarray, " rows"]:
-        return self.margins > 0
+        return self.margins > 0 if self.stable is None else self.stable
 
     @property
     def _broken(self) -> Bool[np.ndarray, " rows"]:
@@ -130,4 +176,22 @@ class CertificationResult(Result):
             f"Correct as given: {share(self._correct)}.\n"
             f"Correct and not broken: {share(self._correct & ~self._broken)}.\n"
             f"Correct and proved stable: {share(self._correct & self._proved)}.{radii}"
+            f"{self._describe_changes()}"
         )
+
+    def _describe_changes(self) -> str:
+        """Words the counterexamples that change the fewest cells."""
+        changes, lines = self.changes or (), []
+        rows = sorted(
+            (row for row, own in enumerate(changes) if own), key=lambda r: len(changes[r])
+        )
+        for row in rows[:_MOST_SHOWN]:
+            rest = len(changes[row]) - _MOST_SHOWN
+            cells = ", ".join(map(str, changes[row][:_MOST_SHOWN])) + f" and {rest:,} more" * (
+                rest > 0
+            )
+            lines.append(f"\nExample {row} gets another answer by moving {cells}.")
+        if self.reachable is not None:
+            most = self.reachable.sum(axis=1).max()
+            lines.append(f"\nNo example can be given more than {most} of the labels.")
+        return "".join(lines)

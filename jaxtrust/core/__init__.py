@@ -33,6 +33,7 @@ from jaxtrust.core._files import (
     write_atomically,
 )
 from jaxtrust.core._frame_encoding import Examples
+from jaxtrust.core._holding import Holding
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance
@@ -45,6 +46,7 @@ __all__ = [
     "Clip",
     "Eps",
     "Examples",
+    "Holding",
     "InputError",
     "JaxtrustWarning",
     "Provenance",

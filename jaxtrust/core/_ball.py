@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float
 
 from jaxtrust.core._checks import check_choice, check_number
 from jaxtrust.core._errors import InputError
+from jaxtrust.core._holding import Freedom, Holding
 from jaxtrust.core._radii import check_radii, describe_held, describe_radii
-from jaxtrust.core.data import Schema, image_layout, missing_stand_in
+from jaxtrust.core.data import Schema, image_layout, missing_stand_in, quote_all
 
 Clip = tuple[float, float] | Literal["auto"] | None
 Eps = float | Mapping[Any, float]
@@ -28,6 +29,7 @@ class Ball:
     Attributes:
         schema: For a table, its columns. Categories and missing cells stay as they are.
         scales: If each column has its own radius, that radius divided by `eps`; see `radii`.
+        free: The categories that may change, which only the search of a forest covers.
     """
 
     norm: str
@@ -35,6 +37,7 @@ class Ball:
     clip: tuple[float, float] | None
     schema: Schema | None = None
     scales: tuple[float, ...] | None = None
+    free: tuple[Freedom, ...] = ()
 
     @classmethod
     def checked(
@@ -46,8 +49,19 @@ class Ball:
         x: Points,
         own_range: tuple[float, float] | None,
         schema: Schema | None = None,
+        holding: Holding | None = None,
     ) -> "Ball":
         """Checks the user's options against the points `x`, and settles `clip="auto"`."""
+        if holding:
+            if schema is None or str(norm).lower() != "linf":
+                raise InputError('`frozen`, `one_hot` and `free` need a table, and `norm="linf"`.')
+            held, freedoms = holding.checked(schema)
+            still = held.union(*(each.columns for each in freedoms))
+            is_still = np.isin(range(len(schema.columns)), list(still))
+            moving = np.where(is_still[None], np.nan, x)
+            ball = cls.checked(norm, eps, clip, x=moving, own_range=own_range, schema=schema)
+            scales = tuple(np.where(is_still, 0.0, ball.scales or 1.0).tolist())
+            return dataclasses.replace(ball, scales=scales, free=freedoms)
         if isinstance(clip, str) and clip == "auto":
             in_unit_range = image_layout(x.shape[1:]) and x.min() >= 0 and x.max() <= 1
             clip = own_range or ((0.0, 1.0) if in_unit_range else None)
@@ -74,7 +88,13 @@ class Ball:
     @property
     def held(self) -> str | None:
         """A sentence on the cells of a table that stay as they are, if there are any."""
-        return describe_held(self.schema, self.scales) if self.schema else None
+        free = {at for each in self.free for at in each.columns}
+        return describe_held(self.schema, self.scales, free) if self.schema else None
+
+    @property
+    def by_column(self) -> bool:
+        """Whether columns differ in their radii, of which `eps` is then a multiple."""
+        return not set(self.scales or ()) <= {0, 1}
 
     def with_eps(self, eps: float) -> "Ball":
         """Gives the same set at another radius."""
@@ -83,13 +103,15 @@ class Ball:
     def describe(self) -> str:
         """Words the set, to follow "changes of"."""
         values = "numeric column" if self.held else "input value"
-        each = (
-            describe_radii(self.radii or {}) if self.scales else f"{self.eps:.4g} in each {values}"
-        )
+        each = f"{self.eps:.4g} in each {values}"
+        if self.scales:
+            each = describe_radii(self.radii or {}) or "0 in each number"
         size = {
             "linf": f"at most {each} (Linf)",
             "l2": f"at most {self.eps:.4g} in total length (L2)",
         }[self.norm]
+        if self.free:
+            size += f" and of category in {quote_all(each.name for each in self.free)}"
         if self.clip is None:
             return f"{size}, with no limit on the values"
         return f"{size}, staying within [{self.clip[0]:g}, {self.clip[1]:g}]"
@@ -97,7 +119,8 @@ class Ball:
     def settings(self) -> dict[str, Any]:
         """Gives the options that reproduce this set, as JSON values."""
         eps = self.radii if self.scales else self.eps
-        return {"norm": self.norm, "eps": eps, "clip": self.clip and list(self.clip)}
+        free = {"free": {each.name: list(each.values) for each in self.free}} if self.free else {}
+        return {"norm": self.norm, "eps": eps, "clip": self.clip and list(self.clip), **free}
 
     def centres(self, x: Points) -> Points:
         """Gives `x` with a number that the model reads as missing in place of each NaN."""

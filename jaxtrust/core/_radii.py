@@ -15,14 +15,14 @@ def check_radii(radii: Mapping[Any, Any], schema: Schema) -> tuple[float, ...]:
     """Gives the radius of every column, from a mapping whose keys are names or positions."""
     checked: dict[int, float] = {}
     for key, value in radii.items():
-        at = _find(key, schema.names)
+        at = find_column(key, schema.names, "eps")
         column, radius = schema.columns[at], check_number(f"eps[{quote(key)}]", value)
         if at in checked:
             raise InputError(f"`eps` gives column {quote(column.name)} twice. Keep one radius.")
         if radius and column.categories is not None:
             raise InputError(
                 f"`eps` gives a radius to {quote(column.name)}, which holds categories. Those stay "
-                "as they are under attack and in proofs: leave the column out."
+                "as they are, unless a forest is given them as `free`: leave the column out."
             )
         checked[at] = radius if column.used else 0.0
     if not any(checked.values()):
@@ -41,27 +41,29 @@ def describe_radii(radii: Mapping[str, float]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
-def describe_held(schema: Schema, scales: tuple[float, ...] | None) -> str | None:
+def describe_held(schema: Schema, scales: tuple[float, ...] | None, free: set[int]) -> str | None:
     """Says which cells no attack changes and no proof covers, if there are any."""
-    columns = schema.columns
-    moving = [each.is_quantity and (not scales or scales[at]) for at, each in enumerate(columns)]
+    kept = {at: each for at, each in enumerate(schema.columns) if at not in free}
+    columns = list(kept.values())
+    moving = [each.is_quantity and (not scales or scales[at]) for at, each in kept.items()]
     categorical = [each.name for each in columns if each.used and each.categories is not None]
     pairs = list(zip(columns, moving, strict=True))
     still = [each.name for each, moves in pairs if each.is_quantity and not moves]
     parts = {
         f"the categories in {quote_all(categorical)}": bool(categorical),
         f"the values in {quote_all(still)}": bool(still),
-        "all missing cells": any(each.takes_missing or each.markers for each in columns),
+        "all missing cells": any(each.takes_missing or each.markers for each in schema.columns),
     }
     held = "; ".join(part for part, applies in parts.items() if applies)
     return f"Held as they are, so that no change to them is covered: {held}." if held else None
 
 
-def _find(key: Any, names: tuple[str, ...]) -> int:
+def find_column(key: Any, names: tuple[str, ...], option: str) -> int:
+    """Gives the position of the column that a name or a position in `option` stands for."""
     if str(key) in names:
         return names.index(str(key))
     if not isinstance(key, bool) and str(key) in map(str, range(len(names))):
         return int(key)
     close = difflib.get_close_matches(str(key), names, n=1)
     hint = f"Did you mean {quote(close[0])}?" if close else f"Name any of {quote_all(names)}."
-    raise InputError(f"`eps` names {quote(key)}, which is none of the model's columns. {hint}")
+    raise InputError(f"`{option}` names {quote(key)}, which is none of the model's columns. {hint}")

@@ -34,7 +34,8 @@ class Cells:
         own, every = self._find(regions.x[:, self.column]), np.arange(len(self.cuts) + 2)[None]
         if self.column in regions.categories:
             listed = self._find(np.array(regions.categories[self.column]))
-            return own, np.isin(every, listed) | (every == own[:, None])
+            is_present = ~np.isnan(regions.x[:, [self.column]])
+            return own, (np.isin(every, listed) & is_present) | (every == own[:, None])
         first, last = map(self._find, regions.ends([self.column]))
         return own, (first <= every) & (every <= last)
 

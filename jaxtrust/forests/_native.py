@@ -122,7 +122,7 @@ class Job(NamedTuple):
     """The rows with their regions, and room for the answers."""
 
     x: np.ndarray
-    lower: np.ndarray  # without rows if the boxes are `x` +- `eps`, within `low` and `high`
+    lower: np.ndarray  # without rows, `x` stands for it; less `eps`, and at least `low`
     upper: np.ndarray
     eps: float
     low: float

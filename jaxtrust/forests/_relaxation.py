@@ -243,8 +243,9 @@ def _wins(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> bool:
     """Classifies the chosen point, as near to the row as its cuts allow."""
     point, lower, upper, state = work.point, work.lower, work.upper, work.state[0]
     for at in range(layout.num_columns):
-        value = lower[at] if x[at] < lower[at] else x[at]
-        point[at] = upper[at] if value > upper[at] else value
+        value, low, high = x[at], lower[at], upper[at]
+        value = low if value < low else value
+        point[at] = high if value > high else value
     for at in range(num_slots):
         slot = work.slots[at]
         if slot.right:
@@ -253,7 +254,7 @@ def _wins(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> bool:
             point[slot.variable] = min(point[slot.variable], layout.cuts[slot.cut])
     for choice in range(len(work.chosen)):
         point[layout.num_columns + choice] = work.chosen[choice]
-    if not classify(layout, work):
+    if not classify(layout, work, point):
         state.doubted = True
         return False
     for k in range(len(work.classes)):

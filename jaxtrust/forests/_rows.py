@@ -39,16 +39,16 @@ def decide_rows(layout: Layout, job: Job, work: Work, patience: float) -> int:
         x, certain = job.x[row], _enter(layout, job, work, row)
         for k in range(len(classes)):
             job.top[row, k] = classes[k].own
-        status = _search(layout, work, job.control, x, not certain) if certain else DOUBTFUL
+        status = _search(layout, work, job.control, x, np.bool_(False)) if certain else DOUBTFUL
         if status == UNSTABLE and len(job.points):
             _simplify(layout, work, x)
             for at in range(len(x)):
                 job.points[row, at] = work.point[at]
         if len(job.reached):
             if status != STABLE:
-                _search(layout, work, job.control, x, len(job.reached) > 0)
+                _search(layout, work, job.control, x, np.bool_(True))
             for k in range(len(classes)):
-                job.reached[row, k] = classes[k].reached
+                job.reached[row, k] = classes[k].own if status == STABLE else classes[k].reached
                 is_left = (classes[k].open or classes[k].doubted) and not classes[k].reached
                 job.unsettled[row, k] = status != STABLE and is_left
         started, clock = clock, now(work.time)
@@ -60,45 +60,42 @@ def decide_rows(layout: Layout, job: Job, work: Work, patience: float) -> int:
 
 @kernel
 def _enter(layout: Layout, job: Job, work: Work, row: int) -> bool:
-    """Finds the leaves that a row's region reaches, and the row's labels. Says if they are sure."""
-    x, lower, upper, state = job.x[row], work.lower, work.upper, work.state[0]
-    eps, low, high, certain, inside = job.eps, job.low, job.high, True, True
-    for turn in range(3):
-        # A region that does not hold its row says nothing of it: then the row takes a turn alone.
-        if turn == 1:
-            for at in range(layout.num_columns):
-                lower[at] = upper[at] = x[at]
-        elif len(job.lower):
-            for at in range(layout.num_columns):
-                lower[at], upper[at] = job.lower[row, at], job.upper[row, at]
-        else:
-            for at in range(layout.num_columns):
-                lower[at] = low if x[at] - eps < low else x[at] - eps
-                upper[at] = high if x[at] + eps > high else x[at] + eps
-        inside = True
+    """Finds a row's labels, and the leaves that its region reaches. Says if the labels are sure."""
+    x, state, nodes, zero = job.x[row], work.state[0], layout.nodes, np.int64(0)
+    inside = _set_region(layout, job, work, row)
+    if not inside:  # the region's leaves then say nothing of the row itself
         for at in range(layout.num_columns):
-            work.point[at] = x[at]
-            inside &= not ((x[at] < lower[at]) | (x[at] > upper[at]))
-        for choice in range(len(work.chosen)):
-            first, own = layout.option_starts[choice], x[layout.num_columns + choice]
-            for at in range(first, layout.option_starts[choice + 1]):
-                work.banned[at] = 0 if turn == 1 or job.allowed[row, at] else -1
-            work.point[layout.num_columns + choice] = own
-            inside &= not work.banned[first + int(own)]
-        if not inside and turn == 0:
-            continue
-        zero, fold = np.int64(0), turn < 0
-        state.reach_end, _ = restrict(
-            layout, work, layout.nodes, zero, len(layout.nodes), zero, fold
-        )
-        if turn < 2:
-            certain = classify(layout, work)
-        for k in range(len(work.classes)):
-            each = work.classes[k]
-            each.own, each.reached = each.top, each.top and inside and certain
-        if turn == 0:
-            break
+            work.lower[at] = work.upper[at] = x[at]
+        for at in range(len(work.banned)):
+            work.banned[at] = 0
+    state.reach_end, _ = restrict(layout, work, nodes, zero, len(nodes), zero, np.bool_(False))
+    certain = classify(layout, work, x)
+    for k in range(len(work.classes)):
+        each = work.classes[k]
+        each.own, each.reached = each.top, each.top and inside and certain
+    if not inside:
+        _set_region(layout, job, work, row)
+        state.reach_end, _ = restrict(layout, work, nodes, zero, len(nodes), zero, np.bool_(False))
     return certain
+
+
+@kernel
+def _set_region(layout: Layout, job: Job, work: Work, row: int) -> bool:
+    """Says whether the region holds its row. Its ends are finite, or NaN for a missing cell."""
+    x, lower, upper = job.x[row], work.lower, work.upper
+    eps, low, high, num_outside = job.eps, job.low, job.high, 0
+    lows, highs = (job.lower[row], job.upper[row]) if len(job.lower) else (x, x)
+    for at in range(layout.num_columns):
+        value, first, last = x[at], lows[at] - eps, highs[at] + eps
+        first, last = low if first < low else first, high if last > high else last
+        lower[at], upper[at] = first, last
+        num_outside += (value < first) | (value > last)
+    for at in range(len(work.banned)):
+        work.banned[at] = 0 if job.allowed[row, at] else -1
+    for choice in range(len(work.chosen)):
+        own = layout.option_starts[choice] + int(x[layout.num_columns + choice])
+        num_outside += work.banned[own] != 0
+    return num_outside == 0
 
 
 @kernel
@@ -241,7 +238,7 @@ def _simplify(layout: Layout, work: Work, x: np.ndarray) -> None:
                 ]
             if can_stay and point[at] != x[at]:
                 moved, point[at] = point[at], x[at]
-                if classify(layout, work) and has_changed(work.classes):
+                if classify(layout, work, point) and has_changed(work.classes):
                     again = True
                 else:
                     point[at] = moved

@@ -1,6 +1,7 @@
 """`decide`: the complete search, spread over a thread for each core."""
 
 import math
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -69,13 +70,14 @@ def _new_job(
         own, options = zip(*(choice.options(regions) for choice in choices), strict=True)
         x, allowed = np.column_stack([x, *own]), np.ascontiguousarray(np.hstack(options))
     lower, upper = map(_plain, regions.boxes or (x[:0], x[:0]))
+    eps, low, high = (0, -math.inf, math.inf) if regions.boxes else (regions.eps, *regions.clip)
     return Job(
         x=_plain(x),
         lower=lower,
         upper=upper,
-        eps=float(regions.eps),
-        low=float(regions.clip[0]),
-        high=float(regions.clip[1]),
+        eps=float(eps),
+        low=max(float(low), -sys.float_info.max),
+        high=min(float(high), sys.float_info.max),
         allowed=allowed,
         timeouts=np.full(num_rows, timeout, np.float64),
         control=np.zeros(2, np.int64),

@@ -108,13 +108,13 @@ def _other_sides(layout: Layout, banned: np.ndarray, variable: int, ref: int) ->
 
 
 @kernel
-def classify(layout: Layout, work: Work) -> bool:
+def classify(layout: Layout, work: Work, point: np.ndarray) -> bool:
     """Marks the `top` classes at a point of the region, in the source's own arithmetic.
 
     Returns:
         Whether that answer is certain, and not left to rounding that we cannot repeat.
     """
-    arena, classes, point, values = work.arena, work.classes, work.point, layout.values
+    arena, classes, values = work.arena, work.classes, layout.values
     for k in range(len(classes)):
         classes[k].score = layout.base[k]
     root, whole = 0, True

@@ -124,7 +124,7 @@ class Forest(Classifier):
 
     def host_scores(self, x: Float[np.ndarray, "rows columns"]) -> Scores:
         """Gives one logit a class, of which the label's is the first of the largest."""
-        scores = self._sums(x)
+        scores = self.sums(x)
         labels, logits = self.trees.rule.top(scores).argmax(axis=1), self.link_scale * scores
         if self.link == "shares":
             logits = np.log(np.maximum(logits, _SMALLEST_SHARE))
@@ -151,7 +151,8 @@ class Forest(Classifier):
     def _tables(self) -> Tables:
         return Tables.of(self.trees)
 
-    def _sums(self, x: np.ndarray) -> Scores:
+    def sums(self, x: Float[np.ndarray, "rows columns"]) -> Scores:
+        """Does as `logits` for rows that are encoded and checked already."""
         return sum_leaves(self._tables, np.asarray(x, np.float64)) / self.trees.rule.divisor
 
     def _apply(self, x: Any, finish_fn: Callable[[Scores], np.ndarray]) -> np.ndarray:
@@ -163,5 +164,5 @@ class Forest(Classifier):
             )
         if self.schema is None and not np.isfinite(rows).all():
             raise InputError("The model takes only finite numbers. Fill in the missing ones.")
-        outputs = finish_fn(self._sums(np.atleast_2d(rows)))
+        outputs = finish_fn(self.sums(np.atleast_2d(rows)))
         return outputs[0] if rows.ndim == 1 else outputs

@@ -13,7 +13,7 @@ from jaxtrust.core.data import (
     example_batch,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier, Network, as_classifier, as_network, black_box_of
+from jaxtrust.models import Classifier, Network, as_classifier, as_model, black_box_of
 from jaxtrust.privacy import _caveats
 from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
 from jaxtrust.privacy._result import MembershipResult
@@ -75,7 +75,7 @@ def membership(
     num_shadows, seed = _check_shadows(shadows), check_seed(seed)
     recipe = None if recipe is None else as_recipe(recipe)
     # Shadows are copies of the model's layers, so for them even a bare function is converted.
-    intake_fn = as_network if num_shadows else as_classifier
+    intake_fn = as_model if num_shadows else as_classifier
     classifier = intake_fn(model, lambda: example_batch(members))
     groups = _read_groups(classifier, members, non_members, population)
     check_same_columns(groups)

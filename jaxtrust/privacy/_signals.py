@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.models import Classifier, Network
+from jaxtrust.models import Classifier, Forest, Network
 
 Outputs = Float[np.ndarray, "records classes"]
 
@@ -56,7 +56,7 @@ def gives_probabilities(model: Classifier, outputs: Outputs) -> bool:
     """Whether `outputs` are probabilities whose softmax or sigmoid could not be split off."""
     if isinstance(model, Network) and model.graph.logits < len(model.graph.nodes) - 1:
         return False
-    return _are_probabilities(outputs)
+    return not isinstance(model, Forest) and _are_probabilities(outputs)
 
 
 def logits_of(probabilities: Outputs) -> Outputs:

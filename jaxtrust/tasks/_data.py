@@ -1,5 +1,6 @@
 """The options for data, and for the changes allowed to it."""
 
+import csv
 import dataclasses
 import re
 from pathlib import Path
@@ -83,6 +84,35 @@ class BallTask(DataTask):
             raise jt.InputError("--clip and --no-clip contradict each other. Give one of them.")
         clip = None if self.no_clip else self.clip or "auto"
         return {"norm": self.norm, "eps": None if eps is None else _parse_eps(eps), "clip": clip}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HoldingTask(BallTask):
+    """A job that can hold some columns of a table, and free others."""
+
+    frozen: Annotated[str | None, Option("Columns that stay as they are.", "A,B,...")] = None
+    one_hot: Annotated[
+        list[str] | None, Option("A one-hot group, which is held. Can be repeated.", "NAME=A,B,...")
+    ] = None
+    free: Annotated[
+        list[str] | None,
+        Option("A forest's category or group that may change. Can be repeated.", "NAME[=A,B,...]"),
+    ] = None
+
+    def _ball(self, eps: str | None) -> dict[str, Any]:
+        frozen = None if self.frozen is None else _parse_list(self.frozen)
+        groups = {"one_hot": _parse_lists(self.one_hot), "free": _parse_lists(self.free)}
+        return super()._ball(eps) | {"frozen": frozen, **groups}
+
+
+def _parse_list(text: str) -> list[str]:
+    """Reads one row of CSV, so that a name with a comma can be quoted."""
+    return [name.strip() for row in csv.reader([text], skipinitialspace=True) for name in row]
+
+
+def _parse_lists(texts: list[str] | None) -> dict[str, list[str] | None]:
+    parts = (text.partition("=") for text in texts or ())
+    return {name.strip(): _parse_list(items) if sign else None for name, sign, items in parts}
 
 
 def _parse_eps(text: str) -> float | dict[str, float]:

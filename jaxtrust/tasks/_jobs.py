@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import jaxtrust as jt
-from jaxtrust.tasks._data import BallTask, DataTask
+from jaxtrust.tasks._data import BallTask, DataTask, HoldingTask
 from jaxtrust.tasks._models import ModelTask
 from jaxtrust.tasks._task import Option, Task
 from jaxtrust.tasks._verifying import Verify
@@ -13,7 +13,7 @@ from jaxtrust.tasks._verifying import Verify
 if TYPE_CHECKING:
     from jaxtrust.core import Result
 
-_FORMATS = ".npz, .npy, CSV, TSV or a folder of images"
+_FORMATS = ".npz, .npy, CSV, TSV, silva's formats or a folder of images"
 Data = Annotated[Path, Option(f"Labelled examples: {_FORMATS}.", "DATA", positional=True)]
 Radius = Annotated[
     str, Option("The largest change allowed, such as 0.03, 8/255 or age=2,pay=500.", "E")
@@ -59,7 +59,10 @@ class Inspect(ModelTask):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Convert(ModelTask):
-    """Save a model in jaxtrust's own format, which opens without its framework."""
+    """Save a model in jaxtrust's own format, which opens without its framework.
+
+    A forest is saved in silva's format if DESTINATION ends in .silva.
+    """
 
     kind = "inspection"
 
@@ -69,7 +72,8 @@ class Convert(ModelTask):
         from jaxtrust.auditing import inspect_model
         from jaxtrust.core import check_writable
 
-        check_writable(self.destination, [path for path in (self.model, self.weights) if path])
+        sources = [path for path in (self.model, self.weights, self.example) if path]
+        check_writable(self.destination, sources)
         model = self._load()
         model.save(self.destination)
         result = inspect_model(model, seed=self.seed)
@@ -77,7 +81,7 @@ class Convert(ModelTask):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Audit(BallTask):
+class Audit(HoldingTask):
     """Test accuracy, robustness and privacy, and write a report in plain words.
 
     Robustness is tested on 100 test examples, or on --limit of them.
@@ -114,7 +118,7 @@ class Audit(BallTask):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Certify(BallTask):
+class Certify(HoldingTask):
     """Prove that no small change alters the model's answers, or find one that does."""
 
     kind = "certification"
@@ -128,6 +132,7 @@ class Certify(BallTask):
     find_radii: Annotated[bool, Option("Also find each example's largest certified radius.")] = (
         False
     )
+    find_labels: Annotated[bool, Option("For a forest, also find all labels in reach.")] = False
     out: Out = None
 
     def _run(self) -> "Result":
@@ -139,6 +144,7 @@ class Certify(BallTask):
             timeout=self.timeout,
             method=self.method,
             find_radii=self.find_radii,
+            find_labels=self.find_labels,
             seed=self.seed,
             **ball,
         )

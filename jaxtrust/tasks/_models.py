@@ -5,13 +5,10 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._task import Option, Task
-
-if TYPE_CHECKING:
-    from jaxtrust.models import Network
 
 _REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
 
@@ -24,7 +21,8 @@ class ModelTask(Task):
         Path, Option("A model's file or folder, or module:callable that builds it.", "MODEL", True)
     ]
     weights: Annotated[
-        Path | None, Option("For module:callable: a state dict or safetensors file.", "FILE")
+        Path | None,
+        Option("For module:callable: a state dict, safetensors or Keras weights.", "FILE"),
     ] = None
     input_shape: Annotated[
         str | None, Option("Of one example, if neither model nor data shows it.", "3,32,32")
@@ -34,18 +32,21 @@ class ModelTask(Task):
     ] = None
     input: Annotated[str | None, Option("Of several inputs, the one to analyse.", "NAME")] = None
     output: Annotated[str | None, Option("Of several outputs, the one to analyse.", "NAME")] = None
+    voting: Annotated[
+        str | None, Option("How the trees of a .silva model vote.", "max|average|softargmax")
+    ] = None
     allow_pickle: Annotated[bool, Option("Open a pickled model, which can run any code.")] = False
     max_size: Annotated[
         str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
     ] = None
 
-    def _load(self, example_fn: Callable[[], Any] | None = None) -> "Network":
+    def _load(self, example_fn: Callable[[], Any] | None = None) -> Any:
         """Gives the model. `example_fn` gives rows of the job's data, in case it needs some."""
-        from jaxtrust.models import with_example_from
+        from jaxtrust.models import Forest, with_example_from
 
         source, given = self._source(), self._example()
 
-        def convert_fn(example: Any) -> "Network":
+        def convert_fn(example: Any) -> Any:
             if isinstance(given, dict) and example is not None and self.input:
                 example = {self.input: example, **given}
             options = {"example": given if example is None else example}
@@ -54,7 +55,12 @@ class ModelTask(Task):
                 return jt.load(source, allow_pickle=self.allow_pickle, **options)
             return jt.convert(source, **options)
 
-        return with_example_from(convert_fn, example_fn)
+        model = with_example_from(convert_fn, example_fn)
+        if self.voting is None:
+            return model
+        if not isinstance(model, Forest):
+            raise jt.InputError("Only a .silva model has a choice of voting. Leave --voting out.")
+        return model.with_voting(self.voting)
 
     def _source(self) -> Any:
         from jaxtrust.tasks._importing import import_function

@@ -15,7 +15,7 @@ from sklearn import svm
 from sklearn.compose import ColumnTransformer, make_column_selector, make_column_transformer
 from sklearn.decomposition import PCA, TruncatedSVD
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import AdaBoostClassifier
 from sklearn.feature_selection import SelectKBest
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
@@ -276,8 +276,8 @@ class Doubling(pre.StandardScaler):
 
 def test_all_unsupported_steps_are_named_in_one_line():
     steps = columns((pre.PolynomialFeatures(), NUMBERS), (pre.FunctionTransformer(np.log), ["age"]))
-    source = fitted(*steps, Doubling(), RandomForestClassifier(2), x=WHOLE)
-    names = "PolynomialFeatures.*FunctionTransformer.*Doubling.*RandomForestClassifier.*trees"
+    source = fitted(*steps, Doubling(), AdaBoostClassifier(n_estimators=2), x=WHOLE)
+    names = "PolynomialFeatures.*FunctionTransformer.*Doubling.*AdaBoostClassifier"
     with pytest.raises(jt.UnsupportedError, match=names):
         jt.convert(source)
 

@@ -7,20 +7,21 @@ import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, warn
 from jaxtrust.core.data import to_numpy
-from jaxtrust.models import GraphBuilder, Network, Request, check_conversion, is_instance
+from jaxtrust.models import Forest, GraphBuilder, Network, Request, check_conversion, is_instance
 from jaxtrust.models import convert as convert_model
 from jaxtrust_converters.art._black_box import black_box, predict_with
-from jaxtrust_converters.art._preprocessing import behind, standardisation
+from jaxtrust_converters.art._preprocessing import behind, forest_behind, standardisation
 
 _PLAIN_PREDICTIONS = {
     *(f"art.estimators.classification.{name}" for name in ("keras", "pytorch", "tensorflow")),
+    *(f"art.estimators.classification.{name}" for name in ("catboost", "lightgbm", "xgboost")),
     "art.estimators.classification.scikitlearn",
     "jaxtrust.art._classifier",
 }
 """The modules whose `predict` is only preprocessing, the model, and postprocessing."""
 
 
-def convert(estimator: Any, request: Request) -> Network:
+def convert(estimator: Any, request: Request) -> Network | Forest:
     """Converts an estimator, with its clip values."""
     if not is_instance(estimator, "art.estimators.classification.classifier", "ClassifierMixin"):
         raise UnsupportedError(
@@ -39,7 +40,7 @@ def convert(estimator: Any, request: Request) -> Network:
     return dataclasses.replace(network, clip=clip or network.clip, notes=network.notes + notes)
 
 
-def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network:
+def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network | Forest:
     maker = next(kind for kind in type(estimator).__mro__ if "predict" in vars(kind))
     if maker.__module__ not in _PLAIN_PREDICTIONS:
         raise UnsupportedError("It has a `predict` of its own.")
@@ -51,6 +52,10 @@ def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network:
         return to_numpy(estimator._apply_preprocessing(x.astype(np.float32), None, fit=False)[0])
 
     inner = convert_model(estimator.model, example=preprocess(example), output=request.output)
+    if isinstance(inner, Forest):
+        forest = forest_behind(steps, inner, casts=bool(estimator.preprocessing_operations))
+        _check_labels(forest, estimator, example)
+        return forest
     network = behind(steps, inner)
     if maker.__module__.endswith("keras"):  # its `predict` fails on some versions of Keras 3
         check_conversion(network, lambda x: inner(preprocess(x)), example, source="ART")
@@ -62,8 +67,12 @@ def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network:
 def _check(network: Network, estimator: Any, example: np.ndarray, module: str) -> None:
     if not module.endswith(("scikitlearn", "_classifier")):
         check_conversion(network, predict_with(estimator), example, source="ART")
-        return
-    # These may give one-hot labels, logarithms or a second column in place of the model's outputs.
+    else:
+        _check_labels(network, estimator, example)
+
+
+def _check_labels(network: Network | Forest, estimator: Any, example: np.ndarray) -> None:
+    """Some estimators give one-hot labels, logarithms or a second column in place of outputs."""
     ours = np.sort(scores := network.host_scores(example.astype(network.dtype)), axis=1)
     is_clear = ours[:, -1] - ours[:, -2] > 1e-4 * np.abs(ours).max(axis=1)
     if (predict_with(estimator)(example).argmax(axis=1) != scores.argmax(axis=1))[is_clear].any():

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.core import UnsupportedError
-from jaxtrust.models import Graph, GraphBuilder, Network
+from jaxtrust.core.trees import float32_threshold
+from jaxtrust.models import Forest, Graph, GraphBuilder, Network
 
 Steps = list[tuple[str, np.ndarray]]
 
@@ -44,6 +45,15 @@ def behind(steps: Steps, network: Network) -> Network:
     graph = Graph(tuple(nodes), network.graph.logits + shift)
     weights = front.weights + network.weights
     return dataclasses.replace(network, graph=graph, weights=weights, clip=None)
+
+
+def forest_behind(steps: Steps, forest: Forest, *, casts: bool) -> Forest:
+    """Gives `forest` as ART runs it, which `casts` to float32 if it preprocesses at all."""
+    trees = forest.trees
+    cuts = float32_threshold(trees.cuts) if casts else trees.cuts
+    if steps or (np.diff(trees.cut_starts).max() > 1 and (cuts != trees.cuts).any()):
+        raise UnsupportedError("It preprocesses the input of its trees, which stays in force.")
+    return dataclasses.replace(forest, trees=dataclasses.replace(trees, cuts=cuts))
 
 
 def _aligned(operand: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -129,12 +129,26 @@ def unknown_remarks(x: Rows, schema: Schema) -> tuple[str, ...]:
 
 
 def with_changes(frame: "pd.DataFrame", schema: Schema, x: Rows, moved: Rows) -> "pd.DataFrame":
-    """Gives a copy of `frame`, whose numbers are `x`, with the quantities of `moved`."""
+    """Gives a copy of `frame`, whose numbers are `x`, with the cells of `moved`."""
     changed, differs = frame.copy(), ((moved != x) & ~np.isnan(x)).any(axis=0)
     for at, place in find_columns(list(frame.columns), schema, "The table").items():
-        if differs[at]:
+        if differs[at] and schema.columns[at].categories is not None:
+            cells = _recoded(frame.iloc[:, place], schema.columns[at], x[:, at], moved[:, at])
+            changed.isetitem(place, cells)
+        elif differs[at]:
             changed.isetitem(place, moved[:, at].copy())
     return changed
+
+
+def _recoded(cells: "pd.Series", column: Column, old: np.ndarray, new: np.ndarray) -> "pd.Series":
+    categories = dict(zip(column.numbers().tolist(), column.categories or (), strict=True))
+    recoded = cells.astype(object)
+    for row in np.flatnonzero((old != new) & ~np.isnan(old)):
+        recoded.iloc[row] = categories.get(new[row], new[row])
+    if cells.dtype.name != "category":
+        return recoded if column.coded else recoded.infer_objects()
+    fresh = [each for each in recoded.dropna().unique() if each not in cells.cat.categories]
+    return recoded.astype(cells.cat.add_categories(fresh).dtype)
 
 
 def _cells(x: Any) -> np.ndarray:

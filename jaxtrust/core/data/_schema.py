@@ -45,6 +45,12 @@ class Column:
         """Whether the model reads the column as an amount, which a small change can move."""
         return self.used and self.categories is None
 
+    def shown(self, number: float) -> float | str:
+        """Gives a cell as its user would write it."""
+        if not self.coded:
+            return float(number)
+        return "(unknown)" if number == UNKNOWN else str((self.categories or ())[int(number)])
+
     def numbers(self) -> Float[np.ndarray, " categories"]:
         """Gives the number that stands for each of `categories`."""
         categories = self.categories or ()
