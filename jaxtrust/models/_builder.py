@@ -71,6 +71,8 @@ class GraphBuilder:
 
     def op(self, name: str, *inputs: Value | ArrayLike, **settings: Any) -> Value:
         """Adds an op of the table. Inputs that are arrays or numbers become constants."""
+        if name not in OPS:
+            raise InputError(f"There is no op {name!r}. The ops are: {', '.join(sorted(OPS))}.")
         values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
         if OPS[name].elementwise:
             rank = max(len(value.shape) for value in values)
@@ -116,6 +118,41 @@ class GraphBuilder:
         geometry = {**defaults, "padding": ((0, 0),) * len(ones), **geometry}
         return self.op("conv", x, *self._layer_weights(kernel, bias), **geometry)
 
+    def max_pool(self, x: Value, window: Sequence[int], **geometry: Any) -> Value:
+        """Adds a max pool of `(n, *spatial, channels)`.
+
+        `geometry` may give `strides`, by default the window, and `padding` as a pair an axis.
+        """
+        return self.op("max_pool", x, **_pool_geometry(window, geometry))
+
+    def average_pool(self, x: Value, window: Sequence[int], **geometry: Any) -> Value:
+        """Does as `max_pool`, for the mean. Padding counts as zero."""
+        total = self.op("sum_pool", x, **_pool_geometry(window, geometry))
+        return self.op("div", total, float(math.prod(window)))
+
+    def batch_norm(
+        self,
+        x: Value,
+        scale: ArrayLike,
+        bias: ArrayLike,
+        mean: ArrayLike,
+        variance: ArrayLike,
+        *,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+    ) -> Value:
+        """Adds a batch norm of the last axis. Training keeps `momentum` of the old statistics."""
+        arrays = (np.asarray(each, self._float) for each in (scale, bias, mean, variance))
+        roles, inits = 2 * ["parameter"] + 2 * ["statistic"], ("ones", "zeros", "zeros", "ones")
+        weights = (
+            self.weight(a, role=r, init=i) for a, r, i in zip(arrays, roles, inits, strict=True)
+        )
+        return self.op("batch_norm", x, *weights, epsilon=epsilon, momentum=momentum)
+
+    def flatten(self, x: Value) -> Value:
+        """Adds a reshape to one axis."""
+        return self.reshape(x, (math.prod(x.shape),))
+
     def build(self, output: Value, **metadata: Any) -> Network:
         """Gives the network that computes `output`, with any `clip`, `classes` and `notes`."""
         kept = ancestors(self._nodes, output.position)
@@ -135,7 +172,7 @@ class GraphBuilder:
 
     def _layer_weights(self, kernel: ArrayLike, bias: ArrayLike | None) -> list[Value]:
         fan_in = math.prod(np.shape(kernel)[:-1])
-        arrays = [kernel] if bias is None else [kernel, bias]
+        arrays = [np.asarray(each, self._float) for each in (kernel, bias) if each is not None]
         return [self.weight(array, init=fan_in_uniform(fan_in)) for array in arrays]
 
     def _shared_order(self, name: str, values: list[Value]) -> Order | None:
@@ -177,6 +214,11 @@ class GraphBuilder:
         if jnp.issubdtype(np.dtype(dtype), jnp.floating):
             return self._float
         return np.dtype(np.int32 if np.dtype(dtype) in (np.int64, np.uint64) else dtype)
+
+
+def _pool_geometry(window: Sequence[int], given: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"strides": window, "padding": [(0, 0)] * len(window), "dilation": [1] * len(window)}
+    return {"window": window, **defaults, **given}
 
 
 def _inverse(order: Order) -> Order:

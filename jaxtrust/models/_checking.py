@@ -52,6 +52,7 @@ def check_conversion(
         row_distances(found, expected),
         _TOLERANCE[x.itemsize if is_float else 4] * sizes,
     )
+    _check_small_probabilities(network, x, expected, found, source)
     # An ill-conditioned model moves this much by itself when its input changes in the last bits.
     for _ in range(_NUM_NUDGES if is_float and (errors > allowed).any() else 0):
         nudged = (x * (1 + np.finfo(x.dtype).eps * rng.integers(-4, 5, x.shape))).astype(x.dtype)
@@ -61,6 +62,20 @@ def check_conversion(
         row = np.argmax(errors - allowed)
         gap = f"outputs of size {sizes[row]:.3g} differ by {errors[row]:.3g}"
         raise _mismatch(source, f"{gap}, where rounding explains {allowed[row]:.3g}")
+
+
+def _check_small_probabilities(
+    network: Network, x: np.ndarray, expected: np.ndarray, found: np.ndarray, source: str
+) -> None:
+    """A saturated softmax would hide wrong logits, but the logarithms of its outputs show them."""
+    if network.graph.logits == len(network.graph.nodes) - 1 or (expected < 0).any():
+        return
+    with np.errstate(invalid="ignore"):
+        gaps = row_distances(*(np.log(np.maximum(each, 1e-30)) for each in (expected, found)))
+    if (gaps > 0.01).any() and (
+        gaps > 0.01 * (1 + np.abs(_rows(network.logits(x), len(x))).max(1))
+    ).any():
+        raise _mismatch(source, f"the logarithms of its probabilities differ by {gaps.max():.3g}")
 
 
 def row_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxtrust as jt
-from jaxtrust.certification import _certify, _proofs
+from jaxtrust.certification import _networks, _proofs
 from jaxtrust.models import GraphBuilder
 from tests.small_networks import exact_margin, numpy_logits, random_layers, relu_network
 
@@ -76,7 +76,7 @@ def test_a_label_that_only_rounding_changes_is_not_proved(huge):
 
 def _margin_without_attack(model, x, eps):
     subject = jt.attacks.Subject.checked(model, x, model.predict(x))
-    return _certify.prove(subject, subject.ball("linf", eps, None), np.arange(1)).margins[0]
+    return _proofs.prove(subject, subject.ball("linf", eps, None), np.arange(1)).margins[0]
 
 
 def test_a_near_miss_is_rechecked_in_float64():
@@ -165,7 +165,7 @@ def test_overflow_inside_the_ball_proves_nothing():
 
 def test_a_proof_that_meets_a_counterexample_is_raised(monkeypatch):
     layers, x, y = problem()
-    monkeypatch.setattr(_certify, "prove", lambda *_, **__: _proofs.Proofs(*np.ones((2, 6))))
+    monkeypatch.setattr(_networks, "prove", lambda *_, **__: _proofs.Proofs(*np.ones((2, 6))))
     with pytest.raises(jt.SoundnessError, match="bug in jaxtrust"):
         jt.certify(relu_network(layers), x, y, eps=5.0)
 
@@ -200,3 +200,14 @@ def test_bounds_certify_exactly_the_points_that_the_reference_attack_leaves(shar
     assert np.flatnonzero(certified).tolist() == case["robust_indices"]
     assert result.certified_accuracy == result.robust_accuracy == 0.96
     assert result.ball.clip == (0, 1)
+
+
+def test_branching_closes_the_bracket_and_radii_match_the_exact_solver():
+    rng = np.random.default_rng(5)
+    layers, x = random_layers(rng, (4, 8, 8, 3)), np.float32(rng.normal(size=(4, 4)))
+    model = relu_network(layers)
+    result = jt.certify(model, x, model.predict(x), eps=0.25, timeout=300, find_radii=True)
+    assert result.num_undecided == 0
+    assert (result.breaking_radii <= 1.02 * result.certified_radii).all()
+    for point, safe, broken in zip(x, result.certified_radii, result.breaking_radii, strict=True):
+        assert exact_margin(layers, point, safe) > 0 >= exact_margin(layers, point, broken)

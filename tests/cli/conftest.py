@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     )
     opsets = [helper.make_opsetid("", 17)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path / "model.onnx")
-    (path / "data.csv").write_text("a,b,label\n0.9,0.1,0\n0.55,0.45,0\n0.2,0.8,1\n0.1,0.9,0\n")
+    (path / "data.csv").write_text("a,b,label\n0.9,0.1,0\n0.55,0.45,0\n0.2,0.8,1\n0.1,0.95,0\n")
     (path / "mechanisms.py").write_text(
         "import jax\n"
         "print('loading')\n"

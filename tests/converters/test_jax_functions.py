@@ -17,6 +17,7 @@ KERNEL = RNG.normal(size=(6, 2, 3)).astype(np.float32)
 
 BOUNDED = [
     *(nn.relu, nn.relu6, nn.leaky_relu, nn.sigmoid, jnp.tanh, jnp.abs, nn.hard_sigmoid),
+    nn.hard_tanh,
     lambda x: jnp.where(x > 0, x, 0),
     lambda x: jnp.where(x < 0.5, x, 0.5),
     lambda x: 1 / (1 + jnp.exp(-x)),
@@ -44,7 +45,7 @@ BOUNDED = [
     jax.checkpoint(lambda x: 3 * x),
 ]
 UNBOUNDED = [
-    *(nn.gelu, nn.elu, nn.selu, nn.silu, nn.softplus, nn.mish, nn.hard_tanh, nn.soft_sign, nn.glu),
+    *(nn.gelu, nn.elu, nn.selu, nn.silu, nn.softplus, nn.mish, nn.soft_sign, nn.glu),
     *(nn.softmax, nn.log_softmax, nn.log_sigmoid, nn.standardize, jnp.exp2, jnp.round, jnp.sign),
     lambda x: nn.gelu(x, approximate=False),
     lambda x: nn.logsumexp(x, axis=1),
@@ -147,6 +148,7 @@ def test_float64_is_kept():
         (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), "random numbers"),
         (lambda x: x - x.mean(0), "does not match JAX: outputs of size .* differ by"),
         (lambda x: x / len(x), "does not match"),
+        (lambda x: nn.sigmoid(0 * x[:, 0, 0] - 30 - len(x)), "logarithms"),
         (lambda x: x.sum(), "a row for each input"),
         (lambda x: x.astype(jnp.bfloat16).astype(np.float32), "bfloat16"),
         (lambda x: np.asarray(x), "could not be traced"),

@@ -63,9 +63,11 @@ def convert_function(
         traced, batches, chosen, place, shape[1:] if shape[:1] == (2,) else None, notes
     )
 
+    compiled_fn = jax.jit(lambda x: jax.tree.leaves(on_rows(fn, x))[place])
+
     def source_fn(x: np.ndarray) -> Any:
         with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-            return jax.jit(lambda x: jax.tree.leaves(on_rows(fn, x))[place])(x)
+            return compiled_fn(x)
 
     check_conversion(network, source_fn, batches[chosen], source=source)
     return network

@@ -59,8 +59,10 @@ def read_npy(content: bytes, name: str) -> np.ndarray:
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """Gives the array in a .npy file, or all those in a .npz file by name."""
     content, name = read_bytes(path), str(path)
-    if not content.startswith(ZIP_STARTS):
+    if content.startswith(b"\x93NUMPY"):
         return read_npy(content, name)
+    if not content.startswith(ZIP_STARTS):
+        raise InputError(f"{name} is not a .npy or .npz file. Save the arrays with `numpy.save`.")
     with _explained(name), open_archive(content, name) as archive:
         return {_key(info): _read_member(archive, info, name) for info in archive.infolist()}
 

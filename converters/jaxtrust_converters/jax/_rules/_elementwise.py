@@ -116,6 +116,12 @@ def _select(emit: Emitter, which: Tensor, *cases: Tensor, **params: Any) -> Tens
             return _max(emit, yes, no, **params)
         if _alike(yes, small) and _alike(no, large):
             return emit.op("minimum", yes, no)
+        # A clip written as two choices: the inner one has raised `x` to a floor under the limit.
+        inner, limit = emit.origin(no), scalar_of(yes)
+        if inner.op == "maximum" and limit is not None and _alike(yes, small):
+            floor = scalar_of(inner.inputs[0])
+            if inner.inputs[1] == large and floor is not None and floor <= limit:
+                return emit.op("minimum", yes, no)
         for zero, x, above, below in ((small, large, yes, no), (large, small, no, yes)):
             if scalar_of(zero) == 0 and above == x and (slope := _factor(emit, below, x)):
                 return emit.op("leaky_relu", x, slope=slope)
