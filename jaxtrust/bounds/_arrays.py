@@ -18,7 +18,11 @@ def namespace(array: Any) -> Any:
 def repeat(like: Any, count: Any, step_fn: Callable[[Any, State], State], state: State) -> State:
     """Applies `step_fn(index, state)` `count` times, in a compiled loop if `like` is traced."""
     if namespace(like) is jnp:
-        return jax.lax.fori_loop(0, count, lambda i, s: step_fn(i.astype(like.dtype), s), state)
+        return jax.lax.while_loop(
+            lambda pair: pair[0] < count,
+            lambda pair: (pair[0] + 1, step_fn(*pair)),
+            (jnp.zeros((), like.dtype), state),
+        )[1]
     for index in range(count):
         state = step_fn(index, state)
     return state

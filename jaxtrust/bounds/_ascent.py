@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxtrust.bounds._arrays import namespace, repeat
 
-_SLOPE_RATE = float(os.environ.get("JT_RA", 0.3))
-_MULTIPLIER_RATE = float(os.environ.get("JT_RB", 0.3))
+_SLOPE_RATE = float(os.environ.get("JT_RA", 0.5))
+_MULTIPLIER_RATE = float(os.environ.get("JT_RB", 2.0))
 _MIX_RATE = float(os.environ.get("JT_RM", 0.2))
 _DECAY = float(os.environ.get("JT_DEC", 0.85))
 _MOMENTUM, _SMOOTHING = 0.5, 0.9

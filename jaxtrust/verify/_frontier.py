@@ -66,7 +66,7 @@ def split(parents: Records, room: int) -> Records:
     """Halves each parent at its best pick, and again at the next ones while there is `room`."""
     records = parents
     for turn in range(NUM_PICKS):
-        if turn and 2 * len(records) > room:
+        if turn and 2 * len(records) > min(room, int(__import__("os").environ.get("JT_ROOM", 64))):
             break
         rows, picks = np.arange(len(records)), records["picks"][:, turn]
         lower, upper = records["lower"][rows, picks], records["upper"][rows, picks]

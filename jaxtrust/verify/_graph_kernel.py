@@ -35,13 +35,11 @@ from jaxtrust.verify._reports import (
 Scores = dict[int, Array]
 
 
-@functools.partial(jax.jit, static_argnames="plan")
 def bound_graph(model: Network, domains: Domain, ball: Ball, *, plan: Plan) -> Report:
     """Bounds each domain of a batch."""
     return jax.vmap(functools.partial(_report, Context(model, plan.rounding), plan, ball))(domains)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
 def linear_bounds(
     model: Network,
     domain: Domain,

@@ -1,14 +1,11 @@
-"""Runs the search's arithmetic in the form that suits the network, the device and the moment.
+"""Runs the search's arithmetic in the form that suits the network and the device.
 
-Compiling takes seconds, and most small properties take milliseconds. So on a CPU a chain of dense
-layers starts in NumPy, and is compiled once its architecture has used as much time as that takes.
+A chain of dense layers runs in NumPy on a CPU. XLA is hardly faster there, and takes seconds to
+compile where most small properties take milliseconds. Other graphs are traced, and compiled once
+that pays; on an accelerator, everything is compiled at once.
 """
 
-import collections
 import functools
-import os
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,20 +17,17 @@ from jaxtrust.bounds import Bounder, Box, Chain, Goal, Region, as_chain, nonline
 from jaxtrust.core import on_accelerator, pad_rows
 from jaxtrust.verify._attack import descend, goal_values
 from jaxtrust.verify._chain_kernel import bound_chain, ranges_of, run_chain, sweep_chain
-from jaxtrust.verify._graph_kernel import bound_graph, run_graph
+from jaxtrust.verify._graph_kernel import bound_graph, linear_bounds, run_graph
+from jaxtrust.verify._interpreter import Patient
 from jaxtrust.verify._plan import make_plan
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._reports import Domain, Report
 from jaxtrust.verify._settings import Settings
 
-_SECONDS_BEFORE_COMPILING = float(os.environ.get("JT_C", 2.0))
 _MOST_ROOT_WIDTH = 512
 
-_bound_chain = jax.jit(bound_chain, static_argnames="plan")
+_bound_chain, _bound_graph, _linear_bounds = map(Patient, (bound_chain, bound_graph, linear_bounds))
 _descend = jax.jit(descend, static_argnums=0)
-_seconds_in_numpy: dict[Any, float] = collections.defaultdict(float)
-_compiled: set[Any] = set()
-_locks: dict[Any, threading.Lock] = collections.defaultdict(threading.Lock)
 
 
 class Kernel:
@@ -49,33 +43,25 @@ class Kernel:
         self._chain = as_chain(problem.model, dtype, allow_sparse=not on_accelerator())
         self.plan = make_plan(problem, self._chain, settings, dtype, memory)
         self._ball: Any = problem.ball and tuple(np.asarray(each, dtype) for each in problem.ball)
-        self._key = problem.model.graph, self.plan, problem.limits.shape[1], problem.ball is None
         self._in_numpy = self._chain is not None and not on_accelerator()
         self._memory, self.seconds_compiling = memory, 0.0
-        self._compiling = _locks[self._key]
 
-    @property
-    def is_parallel(self) -> bool:
-        """Whether a second thread is of use. Python's lock lets NumPy's small steps run in turn."""
-        return not self._in_numpy or self._key in _compiled or self.plan.batch_size < 32
-
-    def compile_if_due(self, domains_fn: Callable[[], Domain]) -> None:
-        """Compiles a chain's bounds once NumPy has spent long enough on them."""
-        is_due = _seconds_in_numpy.get(self._key, 0) > _SECONDS_BEFORE_COMPILING
-        if is_due and self._chain and not (self._chain.is_sparse or self._compiling.locked()):
-            self._run_compiled(domains_fn())
-
-    def bound(self, domains: Domain) -> Report:
+    def bound(self, domains: Domain, seconds_left: float) -> Report:
         """Bounds up to `plan.batch_size` domains."""
-        is_few = 4 * len(domains.sides) < self.plan.batch_size
-        if not self._in_numpy or (self._key in _compiled and not is_few):
-            return self._run_compiled(domains)
-        assert self._chain is not None
-        started = time.monotonic()
-        report = bound_chain(self._chain, domains, self._ball, plan=self.plan)
-        if self._key not in _compiled:
-            _seconds_in_numpy[self._key] += time.monotonic() - started
-        return report
+        if self._chain and self._in_numpy:
+            return bound_chain(self._chain, domains, self._ball, plan=self.plan)
+        padded = jax.tree.map(lambda leaf: pad_rows(leaf, self.plan.batch_size), domains)
+        bound_fn = _bound_graph if self._chain is None else _bound_chain
+        arguments = self._runner()[1], padded, self._ball
+        report, waited = bound_fn(*arguments, plan=self.plan, seconds_left=seconds_left)
+        self.seconds_compiling += waited
+        return jax.tree.map(lambda leaf: leaf[: len(domains.sides)], report)
+
+    def linear_bounds(self, domain: Domain, mixes: np.ndarray, pulls: np.ndarray) -> Any:
+        """Does as the function of this name."""
+        found, waited = _linear_bounds(self._problem.model, domain, mixes, pulls, plan=self.plan)
+        self.seconds_compiling += waited
+        return found
 
     def root_ranges(self, box: int, should_stop: Callable[[], bool]) -> np.ndarray:
         """Gives the ends of a box, and of all neurons if steps would be slow to find those."""
@@ -121,22 +107,6 @@ class Kernel:
     @functools.cached_property
     def _placed(self) -> Chain:
         return jax.device_put(self._chain)
-
-    def _run_compiled(self, domains: Domain) -> Report:
-        count = len(domains.sides)
-        padded = jax.tree.map(lambda leaf: pad_rows(leaf, self.plan.batch_size), domains)
-        bound_fn: Any = bound_graph if self._chain is None else _bound_chain
-        model = self._problem.model if self._chain is None else self._placed
-        if self._key in _compiled:
-            report = bound_fn(model, padded, self._ball, plan=self.plan)
-        else:
-            started = time.monotonic()
-            with self._compiling:
-                report = bound_fn(model, padded, self._ball, plan=self.plan)
-                _compiled.add(self._key)
-                _seconds_in_numpy.pop(self._key, None)
-            self.seconds_compiling += 0 if self._in_numpy else time.monotonic() - started
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[:count], report)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,8 +12,7 @@ from jaxtyping import Float
 
 from jaxtrust.core import pad_rows
 from jaxtrust.verify._frontier import Records, as_domains
-from jaxtrust.verify._graph_kernel import linear_bounds
-from jaxtrust.verify._plan import Plan
+from jaxtrust.verify._kernels import Kernel
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._solvers import Program, Solver
 
@@ -28,7 +27,7 @@ class Verdict(NamedTuple):
 
 
 def settle(
-    problem: Problem, plan: Plan, record: Records, solver: Solver, seconds: float
+    problem: Problem, kernel: Kernel, record: Records, solver: Solver, seconds: float
 ) -> Verdict:
     """Looks for an input that meets the goal's rows and the splits of the one `record`."""
     domain = jax.tree.map(lambda leaf: leaf[0], as_domains(problem, record))
@@ -36,10 +35,10 @@ def settle(
 
     def bound(weights: np.ndarray) -> list[np.ndarray]:
         """Each line of `weights` weighs the rows, then the splits."""
-        chunk = pad_rows(weights, _CHUNK).astype(plan.rounding.dtype)
+        chunk = pad_rows(weights, _CHUNK).astype(kernel.plan.rounding.dtype)
         pulls = np.zeros((_CHUNK, len(domain.sides)), chunk.dtype)
         pulls[:, splits] = chunk[:, num_rows:]
-        found = linear_bounds(problem.model, domain, chunk[:, :num_rows], pulls, plan=plan)
+        found = kernel.linear_bounds(domain, chunk[:, :num_rows], pulls)
         return [np.asarray(each, np.float64)[: len(weights)] for each in found]
 
     identity = np.eye(num_rows + len(splits))

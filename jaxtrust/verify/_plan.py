@@ -53,11 +53,14 @@ def make_plan(
     """Gives the plan, with a step that needs at most about `memory` bytes."""
     graph, scale = problem.model.graph, 64 if on_accelerator() else 1
     num_free = int((problem.inner[:, 0] < problem.inner[:, 1]).sum(axis=1).max())
+    depth = len(nonlinear_nodes(graph))
     counts = (*_LINE_COUNTS, graph.nodes[0].size) if settings.method == "ssip" else _LINE_COUNTS
+    # With one layer, lines only serve to split inputs, which does not pay for many of them.
+    counts = counts if depth > 1 else _LINE_COUNTS[:-1]
     num_lines = min(next((count for count in counts if num_free <= count), 0), graph.nodes[0].size)
     computed = (node for node, used in zip(graph.nodes, graph.computed, strict=True) if used)
     entries = splittable(graph).size if chain else sum(node.size for node in computed)
-    multiply_adds, depth = (chain or graph).multiply_adds, len(nonlinear_nodes(graph))
+    multiply_adds = (chain or graph).multiply_adds
     row_cost = multiply_adds + _ELEMENT_COST * entries
     if chain:
         recomputes = not num_lines or 16 * depth * row_cost < _STEP_COST / 16
@@ -66,7 +69,7 @@ def make_plan(
     width = 16 if recomputes and settings.method == "crown" else 0
     width = int(os.environ.get("JT_W", width))
     # Without ascent, splits of neurons are only as good as the linear programs that end them.
-    num_steps = int(os.environ.get("JT_T", 8)) if chain or not num_lines or depth <= 8 else 0
+    num_steps = int(os.environ.get("JT_T", 6)) if chain or not num_lines or depth <= 8 else 0
     num_rows = width * max(depth - 1, 0) + 2 * num_lines + 2 * num_steps + 8
     per_domain = np.dtype(dtype).itemsize * 4 * entries * (num_rows + problem.limits.shape[1])
     size = _power_of_two(

@@ -10,7 +10,7 @@ from jaxtrust.bounds import Box, Goal, Tuning, namespace
 Ball = tuple[Float[Array, " *shape"], Float[Array, ""]] | None
 
 _INDIRECT = float(os.environ.get("JT_IND", 1.1))
-_FROM_BELOW = float(os.environ.get("JT_BEL", 0.5))
+_FROM_BELOW = float(os.environ.get("JT_BEL", 0.001))
 
 
 class Domain(NamedTuple):

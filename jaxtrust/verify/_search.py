@@ -154,10 +154,6 @@ class _Search:
                 with self._changed:
                     self._num_busy -= 1
                     self._changed.notify_all()
-            if len(self._frontier) and not self._is_over():
-                self._kernel.compile_if_due(
-                    functools.partial(_frontier.as_domains, self._problem, batch)
-                )
             is_due = self._seconds["attack"] < _ATTACK_SHARE * self._seconds["bounds"] - 0.002
             if self._settings.attack and is_due and len(self._frontier) and not self._is_over():
                 self._attack()
@@ -169,8 +165,7 @@ class _Search:
             while not self._is_over():
                 has_room = len(self._frontier) < 64 * size
                 count = min(size, total - self._next_case) if has_room else 0
-                may_start = self._kernel.is_parallel or not self._num_busy
-                if may_start and (count or len(self._frontier)):
+                if count or len(self._frontier):
                     self._num_busy, self._next_case = self._num_busy + 1, self._next_case + count
                     cases = np.arange(self._next_case - count, self._next_case)
                     return cases, self._frontier.pop(0 if count else size // 2)
@@ -188,7 +183,7 @@ class _Search:
         """Bounds a batch, and keeps what stays open."""
         problem, plan, started = self._problem, self._plan, time.monotonic()
         domains = _frontier.as_domains(problem, batch)
-        report = self._kernel.bound(domains)
+        report = self._kernel.bound(domains, self._seconds_left())
         rows = np.flatnonzero(~is_closed(report, domains.goal, problem.ties[batch["case"]]))
         kept = batch[rows]
         if len(rows):
@@ -221,7 +216,7 @@ class _Search:
         seconds = self._seconds_left()
         if not self._is_over():
             solver = SOLVERS[self._settings.solver]
-            verdict = settle(self._problem, self._plan, record, solver, max(seconds, 0.01))
+            verdict = settle(self._problem, self._kernel, record, solver, max(seconds, 0.01))
             if verdict.is_closed:
                 return
             for point in verdict.points:
