@@ -15,7 +15,7 @@ HELP = """Verify a tree ensemble, with silva's files, options and output.
   --perturbation l_inf E               Every feature may change by E. By default l_inf 0.
   --perturbation l_inf-clip-all E LOW HIGH
   --perturbation from-file PATH        A range [low;high] for each feature of each row.
-  --tiers N G1 ... GN                  The one-hot group of each of the first N features; 0 for none.
+  --tiers N G1 ... GN                  The one-hot group of the first N features; 0 for none.
   --abstraction hyperrectangle|interval  The complete search (default), or one quick bound.
   --sample-timeout S                   Seconds for each row; 1 by default.
   --counterexamples PATH               Write a point for each unstable row.

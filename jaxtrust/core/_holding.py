@@ -40,7 +40,7 @@ class Holding:
         frozen = {find_column(key, schema.names, "frozen") for key in _listed(self.frozen)}
         groups = self._groups(schema)
         wanted = self.free if hasattr(self.free, "items") else dict.fromkeys(_listed(self.free))
-        free = tuple(_freedom(*pair, groups, schema) for pair in wanted.items())
+        free = tuple(_freedom(key, values, groups, schema) for key, values in wanted.items())
         for each in free:
             if frozen.intersection(each.columns):
                 raise InputError(f"{quote(each.name)} is both frozen and free. Choose one.")

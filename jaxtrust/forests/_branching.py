@@ -8,7 +8,7 @@ from jaxtrust.forests._native import STOP, Layout, Work, kernel, now
 from jaxtrust.forests._relaxation import CLOSED, DECIDED, OPEN, relax
 from jaxtrust.forests._walking import restrict
 
-_ROOT_STEPS, _LATER_STEPS = 20, 3
+_ROOT_STEPS, _LATER_STEPS = 20, 5
 
 
 @kernel

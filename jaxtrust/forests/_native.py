@@ -32,7 +32,8 @@ SLOT = np.dtype(
     [
         ("gain", np.float64),
         ("votes", np.float64),
-        ("dispute", np.float64),
+        ("for_left", np.float64),
+        ("for_right", np.float64),
         ("pull", np.float32),
         ("cut", np.int32),
         ("variable", np.int32),
@@ -85,7 +86,7 @@ STATE = np.dtype(
     align=True,
 )
 
-_COMPILED = ("_native", "_walking", "_relaxation", "_branching", "_rows")
+_COMPILED = ("_native", "_walking", "_prices", "_relaxation", "_branching", "_rivals", "_rows")
 
 UNDECIDED, STABLE, UNSTABLE, DOUBTFUL = range(4)
 NEXT_ROW, STOP = range(2)
@@ -167,6 +168,11 @@ def kernel(fn: Callable[..., Any]) -> Any:
     return numba.njit(fn, error_model="numpy", **options)
 
 
+def _instruction(fn: Callable[..., Any]) -> Any:
+    """Gives compiled code an instruction of LLVM. Callers leave out the first argument of `fn`."""
+    return intrinsic(fn)
+
+
 def entry(fn: Callable[..., Any]) -> Any:
     """Compiles a function for threads to call, and keeps it on disk if there is a place.
 
@@ -190,7 +196,9 @@ def _portable_clock(_: int, into: Any) -> int:
 _CLOCK = getattr(time, "CLOCK_MONOTONIC", -1)
 _clock_fn = ctypes.CDLL(None).clock_gettime if _CLOCK >= 0 else _portable_clock
 llvmlite.binding.add_symbol("jaxtrust_clock", ctypes.cast(_clock_fn, ctypes.c_void_p).value)
-_read_clock = numba.types.ExternalFunction("jaxtrust_clock", numba.intc(numba.intc, numba.uintp))
+_read_clock = numba.types.ExternalFunction(
+    "jaxtrust_clock", numba.core.typing.signature(numba.intc, numba.intc, numba.uintp)
+)
 
 
 @kernel
@@ -200,7 +208,7 @@ def now(buffer: np.ndarray) -> float:
     return buffer[0] + 1e-9 * buffer[1]
 
 
-@intrinsic
+@_instruction
 def take_next(_: Any, counters: Any) -> Any:
     """Gives `counters[0]` and adds 1 to it, as one step for all threads."""
 
@@ -213,7 +221,7 @@ def take_next(_: Any, counters: Any) -> Any:
     return numba.int64(counters), build
 
 
-@intrinsic
+@_instruction
 def lowest_bit(_: Any, word: Any) -> Any:
     """Gives the position of the lowest 1."""
 

@@ -8,6 +8,7 @@ no more than it is paid, so the total bounds it at any prices. Subgradient steps
 import numpy as np
 
 from jaxtrust.forests._native import Layout, Work, kernel, lowest_bit
+from jaxtrust.forests._prices import drop_hopeless, most_disputed, move_prices, weigh_leaves
 from jaxtrust.forests._walking import classify, has_changed
 
 CLOSED, FOUND, OPEN, DECIDED = range(4)
@@ -17,10 +18,8 @@ _VOTE = 1e-7
 """What a path's wish counts for beside the prices: enough to break ties."""
 _PULL = 1e-3
 """What staying at the row's own value counts for beside a wish."""
-_SHIFT = 0.1
-"""The share of the weight that moves to the strongest rival in a step."""
-_OVERSHOOT = 0.5
-"""How far below 0 a step aims, in units of what a tree's best path is worth above its others."""
+_STRIDE = 1.6
+"""A multiple of Polyak's step, which aims as far below 0 as the leaves of a usual tree spread."""
 
 
 @kernel
@@ -38,7 +37,7 @@ def relax(
     for step in range(steps):
         offset = constant + state.slack
         if state.to_reach:
-            offset += _weigh_leaves(layout, work, start, end)
+            offset += weigh_leaves(layout, work, start, end)
         paths, prices = _best_paths(layout, work, start, end, num_slots)
         bound = offset + paths + _best_values(layout, work, x, num_slots)
         rounding = _ROUNDING * (end - start + 8) * (prices + 4 * layout.magnitude)
@@ -51,9 +50,11 @@ def relax(
             return DECIDED, 0
         if not (num_moving or state.to_reach):
             break
-        size = (bound + _OVERSHOOT * spread) / max(num_moving, 1)
-        _move_prices(layout, work, start, end, size, 1.0 + step)
-    return OPEN, _most_disputed(layout, work, start, end)
+        if step == steps - 1 and not state.to_reach:
+            drop_hopeless(work, start, end, bound + 2 * rounding)
+        size = _STRIDE * (bound + spread) / max(num_moving, 1)
+        move_prices(layout, work, start, end, size)
+    return OPEN, most_disputed(layout, work, start, end, num_slots)
 
 
 @kernel
@@ -68,23 +69,25 @@ def _number_cuts(
         for at in range(root, root + arena[root].size):
             node = arena[at]
             if node.variable < 0:
-                low, high = min(low, node.value), max(high, node.value)
+                if node.value > -np.inf:
+                    low, high = min(low, node.value), max(high, node.value)
             elif node.variable < layout.num_columns:
                 marks[node.ref >> 7] |= 1 << ((node.ref >> 1) & 63)
         num_splits, num_trees = num_splits + arena[root].size // 2, num_trees + (high > low)
-        total, root = total + high - low, root + arena[root].size
+        total, root = total + max(high - low, 0.0), root + arena[root].size
     num_slots = 0
     for word in range(len(marks)):
         while marks[word]:
             cut, slot = 64 * word + lowest_bit(marks[word]), slots[num_slots]
             marks[word] &= marks[word] - 1
-            slot.cut, slot.variable, slot.dispute = cut, layout.cut_variables[cut], 0.0
+            slot.cut, slot.variable = cut, layout.cut_variables[cut]
+            slot.for_left = slot.for_right = 0.0
             slot.right = x[slot.variable] > layout.cuts[cut]
             slot.pull = _PULL if slot.right else -_PULL
             work.slot_of[cut] = num_slots
             num_slots += 1
     for option in range(len(work.options)):
-        work.options[option].dispute = 0.0
+        work.options[option].for_left = work.options[option].for_right = 0.0
     for at in range(start, end):
         node = arena[at]
         node.slot = work.slot_of[node.ref >> 1] if 0 <= node.variable < layout.num_columns else -1
@@ -198,47 +201,6 @@ def _follow_point(layout: Layout, work: Work, start: int, end: int) -> tuple[flo
 
 
 @kernel
-def _move_prices(
-    layout: Layout, work: Work, start: int, end: int, size: float, weight: float
-) -> None:
-    """Raises the price of edges taken against the point, and lowers that of edges left unused."""
-    arena = work.arena
-    if work.state[0].to_reach:
-        _move_weights(layout, work, start, end)
-    for at in range(start, end):
-        node = arena[at]
-        if node.variable < 0:
-            continue
-        path, right = work.paths[at - start] & 3, work.paths[at - start] >> 2
-        work.paths[at - start] = 0
-        node.left_price = max(0.0, node.left_price + size * ((path == 1) - (right == 0)))
-        node.right_price = max(0.0, node.right_price + size * ((path == 2) - (right == 1)))
-        if path == 2 - right:
-            dispute = weight * (node.left_price + node.right_price)
-            if node.slot >= 0:
-                work.slots[node.slot].dispute += dispute
-            else:
-                first = layout.option_starts[node.variable - layout.num_columns]
-                work.options[first].dispute += dispute
-
-
-@kernel
-def _most_disputed(layout: Layout, work: Work, start: int, end: int) -> int:
-    found, most = start, -1.0
-    for at in range(start, end):
-        node = work.arena[at]
-        if node.variable < 0:
-            continue
-        if node.slot >= 0:
-            dispute = work.slots[node.slot].dispute
-        else:
-            dispute = work.options[layout.option_starts[node.variable - layout.num_columns]].dispute
-        if dispute > most:
-            found, most = at, dispute
-    return found
-
-
-@kernel
 def _wins(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> bool:
     """Classifies the chosen point, as near to the row as its cuts allow."""
     point, lower, upper, state = work.point, work.lower, work.upper, work.state[0]
@@ -260,42 +222,3 @@ def _wins(layout: Layout, work: Work, x: np.ndarray, num_slots: int) -> bool:
     for k in range(len(work.classes)):
         work.classes[k].reached |= work.classes[k].top
     return work.classes[state.label].top if state.to_reach else has_changed(work.classes)
-
-
-@kernel
-def _weigh_leaves(layout: Layout, work: Work, start: int, end: int) -> float:
-    """Makes a leaf worth the label's lead over a mix of its rivals, all of which it must beat."""
-    classes, label, offset = work.classes, work.state[0].label, 0.0
-    for k in range(len(classes)):
-        offset += classes[k].weight * (layout.base[label] - layout.base[k] - classes[k].need)
-    for at in range(start, end):
-        node = work.arena[at]
-        if node.variable < 0:
-            worth = 0.0
-            for k in range(len(classes)):
-                lead = layout.values[node.ref, label] - layout.values[node.ref, k]
-                worth += classes[k].weight * lead
-            node.value = worth
-    return offset
-
-
-@kernel
-def _move_weights(layout: Layout, work: Work, start: int, end: int) -> None:
-    """Shifts the mix towards the rival that does best on the best paths."""
-    arena, classes, label = work.arena, work.classes, work.state[0].label
-    for k in range(len(classes)):
-        classes[k].score = layout.base[k] + classes[k].need
-    root = start
-    while root < end:
-        at = root
-        root += arena[root].size
-        while arena[at].variable >= 0:
-            at += 1 + (arena[at + 1].size if work.paths[at - start] & 3 == 2 else 0)
-        for k in range(len(classes)):
-            classes[k].score += layout.values[arena[at].ref, k]
-    rival = int(label == 0)
-    for k in range(len(classes)):
-        if k != label and classes[k].score > classes[rival].score:
-            rival = k
-    for k in range(len(classes)):
-        classes[k].weight += _SHIFT * ((k == rival) - classes[k].weight)

@@ -1,8 +1,7 @@
-"""The compiled verdict on each row: a quick bound for every rival, then a search for those left."""
+"""The compiled loop over rows: each one's region and labels, its verdict and its point."""
 
 import numpy as np
 
-from jaxtrust.forests._branching import branch
 from jaxtrust.forests._native import (
     DOUBTFUL,
     STABLE,
@@ -17,12 +16,8 @@ from jaxtrust.forests._native import (
     now,
     take_next,
 )
-from jaxtrust.forests._relaxation import CLOSED, DECIDED, FOUND
+from jaxtrust.forests._rivals import search
 from jaxtrust.forests._walking import classify, has_changed, restrict
-
-_GROWTH = 16
-"""Of the budget for each rival, between rounds."""
-_NO_LIMIT = 2**62
 
 
 @entry
@@ -39,14 +34,16 @@ def decide_rows(layout: Layout, job: Job, work: Work, patience: float) -> int:
         x, certain = job.x[row], _enter(layout, job, work, row)
         for k in range(len(classes)):
             job.top[row, k] = classes[k].own
-        status = _search(layout, work, job.control, x, np.bool_(False)) if certain else DOUBTFUL
+        status = _at_a_glance(layout, work, x) if certain else DOUBTFUL
+        if status == UNDECIDED:
+            status = search(layout, work, job.control, x, np.bool_(False))
         if status == UNSTABLE and len(job.points):
             _simplify(layout, work, x)
             for at in range(len(x)):
                 job.points[row, at] = work.point[at]
         if len(job.reached):
             if status != STABLE:
-                _search(layout, work, job.control, x, np.bool_(True))
+                search(layout, work, job.control, x, np.bool_(True))
             for k in range(len(classes)):
                 job.reached[row, k] = classes[k].own if status == STABLE else classes[k].reached
                 is_left = (classes[k].open or classes[k].doubted) and not classes[k].reached
@@ -99,128 +96,31 @@ def _set_region(layout: Layout, job: Job, work: Work, row: int) -> bool:
 
 
 @kernel
-def _search(layout: Layout, work: Work, control: np.ndarray, x: np.ndarray, to_reach: bool) -> int:
-    """Looks for other labels than the row's or, `to_reach`, for each label not yet `reached`.
-
-    Every label gets a small budget before any gets a large one. Those left unsettled stay `open`.
-    """
-    state, classes = work.state[0], work.classes
-    state.to_reach, doubted, is_first = to_reach, False, True
-    for holder in range(len(classes)):
-        if not classes[holder].own:
-            continue
-        _survey(layout, work, holder)
-        for k in range(len(classes)):
-            each = classes[k]
-            each.hope -= _need(layout, work, k, holder)
-            wanted = not each.reached if to_reach else k != holder and (is_first or each.own)
-            each.open = wanted and each.hope + state.slack >= 0
-        budget, is_first = 1, False
-        while True:
-            num_open = 0
-            for k in range(len(classes)):
-                classes[k].open &= not (to_reach and classes[k].reached)
-                classes[k].waiting = classes[k].open
-                num_open += classes[k].open
-            if not num_open:
-                break
-            if budget > 1 and (control[STOP] or now(work.time) > state.deadline):
-                return UNDECIDED
-            for _ in range(num_open):
-                label = _most_hopeful(classes)
-                state.label, state.doubted, outcome = label, False, DECIDED
-                constant, fold = _set_goal(layout, work, holder), not to_reach
-                while outcome == DECIDED:
-                    limit = budget if num_open > 1 else _NO_LIMIT
-                    outcome = branch(layout, work, control, x, constant, fold, limit)
-                    fold = False
-                if outcome == FOUND and not to_reach:
-                    return UNSTABLE
-                if outcome == FOUND or outcome == CLOSED:  # noqa: SIM109 (for numba)
-                    classes[label].open = False
-                    classes[label].doubted = outcome == CLOSED and state.doubted
-                    doubted |= state.doubted
-            budget = min(budget * _GROWTH, _NO_LIMIT // _GROWTH)
-        if to_reach:
-            break
-    return DOUBTFUL if doubted else STABLE
-
-
-@kernel
-def _survey(layout: Layout, work: Work, holder: int) -> None:
-    """Bounds each class's lead over `holder` tree by tree, and the rounding of the source's sums."""
-    arena, classes, values, state = work.arena, work.classes, layout.values, work.state[0]
-    hopes, tops, ranges = work.sums[0], work.sums[1], work.sums[2:]
-    for k in range(len(classes)):
-        hopes[k] = layout.base[k] - layout.base[holder]
-        classes[k].low = classes[k].high = layout.base[k]
-        classes[k].error, classes[k].doubted = 0.0, False
-    root, whole = 0, True
-    while root < state.reach_end:
-        end = root + arena[root].size
-        for k in range(len(classes)):
-            tops[k], ranges[0, k], ranges[1, k] = -np.inf, np.inf, -np.inf
-        for at in range(root, end):
-            if arena[at].variable < 0:
-                leaf = arena[at].ref
-                whole &= layout.whole[leaf]
-                for k in range(len(classes)):
-                    tops[k] = max(tops[k], values[leaf, k] - values[leaf, holder])
-                for k in range(len(classes) if layout.single else 0):
-                    ranges[0, k] = min(ranges[0, k], values[leaf, k])
-                    ranges[1, k] = max(ranges[1, k], values[leaf, k])
-        for k in range(len(classes)):
-            hopes[k] += tops[k]
-        for k in range(len(classes) if layout.single else 0):
-            each = classes[k]
-            each.low, each.high = each.low + ranges[0, k], each.high + ranges[1, k]
-            if ranges[0, k] or ranges[1, k]:
-                each.error += 2.0**-24 * (max(-each.low, each.high) + each.error) + 2.0**-149
-        root = end
-    error = 0.0
-    for k in range(len(classes)):
-        classes[k].hope, error = hopes[k], max(error, classes[k].error)
-    state.whole = whole
-    state.slack = layout.rounding + (0.0 if whole else 2.01 * error + layout.doubt)
-
-
-@kernel
-def _need(layout: Layout, work: Work, label: int, rival: int) -> float:
-    """Gives the least lead over `rival` with which `label` can change the answer, or be in it."""
-    state = work.state[0]
-    if layout.ties:
-        strictly = (label > rival) == (layout.ties == 1)
-    else:
-        strictly = work.classes[label].own and not state.to_reach
-    if state.whole:
-        return 1.0 if strictly else 0.0
-    return layout.tolerance if strictly else -layout.tolerance
-
-
-@kernel
-def _most_hopeful(classes: np.ndarray) -> int:
-    found = -1
-    for k in range(len(classes)):
-        if classes[k].waiting and (found < 0 or classes[k].hope > classes[found].hope):
-            found = k
-    classes[found].waiting = False
-    return found
-
-
-@kernel
-def _set_goal(layout: Layout, work: Work, holder: int) -> float:
-    """Makes each reachable leaf worth the label's lead over `holder`. Gives the lead without any."""
-    state, label = work.state[0], work.state[0].label
-    for k in range(len(work.classes)):
-        work.classes[k].weight = k == holder
-        work.classes[k].need = 0.0 if k == label else _need(layout, work, label, k)
-    for at in range(state.reach_end):
-        node = work.arena[at]
-        if node.variable < 0:
-            node.value = layout.values[node.ref, label] - layout.values[node.ref, holder]
-    if state.to_reach:
-        return 0.0
-    return layout.base[label] - layout.base[holder] - work.classes[holder].need
+def _at_a_glance(layout: Layout, work: Work, x: np.ndarray) -> int:
+    """Settles a lone tree whose region holds its row: by its one leaf, or by a rival's first."""
+    arena, classes, point, end = work.arena, work.classes, work.point, work.state[0].reach_end
+    holder = 0
+    while holder < len(classes) and not classes[holder].reached:
+        holder += 1
+    if arena[0].size < end or holder == len(classes) or len(work.chosen):
+        return UNDECIDED
+    leaf, is_rivals = -1, False
+    while leaf + 1 < end and not is_rivals:
+        leaf += 1
+        for k in range(len(classes) if arena[leaf].variable < 0 else 0):
+            is_rivals |= layout.values[arena[leaf].ref, k] > layout.values[arena[leaf].ref, holder]
+    if end == 1 or not is_rivals:
+        return STABLE if end == 1 else UNDECIDED
+    for at in range(len(x)):
+        point[at] = x[at]
+    at = 0
+    while at != leaf:
+        node, right = arena[at], at + 1 + arena[at + 1].size
+        if leaf < right:
+            at, point[node.variable] = at + 1, min(point[node.variable], node.value)
+        else:
+            at, point[node.variable] = right, max(point[node.variable], layout.above[node.ref >> 1])
+    return UNSTABLE if classify(layout, work, point) and has_changed(classes) else UNDECIDED
 
 
 @kernel

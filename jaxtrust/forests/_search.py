@@ -109,7 +109,7 @@ def _finish_in_threads(layout: Layout, job: Job) -> None:
             if wait(futures, _BETWEEN_REPORTS).not_done:
                 with progress("Searching the forest", total) as advance:
                     while wait(futures, _BETWEEN_REPORTS).not_done:
-                        before, done = done, np.count_nonzero(job.seconds)
+                        before, done = done, int(np.count_nonzero(job.seconds))
                         advance(done - before)
             for future in futures:
                 future.result()

@@ -78,6 +78,7 @@ def restrict(
                 at = right if sides == _RIGHT else at + 1
                 continue
             arena[out] = node
+            arena[out].size = 1  # it may be a subtree that the bound has closed
             out += 1
             while depth and arena[stack[depth - 1]].size == 0:
                 depth -= 1

@@ -60,7 +60,7 @@ def _load(path: Path, content: bytes, request: Request) -> Forest:
                     f"{path} has format version {description['version']!r}, and this jaxtrust "
                     f"reads version {_VERSION}. Upgrade jaxtrust."
                 )
-            arrays = {
+            arrays: dict[str, typing.Any] = {
                 name: read_npy(archive.read(f"{name}.npy"), str(path)).astype(
                     dtype, casting="equiv"
                 )

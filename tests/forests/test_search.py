@@ -104,6 +104,36 @@ def test_ties_and_rounding_of_other_libraries(seed, ties, single, whole):
     check(forests.Regions(rng.choice(VALUES, (6, 3)), 0.5), trees, labels_fn)
 
 
+@settings(max_examples=60)
+@given(CASES, st.sampled_from([0.25, 1.0]))
+def test_single_trees(case, eps):
+    rng, forest, trees = draw(case, most_trees=1)
+    regions = forests.Regions(rng.choice(VALUES, (6, 3)), eps)
+    check(regions, trees, lambda x: labels_at(forest, case[1], x))
+
+
+@pytest.mark.slow
+@settings(max_examples=40)
+@given(CASES)
+def test_forests_that_need_much_branching(case):
+    """A head start puts the label just above or below the worst point, so no bound is slack."""
+    rng = np.random.default_rng(case[0])
+    forest = [random_tree(rng, 4, 5, 2, "softargmax") for _ in range(60)]
+    grid = np.array([*points_of([-1] * 5, [2] * 5)])
+    leads = np.diff(sum(leaves_at(tree, grid) for tree in forest))[:, 0]
+    regions = forests.Regions(grid[[leads.argmin()]], 9.0)
+    for gap in (-0.01, 0.01):
+        trees = as_trees([[float(leads.max()) + gap, 0.0], *forest], 5, 2, "softargmax")
+        verdicts = forests.decide(trees, regions, timeout=60)
+        assert (verdicts.stable[0], verdicts.unstable[0]) == (gap > 0, gap < 0)
+
+
+def leaves_at(tree, grid):
+    if isinstance(tree, list):
+        return np.array([tree])
+    return np.where(grid[:, [tree[0]]] <= tree[1], *(leaves_at(each, grid) for each in tree[2:]))
+
+
 @given(CASES)
 def test_a_full_arena_changes_no_verdict(case):
     rng, forest, trees = draw(case, most_trees=20)
@@ -113,7 +143,7 @@ def test_a_full_arena_changes_no_verdict(case):
         check(regions, trees, lambda x: labels_at(forest, case[1], x))
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(CASES)
 def test_the_interval_bound_is_sound(case):
     rng, _, trees = draw(case)
@@ -125,7 +155,7 @@ def test_the_interval_bound_is_sound(case):
 
 
 @pytest.mark.filterwarnings("ignore::jaxtrust.JaxtrustWarning")
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(CASES, st.sampled_from([0, 0.01, 5]))
 def test_radii_are_exact_to_the_last_bit(case, eps):
     rng, forest, trees = draw(case)

@@ -72,7 +72,7 @@ def _classes(info: Json, count: int) -> tuple[Any, ...] | None:
     classes = tuple(names[int(at)] for at in order) if order else tuple(names)
     if len(set(classes)) != count:
         raise ValueError("it does not name each of its classes once")
-    kind = {"Boolean": lambda name: name in (True, "true"), "Float": float}
+    kind: dict[Any, Any] = {"Boolean": lambda name: name in (True, "true"), "Float": float}
     return tuple(map(kind.get(stored.get("class_label_type"), lambda name: name), classes))
 
 

@@ -116,7 +116,7 @@ def _tree(fields: Fields, share: np.ndarray, columns: list[Column], framed: bool
         raise ValueError("it does not have a value for each leaf")
 
     def column(key: str, dtype: type, fill: int) -> np.ndarray:
-        numbers = np.array(fields[key].split() if count else (), dtype).reshape(count)
+        numbers: np.ndarray = np.array(fields[key].split() if count else (), dtype).reshape(count)
         return np.append(numbers, np.full(len(leaves), fill, dtype))
 
     def children(key: str) -> np.ndarray:

@@ -29,10 +29,8 @@ def load(path: Path, content: bytes, request: Request) -> Network | Forest:
     return convert(parse(content, path), request, folder=path.parent)
 
 
-def convert(
-    model: onnx.ModelProto, request: Request, *, folder: Path | None = None
-) -> Network | Forest:
-    """Converts a model, whose external data lies in `folder`."""
+def convert(model: onnx.ModelProto, request: Request, *, folder: Path | None = None) -> Any:
+    """Converts a model, whose external data lies in `folder`, to a network or a forest."""
     if has_trees(model):
         return convert_trees(model)
     # Overflow and NaN are results to compare here, not accidents to warn of.

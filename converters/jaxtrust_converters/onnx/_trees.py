@@ -16,7 +16,7 @@ Settings = dict[str, Any]
 
 _OP = "TreeEnsembleClassifier"
 _AFTER = ("Cast", "Identity", "Mul", "ZipMap")
-_DTYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
+_DTYPES: dict[int, type] = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
 _LINKS = {b"NONE": "scores", b"LOGISTIC": "sigmoids", b"SOFTMAX": "softmax"}
 _ORDERS = {
     b"LEAF": (False, False),

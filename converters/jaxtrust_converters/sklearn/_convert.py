@@ -96,7 +96,8 @@ def _check_supported(steps: list[Step], name: str, model: Any) -> None:
             f"These scikit-learn steps cannot be converted: {'; '.join(faults)}. Supported are "
             "MLPClassifier, linear classifiers, trees, forests and gradient boosting, behind "
             "ColumnTransformer, linear scalers, PCA, feature selection, SimpleImputer, "
-            "OneHotEncoder and OrdinalEncoder. Apply any other step to the data yourself, and convert the rest."
+            "OneHotEncoder and OrdinalEncoder. Apply any other step to the data yourself, and "
+            "convert the rest."
         )
 
 

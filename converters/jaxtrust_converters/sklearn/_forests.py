@@ -33,6 +33,7 @@ def convert_forest(
 ) -> Forest:
     """Gives `source`, which is `steps` and then `model`, once that has matched it."""
     inner = read_trees(model) if is_tree_model(model) else convert(model)
+    assert inner.schema is not None
     emit = Emitter(names)
     features = _features(emit, steps, model)
     _record(emit, features, inner.schema)
@@ -66,7 +67,7 @@ def convert_forest(
 
 
 def _encodes(model: Any) -> bool:
-    """Whether this is histogram boosting with categories, which it encodes and moves to the front."""
+    """Whether this is histogram boosting with categories, which it encodes and puts first."""
     return getattr(model, "_preprocessor", None) is not None
 
 
@@ -76,7 +77,7 @@ def _features(emit: Emitter, steps: Sequence[Any], model: Any) -> list[Feature]:
         features = transform(emit, step, features)
     if any(each.source is not None or each.slope < 0 for each in features):
         raise UnsupportedError(
-            "Trees are verified behind steps that keep the columns apart and their values in order. "
+            "Trees are verified behind steps that keep the columns apart and in order. "
             "A step here mixes, clips or negates them, as PCA does. Apply it to the data yourself, "
             "and convert the rest."
         )

@@ -72,7 +72,7 @@ def _special(column: Column) -> np.ndarray:
 
 
 def _questions(column: Column) -> np.ndarray:
-    """Gives the special cells, any other one, and a missing one; or what the column takes instead."""
+    """Gives the special cells, any other one, and a missing one, as far as it takes them."""
     special = _special(column)
     other = special[-1] if _is_closed(column) else 2 * np.abs(special).max(initial=0) + 1
     return np.append(special, [other, np.nan if column.takes_missing else other])

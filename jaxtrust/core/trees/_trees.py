@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -99,7 +100,7 @@ class Trees:
         with np.errstate(over="ignore"):
             return float((largest.sum(axis=0) + np.abs(self.base)).max())
 
-    def rounding(self, dtype: type) -> float:
+    def rounding(self, dtype: Any) -> float:
         """Bounds the error in the difference of two scores that were summed in `dtype`."""
         return float(np.finfo(dtype).eps) * (len(self.roots) + 3) * self.magnitude * 1.01
 
