@@ -19,7 +19,7 @@ RegionsFn = Callable[[Int[np.ndarray, " rows"], Radii], Regions]
 """Gives the regions of some rows, at a radius each. They must grow with the radius."""
 
 _EVERYTHING = 1e300
-_DOUBLINGS = 12
+_DOUBLINGS, _HALVINGS = 12, 24
 _NEAR = 1 / 16
 
 
@@ -44,23 +44,47 @@ def find_radii(
         timeout: Seconds for each row in all.
     """
     certified, breaking = np.zeros(num_rows), np.full(num_rows, np.inf)
+    # Where the source's rounding decides, a radius is neither certified nor broken.
+    least_doubted, unbroken = np.full(num_rows, np.inf), np.zeros(num_rows)
     points, seconds = np.full((num_rows, trees.num_features), np.nan), np.full(num_rows, timeout)
     rows, radii, turn = np.arange(num_rows), np.zeros(num_rows), 0
     while len(rows):
         verdicts = decide(trees, regions_fn(rows, radii), timeout=seconds[rows])
         assert verdicts.points is not None
-        proved, broken = rows[verdicts.stable], rows[verdicts.unstable]
-        certified[proved] = np.where(radii < _EVERYTHING, above(radii), np.inf)[verdicts.stable]
+        beyond, broken = (
+            np.where(radii < _EVERYTHING, above(radii), np.inf),
+            rows[verdicts.unstable],
+        )
+        is_unbroken, doubted = verdicts.stable | verdicts.doubtful, rows[verdicts.doubtful]
+        certified[rows[verdicts.stable]] = beyond[verdicts.stable]
+        unbroken[rows[is_unbroken]] = beyond[is_unbroken]
+        least_doubted[doubted] = np.minimum(least_doubted[doubted], radii[verdicts.doubtful])
         points[broken] = verdicts.points[verdicts.unstable]
-        ends = certified[broken], radii[verdicts.unstable]
+        ends = unbroken[broken], radii[verdicts.unstable]
         breaking[broken] = _first_holding(regions_fn, broken, points[broken], *ends)
         seconds[rows] -= verdicts.seconds
-        rows = rows[verdicts.stable | verdicts.unstable]
-        rows = rows[(certified[rows] < breaking[rows]) & (seconds[rows] > 0)]
+        rows = rows[is_unbroken | verdicts.unstable]
+        rows = rows[(unbroken[rows] < breaking[rows]) & (seconds[rows] > 0)]
         outwards = min(start * 2.0 ** (turn - 1), _EVERYTHING) if turn < _DOUBLINGS else _EVERYTHING
-        radii = np.where(np.isinf(breaking), outwards, _next(certified, breaking, turn))[rows]
+        radii = np.where(np.isinf(breaking), outwards, _next(unbroken, breaking, turn))[rows]
         turn += 1
-    return Brackets(certified, breaking, points)
+    return Brackets(
+        _below_doubt(trees, regions_fn, certified, least_doubted, seconds), breaking, points
+    )
+
+
+def _below_doubt(
+    trees: Trees, regions_fn: RegionsFn, low: Radii, high: Radii, seconds: np.ndarray
+) -> Radii:
+    """Raises the certified radii `low` by halving, towards radii at which rounding decides."""
+    for _ in range(_HALVINGS):
+        rows = np.flatnonzero((low < high) & np.isfinite(high) & (seconds > 0))
+        radii = (low[rows] + high[rows]) / 2
+        verdicts = decide(trees, regions_fn(rows, radii), timeout=seconds[rows], points=False)
+        low[rows[verdicts.stable]] = radii[verdicts.stable]
+        high[rows[~verdicts.stable]] = radii[~verdicts.stable]
+        seconds[rows] -= verdicts.seconds
+    return low
 
 
 def _next(low: Radii, high: Radii, turn: int) -> Radii:

@@ -15,6 +15,7 @@ from jaxtrust.core.data import read_npy
 from jaxtrust.core.trees import Rule, Trees, is_silva, parse_silva
 from jaxtrust.models._forest import LINKS, Forest
 from jaxtrust.models._request import Converter, Request
+from jaxtrust.models._saving import read_description
 
 _DESCRIPTION = "jaxtrust-forest.json"
 _FORMAT = "jaxtrust-forest"
@@ -54,12 +55,7 @@ def to_bytes(forest: Forest) -> bytes:
 def _load(path: Path, content: bytes, request: Request) -> Forest:
     try:
         with open_archive(content, str(path)) as archive:
-            description = json.loads(archive.read(_DESCRIPTION))
-            if description["version"] != _VERSION:
-                raise InputError(
-                    f"{path} has format version {description['version']!r}, and this jaxtrust "
-                    f"reads version {_VERSION}. Upgrade jaxtrust."
-                )
+            description = read_description(archive.read(_DESCRIPTION), path, _VERSION)
             arrays: dict[str, typing.Any] = {
                 name: read_npy(archive.read(f"{name}.npy"), str(path)).astype(
                     dtype, casting="equiv"
@@ -70,7 +66,7 @@ def _load(path: Path, content: bytes, request: Request) -> Forest:
         size, rule = decode(int, description["num_features"]), decode(Rule, description["rule"])
         hints = typing.get_type_hints(Forest)
         metadata = {key: decode(hints[key], item) for key, item in description["metadata"].items()}
-        return checked(Forest(Trees(num_features=size, rule=rule, **arrays), **metadata))
+        return _checked(Forest(Trees(num_features=size, rule=rule, **arrays), **metadata))
     except InputError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -78,7 +74,7 @@ def _load(path: Path, content: bytes, request: Request) -> Forest:
         raise InputError(f"{path} is a damaged model ({reason}). Save it again.") from None
 
 
-def checked(forest: Forest) -> Forest:
+def _checked(forest: Forest) -> Forest:
     """Gives `forest`, or raises `ValueError` with a clause on how its parts disagree."""
     forest.trees.check()
     if forest.link not in LINKS or not 0 < forest.link_scale < math.inf:

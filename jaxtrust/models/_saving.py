@@ -67,15 +67,21 @@ def to_bytes(network: Network) -> bytes:
     return buffer.getvalue()
 
 
+def read_description(content: bytes, path: Path, version: int) -> Any:
+    """Gives the JSON of a saved model, if it has this `version` of its format."""
+    description = json.loads(content)
+    if description["version"] != version:
+        raise InputError(
+            f"{path} has format version {description['version']!r}, and this jaxtrust reads "
+            f"version {version}. Upgrade jaxtrust."
+        )
+    return description
+
+
 def _load(path: Path, content: bytes, request: Request) -> Network:
     try:
         with open_archive(content, str(path)) as archive:
-            description = json.loads(archive.read(_DESCRIPTION))
-            if description["version"] != _VERSION:
-                raise InputError(
-                    f"{path} has format version {description['version']!r}, and this jaxtrust "
-                    f"reads version {_VERSION}. Upgrade jaxtrust."
-                )
+            description = read_description(archive.read(_DESCRIPTION), path, _VERSION)
             nodes = [_node(each) for each in description["nodes"]]
             slots = range(sum(node.op == "weight" for node in nodes))
             arrays = [read_npy(archive.read(_member(slot)), str(path)) for slot in slots]

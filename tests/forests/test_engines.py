@@ -40,6 +40,7 @@ def test_frozen_columns_and_one_hot_groups(model):
     assert (freed.counterexamples[is_red][COLOUR["colour"]] == [0, 1, 0]).all(axis=None)
 
 
+@pytest.mark.slow
 def test_frozen_columns_of_a_network():
     source = LogisticRegression().fit(FRAME, Y)
     result = jt.certify(source, FRAME[:8], Y[:8], eps=9, frozen=["<pay>"], one_hot=COLOUR)
@@ -96,6 +97,7 @@ def test_an_audit_is_exact_and_finds_what_a_forest_memorised(tmp_path):
     assert "<pay>" not in page
 
 
+@pytest.mark.slow
 def test_arts_estimator_is_opened():
     from art.estimators.classification import SklearnClassifier
 

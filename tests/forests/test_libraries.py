@@ -107,8 +107,12 @@ def check_verdicts(model, predict_fn, x, eps=0.3):
     assert (np.ravel(predict_fn(result.counterexamples[broken])) != own[broken]).all()
 
 
-@pytest.mark.parametrize("num_classes", [2, pytest.param(3, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", MODELS)
+def mostly_slow(names, *quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("num_classes", mostly_slow([2, 3], 2))
+@pytest.mark.parametrize("name", mostly_slow(MODELS, "forest", "xgboost", "lightgbm", "catboost"))
 def test_verdicts_are_exact_for_the_library(name, num_classes):
     x = X if name == "boosting" else GAPS
     source = MODELS[name]().fit(x, Y.clip(0, num_classes - 1))
@@ -123,6 +127,7 @@ def test_xgboosts_margins_are_repeated_to_the_bit(num_classes):
     np.testing.assert_array_equal(jt.convert(source).logits(GAPS)[:, -margins.shape[1] :], margins)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tree", "boosting", "histogram boosting", "xgboost", "lightgbm"])
 def test_an_exact_tie_goes_the_librarys_way(name):
     x, y = np.zeros((40, 1)), np.arange(40) % 2
@@ -149,7 +154,7 @@ SAVERS = {
 }
 
 
-@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize("name", mostly_slow(SAVERS, "model.ubj", "model.txt"))
 def test_native_files_whole_and_cut_short(name, tmp_path):
     source, path = SAVERS[name][0]().fit(GAPS, Y), tmp_path / name
     SAVERS[name][1](source, str(path))
@@ -183,6 +188,7 @@ def test_a_damaged_file_loads_or_is_refused(small_files, tmp_path_factory, data)
             assert str(error).endswith(".")  # noqa: PT017 (either outcome is right)
 
 
+@pytest.mark.slow
 def test_a_booster_uses_all_trees_and_an_estimator_stops_early(tmp_path):
     source = xgb(n_estimators=60, learning_rate=1, early_stopping_rounds=3)
     source.fit(X[:200], Y[:200], eval_set=[(X[200:], Y[200:])], verbose=False)
@@ -223,7 +229,7 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", mostly_slow(TABLES, "pipeline"))
 def test_tables_with_radii_by_column_and_free_categories(name):
     make_fn, frame = TABLES[name]
     source, rows = make_fn().fit(frame, Y), frame[:25]
@@ -282,7 +288,7 @@ def test_refusals_name_their_cause(make_fn, message):
         jt.certify(make_fn(), X, Y, eps=0.1)
 
 
-@pytest.mark.parametrize("name", ["forest", "xgboost", "catboost"])
+@pytest.mark.parametrize("name", mostly_slow(["forest", "xgboost", "catboost"], "forest"))
 def test_silva_files_keep_a_librarys_labels(name, tmp_path):
     model = jt.convert(MODELS[name]().fit(X, Y))
     again = jt.load(model.save(tmp_path / "model.silva"))

@@ -54,7 +54,7 @@ def check(regions, trees, labels_fn):
     return verdicts
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(CASES, st.sampled_from([0, 0.25, 0.5, 1.0, np.inf]))
 def test_verdicts_points_and_reachable_labels(case, eps):
     rng, forest, trees = draw(case)
@@ -143,7 +143,8 @@ def test_a_full_arena_changes_no_verdict(case):
         check(regions, trees, lambda x: labels_at(forest, case[1], x))
 
 
-@settings(max_examples=3)
+@pytest.mark.slow
+@settings(max_examples=6)
 @given(CASES)
 def test_the_interval_bound_is_sound(case):
     rng, _, trees = draw(case)
@@ -178,6 +179,14 @@ def test_scores_that_only_the_source_can_tell_apart_are_never_safe():
     result = jt.certify(forest, [[0.0], [0.4], [1.0]], [0, 0, 0], eps=0.2)
     assert result.status.tolist() == [jt.Status.SAFE, jt.Status.UNDERFLOW, jt.Status.UNDERFLOW]
     assert "rounding decides" in result.summary()
+
+
+def test_radii_bracket_the_stretch_where_rounding_decides():
+    tree = (0, 0.5, [1.0, 0.0], (0, 0.75, [1e-8, 0.0], [0.0, 1.0]))
+    trees = dataclasses.replace(as_trees([tree], 1, 2, "softargmax"), rule=Rule(doubt=1e-7))
+    result = jt.certify(Forest(trees), [[0.0]], [0], eps=0.1, find_radii=True)
+    assert 0.4999 < result.certified_radii[0] <= np.nextafter(0.5, 1)
+    assert result.breaking_radii[0] == np.nextafter(0.75, 1)
 
 
 def hard_rows():

@@ -88,7 +88,7 @@ def test_silvas_faults_are_not_repeated(silva):
     assert list(map(verdicts, outputs)) == ["F", "R"]
 
 
-def test_binary_data_whose_first_label_is_blank_space(silva):
+def test_binary_data(silva):
     records = (
         label.ljust(32, b"\0") + np.float64(x).tobytes() for label, x in ((b"a", 0), (b"b", 3))
     )

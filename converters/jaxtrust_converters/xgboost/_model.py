@@ -152,4 +152,12 @@ def _decoded(encoding: dict[str, Any]) -> tuple[Any, ...]:
     if "offsets" not in encoding:
         return tuple(encoding["values"])
     text = bytes(value % 256 for value in encoding["values"])
-    return tuple(text[start:end].decode() for start, end in itertools.pairwise(encoding["offsets"]))
+    try:
+        return tuple(
+            text[start:end].decode() for start, end in itertools.pairwise(encoding["offsets"])
+        )
+    except UnicodeDecodeError:
+        raise UnsupportedError(
+            "XGBoost has cut short the names of categories that are not ASCII. Fit the model on "
+            "ASCII names, or behind an OrdinalEncoder."
+        ) from None
