@@ -3,7 +3,6 @@
 The slopes are alpha-CROWN's (arXiv:2011.13824), the multipliers beta-CROWN's (arXiv:2103.06624).
 """
 
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ from jaxtyping import Array, Float
 
 from jaxtrust.bounds._arrays import namespace, repeat
 
-_SLOPE_RATE = float(os.environ.get("JT_RA", 0.5))
-_MULTIPLIER_RATE = float(os.environ.get("JT_RB", 2.0))
-_MIX_RATE = float(os.environ.get("JT_RM", 0.2))
-_DECAY = float(os.environ.get("JT_DEC", 0.85))
+_SLOPE_RATE = 0.5
+_MULTIPLIER_RATE = 2.0
+_MIX_RATE = 0.2
+_DECAY = 0.85
+_AMBITION = 3.0
 _MOMENTUM, _SMOOTHING = 0.5, 0.9
 
 
@@ -53,7 +53,9 @@ class Trial(NamedTuple):
     scales: Float[Array, "*batch splittable"]
 
 
-def ascend(trial_fn: Callable[[Tuning], Trial], start: Tuning, num_steps: Any) -> Tuning:
+def ascend(
+    trial_fn: Callable[[Tuning], Trial], start: Tuning, num_steps: Any, *, aims_at_zero: bool
+) -> Tuning:
     """Gives the best of `num_steps` iterates of Adam, from `start` on."""
     xp = namespace(start.mix)
     ends = start.slopes.shape[-1], start.slopes.shape[-1] + start.multipliers.shape[-1]
@@ -72,13 +74,12 @@ def ascend(trial_fn: Callable[[Tuning], Trial], start: Tuning, num_steps: Any) -
         second = _SMOOTHING * second + (1 - _SMOOTHING) * slope * slope
         unbias = (1 - _SMOOTHING ** (count + 1)) ** 0.5 / (1 - _MOMENTUM ** (count + 1))
         moves = parts(_DECAY**count * unbias * first / (xp.sqrt(second) + 1e-18))
-        return (
-            xp.concatenate(_moved(parts(flat), moves, scales), axis=-1),
-            first,
-            second,
-            best,
-            highest,
-        )
+        change = xp.concatenate(_moved(parts(flat), moves, scales), axis=-1) - flat
+        if aims_at_zero:
+            # As in Polyak's rule, a step that promises far more than is needed would overshoot.
+            share = _AMBITION * abs(bound) / ((slope * change).sum(-1) + 1e-30)
+            change = change * xp.where((share > 0) & (share < 1), share, 1)[..., None]
+        return xp.maximum(flat + change, 0), first, second, best, highest
 
     flat = xp.concatenate(start, axis=-1)
     state = (

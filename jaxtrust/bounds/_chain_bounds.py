@@ -102,7 +102,7 @@ class ChainBounds:
         start = start._replace(
             slopes=xp.where(xp.isnan(start.slopes), tuned.preferred, start.slopes)
         )
-        best = ascend(tuned.trial, start, num_steps)
+        best = ascend(tuned.trial, start, num_steps, aims_at_zero=True)
         return best, tuned.backward(best)[0]
 
     def _interval(self, layer: Matrices, link: Link, values: Box) -> Box:

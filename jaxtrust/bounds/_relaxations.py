@@ -9,9 +9,6 @@ from jaxtyping import Array, Float
 from jaxtrust.bounds._arrays import namespace
 from jaxtrust.models import Node, windows
 
-import os
-
-_SL = float(os.environ.get("JT_SL", 1))
 Operands = Float[Array, " operands *shape"]
 
 
@@ -113,7 +110,7 @@ def hinge(box: Box, *, slope: float) -> Enclosure:
     lower, upper, xp = box.lower[0], box.upper[0], namespace(box.lower)
     zero, below, above = xp.zeros_like(lower), xp.minimum(lower, 0), xp.maximum(upper, 0)
     ends = [xp.where(end > 0, end, slope * end) if slope else xp.maximum(end, 0) for end in box]
-    crosses, is_high = (lower < 0) & (upper > 0), (upper > -_SL * lower).astype(lower.dtype)
+    crosses, is_high = (lower < 0) & (upper > 0), (upper > -lower).astype(lower.dtype)
     range_ = Box(ends[0][0], ends[1][0])
     if slope < 0:
         range_ = Box(xp.where(crosses, 0, xp.minimum(*range_)), xp.maximum(*range_))

@@ -77,5 +77,5 @@ def tune(
         }
         return Trial(found.lower[0], gradients, splittable(context.graph).join(scales, dtype))
 
-    best = ascend(trial_fn, start, num_steps)
+    best = ascend(trial_fn, start, num_steps, aims_at_zero=sides is not None)
     return best, bound_fn(best)[1]

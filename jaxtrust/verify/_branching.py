@@ -15,7 +15,7 @@ from jaxtrust.verify._reports import Report
 
 NUM_PICKS = 4
 
-_FEW_INPUTS = 8
+FEW_INPUTS = 8
 _INPUT_WEIGHTS = {True: 4.0, False: 0.5}
 """By whether few inputs are free. Halving one of many gains little for twice the work."""
 
@@ -75,7 +75,7 @@ def choose_splits(
     is_tight = is_bounded & ~is_open.any(axis=1, keepdims=True)
     box: Any = Box(*(end[:, : rows.shape[1]] for end in ranges))
     spreads = np.where(is_bounded, np.abs(rows) + 1e-20, 1) * box.radius
-    weight = _INPUT_WEIGHTS[bool((report.input_scores > 0).sum(axis=1).max() <= _FEW_INPUTS)]
+    weight = _INPUT_WEIGHTS[bool((report.input_scores > 0).sum(axis=1).max() <= FEW_INPUTS)]
     inputs = np.where(is_tight | ~is_bounded, spreads, weight * report.input_scores)
     # The model cannot tell apart the halves of a range of a few roundings.
     is_wide = box.radius > 2 * rounding.model_unit * box.magnitude + 4 * rounding.floor

@@ -13,6 +13,9 @@ from jaxtrust.verify._reports import Domain, Report
 
 Records = np.ndarray
 
+_MOST_GUESSED = 32
+"""Splits after the first rest on stale scores, and only pay while a step is mostly overhead."""
+
 _OVERHEAD = 200
 """The bytes that Python adds to each record."""
 
@@ -66,7 +69,7 @@ def split(parents: Records, room: int) -> Records:
     """Halves each parent at its best pick, and again at the next ones while there is `room`."""
     records = parents
     for turn in range(NUM_PICKS):
-        if turn and 2 * len(records) > min(room, int(__import__("os").environ.get("JT_ROOM", 64))):
+        if turn and 2 * len(records) > min(room, _MOST_GUESSED):
             break
         rows, picks = np.arange(len(records)), records["picks"][:, turn]
         lower, upper = records["lower"][rows, picks], records["upper"][rows, picks]

@@ -1,6 +1,5 @@
 """Chooses the shape of the search from the structure of the problem."""
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -12,13 +11,15 @@ from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
 
 _LINE_COUNTS = (2, 8, 32)
-_STEP_COST = 4e8
+_NUM_STEPS = 6
+_STEP_COST = 8e8
+_DOMAIN_COST = 8e6
 _ATTACK_COST = 4e6
 _ELEMENT_COST = 30
 """An entrywise pass over a row costs about as much as this many multiply-adds an entry."""
 
-_MOST_COMPILED_DEPTH = 4
-"""Backward passes from every layer take a time to compile that grows as the depth squared."""
+_MOST_TRACED_DEPTH = 4
+"""Backward passes from every layer take a time to trace that grows as the depth squared."""
 
 
 class Plan(NamedTuple):
@@ -52,33 +53,35 @@ def make_plan(
 ) -> Plan:
     """Gives the plan, with a step that needs at most about `memory` bytes."""
     graph, scale = problem.model.graph, 64 if on_accelerator() else 1
-    num_free = int((problem.inner[:, 0] < problem.inner[:, 1]).sum(axis=1).max())
-    depth = len(nonlinear_nodes(graph))
-    counts = (*_LINE_COUNTS, graph.nodes[0].size) if settings.method == "ssip" else _LINE_COUNTS
-    # With one layer, lines only serve to split inputs, which does not pay for many of them.
-    counts = counts if depth > 1 else _LINE_COUNTS[:-1]
-    num_lines = min(next((count for count in counts if num_free <= count), 0), graph.nodes[0].size)
+    depth, multiply_adds = len(nonlinear_nodes(graph)), (chain or graph).multiply_adds
     computed = (node for node, used in zip(graph.nodes, graph.computed, strict=True) if used)
     entries = splittable(graph).size if chain else sum(node.size for node in computed)
-    multiply_adds = (chain or graph).multiply_adds
     row_cost = multiply_adds + _ELEMENT_COST * entries
-    if chain:
-        recomputes = not num_lines or 16 * depth * row_cost < _STEP_COST / 16
-    else:
-        recomputes = depth <= _MOST_COMPILED_DEPTH and not _has_convolutions(problem)
-    width = 16 if recomputes and settings.method == "crown" else 0
-    width = int(os.environ.get("JT_W", width))
-    # Without ascent, splits of neurons are only as good as the linear programs that end them.
-    num_steps = int(os.environ.get("JT_T", 6)) if chain or not num_lines or depth <= 8 else 0
+    num_lines = _num_lines(problem, settings.method, depth)
+    recomputes = chain or (depth <= _MOST_TRACED_DEPTH and not _has_convolutions(problem))
+    width = _power_of_two(_DOMAIN_COST / (depth * row_cost + 1), 8, 32)
+    width = width if recomputes and settings.method == "crown" else 0
+    # A deep graph with few inputs gains less from ascent than tracing it costs.
+    num_steps = _NUM_STEPS if chain or not num_lines or depth <= 2 * _MOST_TRACED_DEPTH else 0
     num_rows = width * max(depth - 1, 0) + 2 * num_lines + 2 * num_steps + 8
     per_domain = np.dtype(dtype).itemsize * 4 * entries * (num_rows + problem.limits.shape[1])
-    size = _power_of_two(
-        min(scale * _STEP_COST / (num_rows * row_cost), memory / per_domain), 2, 64 * scale
+    wanted = min(scale * _STEP_COST / (num_rows * row_cost), memory / per_domain)
+    return Plan(
+        Rounding(dtype, problem.model.dtype.name),
+        _power_of_two(wanted, 2, (256 if chain else 64) * scale),
+        num_lines,
+        width,
+        num_steps,
+        _power_of_two(scale * _ATTACK_COST / (multiply_adds + 1), 8, 64 * scale),
     )
-    size = int(os.environ.get("JT_B", size))
-    num_starts = _power_of_two(scale * _ATTACK_COST / (multiply_adds + 1), 8, 64 * scale)
-    rounding = Rounding(dtype, problem.model.dtype.name)
-    return Plan(rounding, size, num_lines, width, num_steps, num_starts)
+
+
+def _num_lines(problem: Problem, method: str, depth: int) -> int:
+    num_free = int((problem.inner[:, 0] < problem.inner[:, 1]).sum(axis=1).max())
+    counts = (*_LINE_COUNTS, num_free) if method == "ssip" else _LINE_COUNTS
+    # With one layer, lines only serve to split inputs, which does not pay for many of them.
+    fitting = (count for count in (counts if depth > 1 else _LINE_COUNTS[:-1]) if num_free <= count)
+    return min(next(fitting, 0), problem.outer.shape[2])
 
 
 def _power_of_two(wanted: float, least: int, most: int) -> int:

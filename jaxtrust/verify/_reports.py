@@ -1,6 +1,5 @@
 """What the search hands to a kernel, and what it gets back. All have a leading batch axis."""
 
-import os
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int
@@ -9,8 +8,8 @@ from jaxtrust.bounds import Box, Goal, Tuning, namespace
 
 Ball = tuple[Float[Array, " *shape"], Float[Array, ""]] | None
 
-_INDIRECT = float(os.environ.get("JT_IND", 1.1))
-_FROM_BELOW = float(os.environ.get("JT_BEL", 0.001))
+_INDIRECT = 1.1
+_FROM_BELOW = 0.001
 
 
 class Domain(NamedTuple):

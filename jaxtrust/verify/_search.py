@@ -12,7 +12,7 @@ import numpy as np
 from jaxtrust.core import Status, Workers, precision_scope, single_threaded_blas
 from jaxtrust.verify import _frontier
 from jaxtrust.verify._attack import draw_starts
-from jaxtrust.verify._branching import is_closed, promising_points
+from jaxtrust.verify._branching import FEW_INPUTS, is_closed, promising_points
 from jaxtrust.verify._frontier import Frontier, Records
 from jaxtrust.verify._kernels import Kernel
 from jaxtrust.verify._leaves import settle
@@ -22,7 +22,7 @@ from jaxtrust.verify._settings import Settings
 from jaxtrust.verify._solvers import SOLVERS
 
 _ATTACK_SHARE = 0.1
-_MOST_IDLE_SPLITS = 3
+_MOST_IDLE_SPLITS = 2
 _MOST_STUCK = 200
 _NEAR = 1e-6
 
@@ -192,7 +192,7 @@ class _Search:
             excesses = self._probe(kept["case"], promising_points(report, problem.ball))
             kept["key"] = excesses if plan.num_lines else kept["bound"]
             kept = kept[~(kept["lower"] > kept["upper"]).any(axis=1)]
-        most_idle = _MOST_IDLE_SPLITS if plan.num_lines else 0
+        most_idle = _MOST_IDLE_SPLITS if 0 < plan.num_lines <= FEW_INPUTS else 0
         is_leaf = (kept["picks"][:, 0] < 0) | (kept["idle"] > most_idle)
         for row in np.flatnonzero(is_leaf):
             self._settle(kept[row : row + 1])

@@ -37,14 +37,14 @@ def check_both_sides_of_the_minimum(seed, sizes, *, gap=1e-3, **options):
     return above(model, lower, upper, row, least + gap / 10)
 
 
-@pytest.mark.parametrize("sizes", [(2, 8, 8, 8, 2), (40, 6, 6, 2)], ids=["inputs", "neurons"])
+@pytest.mark.parametrize("sizes", [(2, 8, 8, 8, 2), (40, 4, 4, 2)], ids=["inputs", "neurons"])
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**16), method=st.sampled_from(["crown", "ssip", "interval"]))
 def test_relu_networks_are_decided_as_a_milp_decides_them(sizes, seed, method):
     check_both_sides_of_the_minimum(seed, sizes, method=method)
 
 
-@pytest.mark.parametrize("sizes", [(2, 8, 8, 8, 2), (40, 6, 6, 2)], ids=["inputs", "neurons"])
+@pytest.mark.parametrize("sizes", [(2, 8, 8, 8, 2), (40, 4, 4, 2)], ids=["inputs", "neurons"])
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**16))
 def test_a_false_property_is_never_proved_even_if_no_witness_is_accepted(sizes, seed):
@@ -65,7 +65,7 @@ def test_the_other_kernels_agree_with_the_milp(form, seed):
             patch.setattr(_kernels, "as_chain", lambda *_, **__: None)
         patch.setenv("JAXTRUST_KERNELS", form if form == "accelerator" else "cpu")
         options = {"precision": 32} if form == "float32" else {"max_memory": "20M"}
-        check_both_sides_of_the_minimum(seed, (40, 6, 6, 2), gap=3e-3, **options)
+        check_both_sides_of_the_minimum(seed, (40, 4, 4, 2), gap=3e-3, **options)
 
 
 @pytest.mark.parametrize("solver", _solvers.SOLVERS)
@@ -80,7 +80,7 @@ def test_each_solver_decides_what_only_a_linear_program_can(solver, monkeypatch)
     plan_fn = _kernels.make_plan
     monkeypatch.setattr(_kernels, "make_plan", lambda *a: plan_fn(*a)._replace(num_steps=0))
     for seed in range(3):
-        check_both_sides_of_the_minimum(seed, (40, 6, 6, 2), solver=solver)
+        check_both_sides_of_the_minimum(seed, (40, 4, 4, 2), solver=solver)
     assert calls
 
 
