@@ -1,11 +1,14 @@
 """How engines take an unconverted model: their data stands in for the example."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core import InputError, UnsupportedError, digest
 from jaxtrust.core.data import image_layout
 from jaxtrust.models._black_box import black_box_of
 from jaxtrust.models._classifier import Classifier, Function
@@ -25,7 +28,22 @@ _NO_GRADIENTS = (
 
 def as_model(model: Any, example_fn: ExampleFn | None = None) -> Network | Forest:
     """Converts what an engine was given. `example_fn` gives rows of its data, if needed."""
-    return with_example_from(lambda example: convert(model, example=example), example_fn)
+
+    def convert_fn(example: np.ndarray | None) -> Network | Forest:
+        converted = convert(model, example=example)
+        if example is not None and _takes_whole_quantities(converted):
+            with contextlib.suppress(InputError):
+                return convert(model, example=example.astype(np.float32))
+        return converted
+
+    return with_example_from(convert_fn, example_fn)
+
+
+def _takes_whole_quantities(model: Network | Forest) -> bool:
+    """Whether the input is of integers only because the data is: JAX takes either kind."""
+    if isinstance(model, Forest) or model.dtype.kind == "f":
+        return False
+    return all(node.op != "gather" for node in model.graph.nodes)
 
 
 def as_network(model: Any, example_fn: ExampleFn | None = None) -> Network:
@@ -42,8 +60,29 @@ def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
         return model
     converter = converter_for(model)
     if callable(model) and (converter is None or converter.fallback):
-        return Function.traced(model, example_fn())
+        function = Function.traced(lambda x: model(x), example_fn())
+        return dataclasses.replace(function, fn=_Present.of(model, function.example))
     return as_model(model, example_fn)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Present:
+    """A function, equal to itself only while it computes the same.
+
+    One that reads its weights from outside must be compiled again once they have changed.
+    """
+
+    fn: Callable[[Any], Any]
+    state: str
+
+    @classmethod
+    def of(cls, fn: Callable[[Any], Any], example: jax.ShapeDtypeStruct) -> "_Present":
+        batch = jax.ShapeDtypeStruct((2, *example.shape), example.dtype)
+        # The lambda avoids a cached trace, and the text holds every constant.
+        return cls(fn, digest(jax.jit(lambda x: fn(x)).lower(batch).as_text()))
+
+    def __call__(self, x: Any) -> Any:
+        return self.fn(x)
 
 
 def check_attackable(model: Classifier) -> None:

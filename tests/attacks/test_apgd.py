@@ -98,7 +98,7 @@ def test_new_radii_weights_sizes_and_losses_do_not_retrace(traces):
     assert not traces
 
 
-def test_a_bare_function_is_attacked_like_its_network_and_traced_once():
+def test_a_bare_function_is_attacked_like_its_network_and_compiled_once():
     layers, x, y = problem()
     model, calls = relu_network(layers), []
 
@@ -110,7 +110,7 @@ def test_a_bare_function_is_attacked_like_its_network_and_traced_once():
     assert np.array_equal(result.robust, apgd(model, x, y, eps=0.1).robust)
     calls.clear()
     apgd(function, x, y, eps=0.2)
-    assert not calls
+    assert set(calls) == {(2, *x.shape[1:])}  # only the look at whether its weights have changed
 
 
 def test_a_single_logit_and_a_single_example():

@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxtrust.models import OPS, GraphBuilder, Init, Value
+
+_PARTIAL = {"div": 1, "gather": 1, "log": 0, "pow": 0, "sqrt": 0}
+"""The ops that give NaN for some values of one input, with that input's position."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,6 +88,7 @@ class Emitter:
         self.builder = builder
         self.pending: dict[str, Tensor] = {}
         self._origins: dict[int, Origin] = {}
+        self._after_nan: set[int] = set()
 
     def op(self, name: str, *inputs: Tensor | float, **settings: Any) -> Value:
         """Adds an op. Numbers take the dtype of the last tensor."""
@@ -93,7 +98,21 @@ class Emitter:
         out = self.builder.op(name, *values, **settings)
         if OPS[name].elementwise:
             out = self.broadcast(out, np.broadcast_shapes(*(x.shape for x in tensors)))
+        is_partial = name in _PARTIAL and isinstance(tensors[_PARTIAL[name]], Value)
+        if is_partial or any(map(self.may_be_nan, tensors)):
+            self._after_nan.add(out.position)
         return self.note(out, Origin(name, tensors, settings))
+
+    def may_be_nan(self, x: Tensor) -> bool:
+        """Whether `x` comes from an op that can make NaN of ordinary numbers."""
+        return isinstance(x, Value) and x.position in self._after_nan
+
+    def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        """Gives `x` in another dtype. All floats of a network have the same one."""
+        if dtype == x.dtype or np.dtype(dtype).kind == x.dtype.kind == "f":
+            return x
+        inside_network = self.builder.constant(np.zeros((), dtype)).dtype
+        return x if inside_network == x.dtype else self.op("cast", x, dtype=inside_network.name)
 
     def note(self, x: Value, origin: Origin) -> Value:
         """Records where `x` came from, and gives it back."""
@@ -146,7 +165,10 @@ class Emitter:
             return x
         if isinstance(x, Stored) and is_plain(x):
             return Stored(array_fn(x.array, setting), x.is_users)
-        return graph_fn(self.value(x), setting)
+        moved = graph_fn(self.value(x), setting)
+        if self.may_be_nan(x):
+            self._after_nan.add(moved.position)
+        return moved
 
 
 def _unbroadcast(array: np.ndarray) -> np.ndarray:

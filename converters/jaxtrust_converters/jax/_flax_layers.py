@@ -99,7 +99,7 @@ def _call(
     is_stock = maker.__module__.startswith("flax.")
     if is_stock and is_instance(layer, api, "Dropout") and layer.rate:
         y = call_fn(*args, **kwargs)
-        axes = sorted(axis % y.ndim for axis in layer.broadcast_dims)
+        axes = [_from_the_end(axis, y) for axis in layer.broadcast_dims]
         return mark(y, "dropout", rate=float(layer.rate), axes=axes)
     is_norm = is_stock and is_instance(layer, api, "BatchNorm")
     if not (is_norm and args and isinstance(layer.axis, int) and "mean" in arrays):
@@ -112,7 +112,13 @@ def _call(
     for name, array in {"x": args[0], **arrays}.items():
         mark(array, "operand", name=name)
     settings = {"epsilon": float(layer.epsilon), "momentum": float(layer.momentum)}
-    return mark(call_fn(*args, **kwargs), "batch_norm", axis=layer.axis % args[0].ndim, **settings)
+    axis = _from_the_end(layer.axis, args[0])
+    return mark(call_fn(*args, **kwargs), "batch_norm", axis=axis, **settings)
+
+
+def _from_the_end(axis: int, x: Any) -> int:
+    """Counts so that the axis is still right when a `vmap` has put another in front."""
+    return axis % x.ndim - x.ndim
 
 
 def _defines_call(kind: type) -> bool:

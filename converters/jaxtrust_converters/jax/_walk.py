@@ -78,8 +78,9 @@ def _convert(emit: Emitter, equation: Any, inputs: list[Any]) -> Any:
         return move_entries(emit, primitive.bind, inputs[:count], inputs[count:], params)
     if primitive.name not in RULES:
         raise NoRuleError(f"`{primitive.name}`")
-    shapes = [var.aval.shape for var in equation.outvars]
-    return RULES[primitive.name](emit, *inputs, **{**params, "out_shape": shapes[0]})
+    out = equation.outvars[0].aval
+    params = {**params, "out_shape": out.shape, "out_dtype": out.dtype}
+    return RULES[primitive.name](emit, *inputs, **params)
 
 
 def _shared(arrays: Sequence[Any]) -> list[Stored | Gaps]:

@@ -1,6 +1,7 @@
 """The rule of each primitive: `(emit, *inputs, **params) -> output`, or a list of outputs.
 
-Every rule is also given the `out_shape` of its first output, and ignores what it does not need.
+Every rule is also given the `out_shape` and `out_dtype` of its first output, and ignores what it
+does not need.
 """
 
 from collections.abc import Callable

@@ -64,7 +64,7 @@ def _div(emit: Emitter, a: Tensor, b: Tensor, **_: Any) -> Tensor:
     if exp.op == "exp" and (found := _normalised(emit, exp.inputs[0], b)):
         return emit.op("softmax", found[0], axis=found[1])
     if scalar_of(a) == 1 and (logit := _behind_sigmoid(emit, b)):
-        return emit.op("sigmoid", logit)
+        return emit.broadcast(emit.op("sigmoid", logit), np.broadcast_shapes(a.shape, b.shape))
     return emit.op("div" if jnp.issubdtype(a.dtype, jnp.floating) else "quotient", a, b)
 
 
@@ -110,7 +110,8 @@ def _select(emit: Emitter, which: Tensor, *cases: Tensor, **params: Any) -> Tens
     if (fixed := scalar_of(which)) is not None:
         return cases[int(fixed)]
     (no, yes), test = cases, emit.origin(which)
-    if test.op in ("less", "less_equal"):
+    # A choice can drop a NaN, where an extreme passes it on.
+    if test.op in ("less", "less_equal") and not emit.may_be_nan(which):
         small, large = test.inputs
         if _alike(yes, large) and _alike(no, small):
             return _max(emit, yes, no, **params)
@@ -122,6 +123,8 @@ def _select(emit: Emitter, which: Tensor, *cases: Tensor, **params: Any) -> Tens
             floor = scalar_of(inner.inputs[0])
             if inner.inputs[1] == large and floor is not None and floor <= limit:
                 return emit.op("minimum", yes, no)
+    if test.op in ("less", "less_equal") and yes.dtype.kind == "f":
+        small, large = test.inputs
         for zero, x, above, below in ((small, large, yes, no), (large, small, no, yes)):
             if scalar_of(zero) == 0 and above == x and (slope := _factor(emit, below, x)):
                 return emit.op("leaky_relu", x, slope=slope)
@@ -145,10 +148,7 @@ def _convert(emit: Emitter, x: Tensor, *, new_dtype: Any, **_: Any) -> Tensor:
         raise NoRuleError("complex numbers")
     if isinstance(x, Stored) and is_plain(x) and dtype != x.dtype:
         return Stored(x.array.astype(dtype), x.is_users)
-    if dtype == x.dtype or dtype.kind == x.dtype.kind in "fi":
-        return x
-    inside_network = emit.builder.constant(np.zeros((), dtype)).dtype
-    return emit.op("cast", x, dtype=inside_network.name)
+    return emit.cast(x, dtype)
 
 
 def _integer_pow(emit: Emitter, x: Tensor, *, y: int, **_: Any) -> Tensor:

@@ -22,9 +22,10 @@ Shape = tuple[int, ...]
 
 
 def _dot(
-    emit: Emitter, a: Tensor, b: Tensor, *, dimension_numbers: Any, out_shape: Shape, **_: Any
+    emit: Emitter, a: Tensor, b: Tensor, *, dimension_numbers: Any, out_shape: Shape, **params: Any
 ) -> Tensor:
     (a_summed, b_summed), (a_shared, b_shared) = dimension_numbers
+    a, b = (emit.cast(each, params["out_dtype"]) for each in (a, b))
     a_free, b_free = _others(a, a_summed, a_shared), _others(b, b_summed, b_shared)
     if a_shared:
         left = _grouped(emit, a, a_shared, a_free, a_summed)
@@ -76,6 +77,7 @@ def _conv(
 ) -> Tensor:
     if params["batch_group_count"] != 1 or len(x.shape) < 3:
         raise NoRuleError("`conv_general_dilated` with groups along the batch, or no window")
+    x, kernel = (emit.cast(each, params["out_dtype"]) for each in (x, kernel))
     (batch, channels, *spatial), (out, into, *window), (out_batch, out_channels, *out_spatial) = (
         dimension_numbers
     )
@@ -138,6 +140,9 @@ def _batch_norm(emit: Emitter, y: Tensor, *, axis: int, **settings: Any) -> Tens
     """Takes the place of the arithmetic that made `y`, which nothing reads from now on."""
     operands, emit.pending = emit.pending, {}
     x = operands["x"]
+    axis %= len(x.shape)
+    if x.shape != y.shape or operands["mean"].shape != (x.shape[axis],):
+        return y  # a `vmap` has moved the channels, or gone over the weights
     order = [*_others(x, [axis]), axis]
     defaults = {"scale": np.ones(x.shape[axis], y.dtype), "bias": np.zeros(x.shape[axis], y.dtype)}
     per_channel = [
@@ -147,9 +152,13 @@ def _batch_norm(emit: Emitter, y: Tensor, *, axis: int, **settings: Any) -> Tens
     return emit.transpose(out, np.argsort(order))
 
 
+def _dropout(emit: Emitter, x: Tensor, *, rate: float, axes: Shape) -> Tensor:
+    return emit.op("dropout", x, rate=rate, axes=sorted(axis % len(x.shape) for axis in axes))
+
+
 _MARKS: dict[str, Callable[..., Tensor]] = {
     "batch_norm": _batch_norm,
-    "dropout": lambda emit, x, **settings: emit.op("dropout", x, **settings),
+    "dropout": _dropout,
     "operand": _operand,
     "weight": _weight,
 }

@@ -96,10 +96,17 @@ def _take(
     found = (*numbers.start_index_map, *numbers.collapsed_slice_dims, *numbers.offset_dims)
     if found != (axis, axis, *kept) or tuple(params["slice_sizes"]) != whole:
         raise NoRuleError("`gather` at computed places, other than along one axis")
-    places = emit.reshape(indices, indices.shape[:-1])
+    places, count = emit.cast(emit.reshape(indices, indices.shape[:-1]), np.int32), x.shape[axis]
     if params["mode"].name != "FILL_OR_DROP":
-        places = emit.op("minimum", emit.op("maximum", places, 0), x.shape[axis] - 1)
-    return emit.op("gather", x, places, axis=axis)
+        places = emit.op("minimum", emit.op("maximum", places, 0), count - 1)
+        return emit.op("gather", x, places, axis=axis)
+    # The op counts a negative place from the end, and has JAX's default fill beyond it.
+    places = emit.op("where", emit.op("less", places, 0), count, places)
+    taken, fill = emit.op("gather", x, places, axis=axis), params["fill_value"]
+    if fill is None or np.isnan(fill):
+        return taken
+    aligned = emit.reshape(places, (*(1,) * axis, *places.shape, *(1,) * len(x.shape[axis + 1 :])))
+    return emit.op("where", emit.op("less", aligned, count), taken, Stored(np.array(fill, x.dtype)))
 
 
 VIEWS: dict[str, Callable[..., Any]] = {
