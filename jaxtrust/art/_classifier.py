@@ -12,11 +12,11 @@ from jaxtrust.art import _kernels
 from jaxtrust.art._labels import one_hot
 from jaxtrust.core import InputError, check_choice, check_seed
 from jaxtrust.core.data import image_layout
-from jaxtrust.models import Network, as_network
+from jaxtrust.models import Network, as_network, check_has_labels
 from jaxtrust.train import Recipe, as_recipe, train_on
 
 _NOT_LAYERS = {"broadcast", "input", "reshape", "transpose"}
-_REDUCTIONS = {"mean": np.mean, "none": np.asarray, "sum": np.sum}
+_REDUCTIONS: dict[str, Any] = {"mean": np.mean, "none": np.asarray, "sum": np.sum}
 
 
 class Classifier(
@@ -28,7 +28,8 @@ class Classifier(
         model: A `Network`, or anything that `jaxtrust.convert` takes. It is converted once, so
             later changes to it are not seen, and `fit` does not change it.
         input_shape: Of one example, for a model that does not declare it.
-        clip_values: The range of valid inputs. By default the model's own, if it has one.
+        clip_values: The range of valid inputs. By default the model's own, if it has one and
+            `preprocessing` changes nothing.
         channels_first: By default, read from the input's shape.
         use_logits: Whether `predict` leaves out a final softmax or sigmoid. ART's APGD, DeepFool
             and Carlini-Wagner expect logits.
@@ -75,10 +76,13 @@ class Classifier(
                 f"`input_shape` is {tuple(input_shape)}, but the model takes "
                 f"{network.input_shape}. Correct it, or leave it out."
             )
+        check_has_labels(network.graph)
+        if clip_values is None and _changes_nothing(preprocessing):
+            clip_values = network.clip
         is_first = image_layout(network.input_shape) == "chw"
         super().__init__(
             model=network,
-            clip_values=network.clip if clip_values is None else clip_values,
+            clip_values=clip_values,
             channels_first=is_first if channels_first is None else channels_first,
             preprocessing=preprocessing,
             preprocessing_defences=preprocessing_defences,
@@ -182,3 +186,9 @@ class Classifier(
             )
         labels = None if y is None else one_hot(y, len(x), self.nb_classes)
         return self._apply_preprocessing(x, labels, fit=fit)
+
+
+def _changes_nothing(preprocessing: Any) -> bool:
+    if not isinstance(preprocessing, tuple):
+        return preprocessing is None
+    return not (np.any(preprocessing[0]) or np.any(np.not_equal(preprocessing[1], 1)))

@@ -13,8 +13,8 @@ from jaxtrust.attacks import apgd
 from jaxtrust.core import InputError, check_count, check_number, check_seed, warn
 from jaxtrust.models import convert
 
-_NORMS = {math.inf: "linf", "inf": "linf", 2: "l2", 1: None}
-_LOSSES = {None: "ce", "cross_entropy": "ce", "difference_logits_ratio": "dlr"}
+_NORMS: dict[Any, str | None] = {math.inf: "linf", "inf": "linf", 2: "l2", 1: None}
+_LOSSES: dict[Any, str] = {None: "ce", "cross_entropy": "ce", "difference_logits_ratio": "dlr"}
 
 
 class AutoProjectedGradientDescent(EvasionAttack):
@@ -107,11 +107,9 @@ class AutoProjectedGradientDescent(EvasionAttack):
         return evasion.AutoProjectedGradientDescent(self.estimator, **options)
 
     def _check_params(self) -> None:
-        for name, table in {"norm": _NORMS, "loss_type": _LOSSES}.items():
-            if getattr(self, name) not in list(table):
-                raise InputError(
-                    f"`{name}` must be one of {list(table)}, got {getattr(self, name)!r}."
-                )
+        for name, known in {"norm": list(_NORMS), "loss_type": list(_LOSSES)}.items():
+            if getattr(self, name) not in known:
+                raise InputError(f"`{name}` must be one of {known}, got {getattr(self, name)!r}.")
         check_number("eps", self.eps, positive=True)
         check_count("max_iter", self.max_iter)
         check_count("nb_random_init", self.nb_random_init, minimum=0)

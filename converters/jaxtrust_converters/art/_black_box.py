@@ -10,6 +10,8 @@ import numpy as np
 from jaxtrust.core import InputError
 from jaxtrust.models import BlackBox
 
+PredictFn = Callable[[np.ndarray], np.ndarray]
+
 # Engines call from several threads, and ART's estimators keep state between calls.
 _LOCK = threading.RLock()
 
@@ -25,16 +27,23 @@ def black_box(estimator: Any, example: np.ndarray) -> BlackBox:
             "`example` that it takes."
         ) from error
 
+    # Engines read a single output as a logit, so a probability is given its complement.
+    is_chance = outputs.shape[1] == 1 and not _leaves_unit_range(outputs)
+    if is_chance:
+        predict_fn = _with_complement(predict_fn)
+        outputs = np.column_stack([1 - outputs, outputs])
+
     def gradient_fn(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
         with _borrowing(estimator):
             gradients = estimator.class_gradient(x, label=None)
+        weights = np.diff(weights) if is_chance else weights
         return np.einsum("nc,nc...->n...", weights, gradients)
 
-    def refit_fn(x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def refit_fn(x: np.ndarray, y: np.ndarray) -> PredictFn:
         with _borrowing(estimator):
             copy = estimator.clone_for_refitting()
         copy.fit(x, np.eye(estimator.nb_classes, dtype=np.float32)[y])
-        return predict_with(copy)
+        return _with_complement(predict_with(copy)) if is_chance else predict_with(copy)
 
     try:
         has_gradients = gradient_fn(example[:1], outputs[:1]).shape == example[:1].shape
@@ -45,7 +54,7 @@ def black_box(estimator: Any, example: np.ndarray) -> BlackBox:
     )
 
 
-def predict_with(estimator: Any) -> Callable[[np.ndarray], np.ndarray]:
+def predict_with(estimator: Any) -> PredictFn:
     """Gives the estimator's outputs as a function of a batch."""
 
     def predict_fn(x: np.ndarray) -> np.ndarray:
@@ -55,14 +64,37 @@ def predict_with(estimator: Any) -> Callable[[np.ndarray], np.ndarray]:
     return predict_fn
 
 
+def _leaves_unit_range(outputs: np.ndarray) -> bool:
+    return bool(((outputs < 0) | (outputs > 1)).any())
+
+
+def _with_complement(chance_fn: PredictFn) -> PredictFn:
+    def predict_fn(x: np.ndarray) -> np.ndarray:
+        chances = chance_fn(x)
+        if _leaves_unit_range(chances):
+            raise InputError(
+                "The estimator's single output was taken for a probability, but has now left "
+                "[0, 1]. Convert it with an `example` that holds rows of both classes."
+            )
+        return np.column_stack([1 - chances, chances])
+
+    return predict_fn
+
+
 @contextlib.contextmanager
 def _borrowing(estimator: Any) -> Iterator[None]:
-    """ART leaves a PyTorch model in eval mode; this puts each module's mode back."""
+    """ART leaves a PyTorch model in eval mode and with other gradients; this puts both back."""
     with _LOCK:
         modules_fn = getattr(getattr(estimator, "model", None), "modules", None)
         modes = [(each, each.training) for each in modules_fn()] if callable(modules_fn) else []
+        weights = [each for module, _ in modes[:1] for each in module.parameters()]
+        gradients = [each.grad for each in weights]
+        for each in weights:
+            each.grad = None
         try:
             yield
         finally:
             for module, mode in modes:
                 module.training = mode
+            for each, gradient in zip(weights, gradients, strict=True):
+                each.grad = gradient

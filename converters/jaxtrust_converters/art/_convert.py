@@ -11,6 +11,7 @@ from jaxtrust.models import Forest, GraphBuilder, Network, Request, check_conver
 from jaxtrust.models import convert as convert_model
 from jaxtrust_converters.art._black_box import black_box, predict_with
 from jaxtrust_converters.art._preprocessing import behind, forest_behind, standardisation
+from jaxtrust_converters.art._scikit_learn import vet
 
 _PLAIN_PREDICTIONS = {
     *(f"art.estimators.classification.{name}" for name in ("keras", "pytorch", "tensorflow")),
@@ -57,6 +58,9 @@ def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network 
         _check_labels(forest, estimator, example)
         return forest
     network = behind(steps, inner)
+    if maker.__module__.endswith("scikitlearn"):
+        notes = network.notes + vet(network, estimator, example)
+        network = dataclasses.replace(network, notes=notes)
     if maker.__module__.endswith("keras"):  # its `predict` fails on some versions of Keras 3
         check_conversion(network, lambda x: inner(preprocess(x)), example, source="ART")
     else:
