@@ -83,6 +83,7 @@ def test_attacks_point_to_certify(model):
         jt.attacks.apgd(model, FRAME, Y, eps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*also among the members")
 def test_an_audit_is_exact_and_finds_what_a_forest_memorised(tmp_path):
     y = np.where(RNG.random(200) < 0.4, RNG.choice(Y, 200), Y)

@@ -156,6 +156,7 @@ def test_the_interval_bound_is_sound(case):
 
 
 @pytest.mark.filterwarnings("ignore::jaxtrust.JaxtrustWarning")
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(CASES, st.sampled_from([0, 0.01, 5]))
 def test_radii_are_exact_to_the_last_bit(case, eps):

@@ -114,6 +114,7 @@ def test_binary_data(silva):
         ({"model": FOREST.replace("LEAF 1 0", "LEAF 1", 1)}, "line 5: expected more numbers"),
         ({"model": FOREST.replace("a b", "b a", 1)}, "line 7: expected a tree with the features"),
         ({"model": FOREST + STUMPS[0]}, "line 12: expected the end"),
+        ({"data": ROWS.replace(",", ";")}, "line 2: found no comma"),
         ({"data": ROWS[:-6]}, "ends after 2 rows"),
         ({"data": ROWS.replace("1.5", "x")}, "line 3: expected a number"),
         ({"data": ROWS.replace("1.5", "inf")}, "line 3: feature 0 is inf"),

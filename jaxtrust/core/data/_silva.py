@@ -112,6 +112,11 @@ def _text(text: str, name: str, num_rows: int, width: int) -> Samples:
     if not numbers:
         return Samples(np.zeros((0, width)), [], None)
     labels, _, cells = zip(*(lines[at - 1].partition(",") for at in numbers), strict=True)
+    if not cells[0]:
+        raise InputError(
+            f"{name}, line {numbers[0]}: found no comma in {quote(labels[0])}. Put commas between "
+            "the label and the values, or use `jaxtrust certify` on a table without the header."
+        )
     rows = [row.rstrip(" \t,") or "," for row in cells]
     try:
         x = np.loadtxt(rows, delimiter=",", comments=None, quotechar='"', ndmin=2)
