@@ -196,7 +196,7 @@ def _portable_clock(_: int, into: Any) -> int:
 _CLOCK = getattr(time, "CLOCK_MONOTONIC", -1)
 _clock_fn = ctypes.CDLL(None).clock_gettime if _CLOCK >= 0 else _portable_clock
 llvmlite.binding.add_symbol("jaxtrust_clock", ctypes.cast(_clock_fn, ctypes.c_void_p).value)
-_read_clock = numba.types.ExternalFunction(
+_read_clock: Any = numba.types.ExternalFunction(
     "jaxtrust_clock", numba.core.typing.signature(numba.intc, numba.intc, numba.uintp)
 )
 

@@ -112,7 +112,7 @@ def mostly_slow(names, *quick):
 
 
 @pytest.mark.parametrize("num_classes", mostly_slow([2, 3], 2))
-@pytest.mark.parametrize("name", mostly_slow(MODELS, "forest", "xgboost", "lightgbm", "catboost"))
+@pytest.mark.parametrize("name", mostly_slow(MODELS, "xgboost", "lightgbm"))
 def test_verdicts_are_exact_for_the_library(name, num_classes):
     x = X if name == "boosting" else GAPS
     source = MODELS[name]().fit(x, Y.clip(0, num_classes - 1))
@@ -201,6 +201,7 @@ def test_a_booster_uses_all_trees_and_an_estimator_stops_early(tmp_path):
 @pytest.mark.parametrize(
     ("name", "num_classes"), [("tree", 2), ("extra trees", 3), ("boosting", 2)]
 )
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_onnx_ensembles(name, num_classes):
     source = MODELS[name]().fit(X, Y.clip(0, num_classes - 1))
@@ -251,6 +252,7 @@ def test_tables_with_radii_by_column_and_free_categories(name):
     assert any(change.after in towns for each in result.changes for change in each)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_integer_codes_are_truncated_as_the_libraries_do():
     x = np.column_stack([X[:, 0], (Y + RNG.integers(2, size=300)) * 2 % 5])
