@@ -1,13 +1,11 @@
 """The few things that NumPy and JAX spell differently, for code that runs on either."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-State = TypeVar("State")
 
 
 def namespace(array: Any) -> Any:
@@ -15,7 +13,7 @@ def namespace(array: Any) -> Any:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
-def repeat(like: Any, count: Any, step_fn: Callable[[Any, State], State], state: State) -> State:
+def repeat(like: Any, count: Any, step_fn: Callable[[Any, Any], Any], state: Any) -> Any:
     """Applies `step_fn(index, state)` `count` times, in a compiled loop if `like` is traced."""
     if namespace(like) is jnp:
         return jax.lax.while_loop(

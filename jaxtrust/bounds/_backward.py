@@ -53,7 +53,8 @@ def backward(
     Rows are carried back to the input, or, unless `symbolic`, to the last nonlinear nodes.
     """
     first = next(iter(starts.values()))
-    total, carried, arrived = jnp.zeros(len(first), first.dtype) + constant, {}, {}
+    total = jnp.zeros(len(first), first.dtype) + constant
+    carried, arrived = dict[int, Rows](), dict[int, Rows]()
     for position in reversed(context.positions):
         parts = [each[position] for each in (carried, starts) if position in each]
         if not parts:
@@ -107,6 +108,7 @@ def _carry(context: Context, node: Node, fact: Fact, rows: Rows) -> Sequence[Row
 
 def _least_over_ball(context: Context, rows: Rows, region: Region) -> Float[Array, " rows"]:
     assert region.centre is not None
+    assert region.radius is not None
     # Scaled, so that no square overflows, or vanishes where that would matter.
     flat, floor = rows.reshape(len(rows), -1), context.rounding.floor
     peak = jax.lax.stop_gradient(jnp.abs(flat).max(1, keepdims=True, initial=floor))

@@ -18,6 +18,7 @@ from jaxtrust.models import Network, Node, ancestors, keeps_order
 
 _LEAST_SPARSE_SIZE = 2**16
 _MOST_SPARSE_SHARE = 1 / 16
+_LARGEST_DIAGONAL = 1024
 _MOST_GAIN = 1e15
 """Between two activations. Beyond it, a value on the way could overflow unseen."""
 
@@ -48,10 +49,10 @@ class Matrices(NamedTuple):
     weights: Any
     transposed: Any
     absolute: Any
-    bias: Float[Array, " outputs"]
+    bias: Float[Any, " outputs"]
     sizes: Any
-    base: Float[Array, " outputs"]
-    num_terms: Float[Array, " outputs"]
+    base: Float[Any, " outputs"]
+    num_terms: Float[Any, " outputs"]
 
 
 class Link(NamedTuple):
@@ -88,7 +89,7 @@ class Chain:
         """The arithmetic of one forward pass."""
         return sum(layer.weights.size for layer in self.layers)
 
-    def run(self, x: Float[Array, "batch inputs"]) -> tuple[Array, list[Array]]:
+    def run(self, x: Float[Any, "batch inputs"]) -> tuple[Any, list[Any]]:
         """Gives the outputs, apart from rounding, and the derivative of each activation."""
         derivatives = []
         for layer, (node, *_) in zip(self.layers, self.links, strict=True):
@@ -117,12 +118,14 @@ def as_chain(model: Network, dtype: str, *, allow_sparse: bool) -> Chain | None:
         stored = [None if index == before else _stored(model, index) for index in node.inputs]
         if sum(each is None for each in stored) != 1 or node.inputs.count(before) != 1:
             return None
-        if node.op in _ACTIVATIONS and node.attrs.get("slope", 0) <= 1:
+        if node.op in _ACTIVATIONS and fold.is_affordable and node.attrs.get("slope", 0) <= 1:
             layers.append(fold.matrices(dtype))
             links.append(fold.link(node))
             fold = _Fold(node.size, allow_sparse)
         elif not fold.take(node, stored):
             return None
+    if not fold.is_affordable:
+        return None
     layers.append(fold.matrices(dtype))
     # An activation straight on the input shares its entries with it.
     is_laid_out_alike = len(splittable(graph).positions) == len(layers)
@@ -154,6 +157,11 @@ class _Fold:
         self._bias, self._base = np.zeros(size), np.zeros(size)
         self._roundings, self._num_products, self._longest, self._gain = 0, 0, 0, 1.0
         self._sees_zeros = True
+
+    @property
+    def is_affordable(self) -> bool:
+        """A layer with no product becomes a diagonal matrix, which must not be huge."""
+        return self._weights is not None or len(self._scale) <= _LARGEST_DIAGONAL
 
     def take(self, node: Node, stored: list[Any]) -> bool:
         """Folds in one more node, if it is of a kind that can be."""

@@ -17,6 +17,8 @@ from jaxtrust.bounds._rules import RULES
 Rows = Float[Array, "batch rows size"]
 Entries = Float[Array, "batch size"]
 
+_CACHED_ENTRIES = 2**16
+
 
 class Activation(NamedTuple):
     """What is known of one activation: each output lies between `slopes * z + intercepts`.
@@ -67,8 +69,8 @@ class ChainBounds:
     ) -> None:
         self._chain, self._ball, self._rounding = chain, ball, rounding
         self._xp, self._errors = namespace(known[0].lower), list[Entries]()
-        longest = max(max(layer.weights.shape) for layer in chain.layers)
-        self._summing = rounding.of_bounds(longest + 8 * len(chain.layers) + 8)
+        self._longest = max(max(layer.weights.shape) for layer in chain.layers)
+        self._summing = rounding.of_bounds(self._longest + 8 * len(chain.layers) + 8)
         self.boxes, self.activations, self.spreads = [known[0]], list[Activation](), list[Rows]()
         self.inputs: Any = None
         self.tightenings: dict[int, tuple[Int[Array, "batch width"], Pass]] = {}
@@ -159,43 +161,60 @@ class ChainBounds:
         return enclosure.box.widened(0 * error if rule.exact else margin)
 
     def _tighten(self, index: int, box: Box, width: int) -> Box:
-        xp, layer = self._xp, self._chain.layers[index]
         gaps = self._enclose(self._chain.links[index], box)[2]
-        width = min(width, int((gaps > 0).sum(1).max())) if xp is np else width
-        if not width:
-            return box
-        entries = top_indices(gaps, width)
+        if self._xp is not np:
+            return box.within(self._bound_entries(index, gaps, width, slice(None)))
+        counts = np.minimum((gaps > 0).sum(1), width)
+        if self.inputs is None:  # then the scores need the whole batch's pass
+            found = counts.any() and self._bound_entries(index, gaps, counts.max(), slice(None))
+            return box.within(found) if found else box
+        # Domains with about as many loose neurons go together, in groups that fit the cache.
+        order, box = np.argsort(-counts)[: np.count_nonzero(counts)], Box(*map(np.array, box))  # type: ignore[arg-type]
+        while len(order):
+            size = max(1, _CACHED_ENTRIES // (2 * counts[order[0]] * self._longest))
+            group, order = order[:size], order[size:]
+            found = self._bound_entries(index, gaps[group], counts[group[0]], group)
+            for end, ends in zip(box, found.within(Box(*(end[group] for end in box))), strict=True):
+                end[group] = ends
+        return box
+
+    def _bound_entries(self, index: int, gaps: Entries, width: int, group: Any) -> Box:
+        """Gives ranges for the loosest of a layer's outputs, in some of the domains."""
+        xp, layer, entries = self._xp, self._chain.layers[index], top_indices(gaps, width)
         picked = layer.transposed[entries.ravel()]
         picked = picked.toarray() if hasattr(picked, "nnz") else picked
         rows, bias = picked.reshape(*entries.shape, -1), layer.bias[entries]
-        error = xp.take_along_axis(self._errors[index], entries, axis=1)
+        error = xp.take_along_axis(self._errors[index][group], entries, axis=1)
         constant = xp.concatenate([bias - error, -bias - error], axis=1)
-        found = self._backward(index, xp.concatenate([rows, -rows], axis=1), constant)
-        self.tightenings[index] = entries, found
-        ends = (
-            spread(each, entries, gaps.shape[1], -np.inf) for each in xp.split(found.lower, 2, 1)
+        found = self._backward(index, xp.concatenate([rows, -rows], axis=1), constant, group)
+        if self.inputs is None:
+            self.tightenings[index] = entries, found
+        lower, negated = (
+            spread(x, entries, gaps.shape[1], -np.inf) for x in xp.split(found.lower, 2, 1)
         )
-        return box.within(Box(next(ends), -next(ends)))
+        return Box(lower, -negated)
 
-    def _backward(self, count: int, rows: Rows, constant: Array) -> Pass:
+    def _backward(self, count: int, rows: Rows, constant: Array, group: Any = slice(None)) -> Pass:
         """Carries rows on the output of activation `count - 1`, or on the input, to the input."""
-        xp, arrived = self._xp, []
+        arrived = []
         for index in reversed(range(count)):
             (below, above), _, offsets, *_ = self.activations[index]
             arrived.append(rows)
-            rising = xp.maximum(rows, 0)
+            rising = self._xp.maximum(rows, 0)
             falling = rows - rising
-            constant = constant + _dots(rising, offsets.lower, falling, offsets.upper)
-            weighted = rising * below[:, None] + falling * above[:, None]
-            rows = times(weighted, self._chain.layers[index].transposed)
-        return Pass(*self._least(rows, constant), [rows, *arrived[::-1]])
+            constant = constant + _dots(rising, offsets.lower[group], falling, offsets.upper[group])
+            rising *= below[group][:, None]
+            falling *= above[group][:, None]
+            rising += falling
+            rows = times(rising, self._chain.layers[index].transposed)
+        return Pass(*self._least(rows, constant, group), [rows, *arrived[::-1]])
 
-    def _least(self, rows: Rows, constant: Array) -> tuple[Array, Array]:
+    def _least(self, rows: Rows, constant: Array, group: Any = slice(None)) -> tuple[Array, Array]:
         xp, floor = self._xp, self._rounding.floor
         rising = xp.maximum(rows, 0)
         constant = constant - floor * (self._chain.multiply_adds + 1)
         lower = over_box = constant + _dots(
-            rising, self._region.lower, rows - rising, self._region.upper
+            rising, self._region.lower[group], rows - rising, self._region.upper[group]
         )
         if self._ball is not None:
             centre, radius = self._ball[0].reshape(1, 1, -1), self._ball[1]

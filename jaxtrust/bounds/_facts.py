@@ -77,8 +77,8 @@ def choice_at(context: Context, position: int, facts: Facts) -> Choice:
     enclosure = _enclose(context, node, facts)
     assert enclosure.options is not None
     first, second, preferred = enclosure.options
-    ends = (_relaxed_fact(context, node, facts, enclosure.box, *each) for each in (first, second))
-    return Choice(*ends, preferred)  # type: ignore[call-arg]
+    a, b = (_relaxed_fact(context, node, facts, enclosure.box, *each) for each in (first, second))
+    return Choice(a, b, preferred)
 
 
 def slack_at(context: Context, position: int, facts: Facts) -> Slack:
@@ -98,7 +98,7 @@ def slack_at(context: Context, position: int, facts: Facts) -> Slack:
 
 def onto_sources(context: Context, position: int, values: Operands) -> dict[int, Array]:
     """Adds up a value for each operand of a nonlinear node at the entries that they stand for."""
-    node, totals = context.graph.nodes[position], {}
+    node, totals = context.graph.nodes[position], dict[int, Array]()
     parts = context.transposed(node, context.operands_fn(node))(values)
     for index, part in zip(context.sources(node), parts, strict=True):
         totals[index] = totals[index] + part if index in totals else part

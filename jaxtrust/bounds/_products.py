@@ -39,7 +39,11 @@ def quotient(box: Box) -> Enclosure:
 
     def extremes(top: Array) -> list[Array]:
         """The gap to the plane is linear in `a`, and in `b` is extreme at an end or where flat."""
-        flat = jnp.sign(b) * jnp.sqrt(jnp.abs(top) / jnp.maximum(jnp.abs(slopes[1]), 1e-37))
+        flat = (
+            jnp.sign(b)
+            * jnp.sqrt(jnp.abs(top))
+            / jnp.sqrt(jnp.maximum(jnp.abs(slopes[1]), jnp.finfo(b.dtype).tiny))
+        )
         bottoms = (low_b, high_b, jnp.clip(flat, low_b, high_b))
         return [top / each - slopes[0] * top - slopes[1] * each for each in bottoms]
 

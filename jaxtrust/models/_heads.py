@@ -7,7 +7,7 @@ from jaxtrust.models._graph import Graph, Node
 
 _LAYERS = {"black_box", "conv", "dense", "input", "matmul", "weight"}
 _PASS_ONE_VALUE = {"broadcast", "gather", "max", "mean", "slice", "sum"}
-_SQUASHING = {"erf", "exp", "log_softmax", "sigmoid", "softmax", "tanh"}
+_SQUASHING = {"erf", "exp", "log_softmax", "minimum", "sigmoid", "softmax", "tanh"}
 _ONE_SIDED = {"abs", "cast", "maximum", "minimum", "pow", "relu", "softplus", "sqrt", "where"}
 
 

@@ -51,14 +51,10 @@ class Verify(ModelTask):
         return super().outputs() if self.instances is None else []
 
     def _run(self) -> "Result":
-        from jaxtrust.verify import Settings, run_instances
+        from jaxtrust.verify import run_instances
 
-        names = ("timeout", "precision", "max_memory", "workers", "method", "solver", "seed")
-        settings = Settings.checked(
-            attack=not self.no_attack, **{name: getattr(self, name) for name in names}
-        )
         if self.instances is None and self.model and self.vnnlib:
-            return self._run_one(settings, self.model, self.vnnlib)
+            return self._run_one(self.model, self.vnnlib)
         if self.instances is None or self.out is None or self.model or self.result:
             raise jt.InputError(
                 "Give either MODEL and PROPERTY, or --instances with --out and no --result."
@@ -66,13 +62,20 @@ class Verify(ModelTask):
         return run_instances(
             self.instances,
             self.out,
-            settings,
+            self._settings(),
             cap=self.timeout,
             logits=self.logits,
             load_fn=lambda path: dataclasses.replace(self, model=path)._load(),
         )
 
-    def _run_one(self, settings: "Settings", model: Path, vnnlib: Path) -> "Result":
+    def _settings(self) -> "Settings":
+        from jaxtrust.verify import Settings
+
+        names = ("timeout", "precision", "max_memory", "workers", "method", "solver", "seed")
+        given = {name: getattr(self, name) for name in names}
+        return Settings.checked(attack=not self.no_attack, **given)
+
+    def _run_one(self, model: Path, vnnlib: Path) -> "Result":
         from jaxtrust.core import check_writable, write_atomically
         from jaxtrust.verify import read_vnnlib, verify_by
 
@@ -80,6 +83,7 @@ class Verify(ModelTask):
         if self.result is not None:
             check_writable(self.result, [path for path in (model, vnnlib, self.weights) if path])
         try:
+            settings = self._settings()
             objective = read_vnnlib(vnnlib, self._load(), logits=self.logits)
             result = verify_by(objective, settings, started)
             text = result.competition_text()

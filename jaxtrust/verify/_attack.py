@@ -53,10 +53,10 @@ def descend(
         return xp.minimum(xp.maximum(x, allowed.lower), allowed.upper), velocity, best, least
 
     x = xp.clip(starts, *allowed)
-    return repeat(x, _NUM_STEPS, step, (x, 0 * x, x, xp.full_like(leaks, np.inf)))[2:]  # type: ignore[return-value]
+    return repeat(x, _NUM_STEPS, step, (x, 0 * x, x, xp.full_like(leaks, np.inf)))[2:]
 
 
-def goal_values(goals: Goal, logits: Float[Array, "batch outputs"]) -> Float[Array, "batch rows"]:
+def goal_values(goals: Goal, logits: Float[Any, "batch outputs"]) -> Float[Any, "batch rows"]:
     """Gives each goal's functions, with infinity for NaN."""
     xp = namespace(logits)
     values = (goals.rows * logits[:, None]).sum(2) - goals.limits

@@ -22,7 +22,8 @@ _INPUT_WEIGHTS = {True: 4.0, False: 0.5}
 
 def clipped(report: Report, rounding: Rounding) -> Box:
     """Gives the ranges without the inputs on which some linear lower bound is above 0."""
-    lower, upper, rows = (np.array(each) for each in (*report.ranges, report.input_rows))
+    copies: Any = (np.array(each) for each in (*report.ranges, report.input_rows))
+    lower, upper, rows = copies
     box: Any = Box(lower[:, None, : rows.shape[2]], upper[:, None, : rows.shape[2]])
     error, room = rounding.of_bounds(0), np.maximum(-report.over_box, 0)[:, :, None]
     reach = room / np.abs(rows) * (1 + error) + error * box.magnitude + rounding.floor
@@ -32,7 +33,7 @@ def clipped(report: Report, rounding: Rounding) -> Box:
         np.fmax(box.lower[:, 0], raised),
         np.fmin(box.upper[:, 0], lowered),
     )
-    return Box(lower, upper)  # type: ignore[arg-type]
+    return Box(lower, upper)
 
 
 def is_closed(report: Report, goals: Goal, ties: np.ndarray) -> Bool[np.ndarray, " batch"]:

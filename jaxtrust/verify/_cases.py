@@ -116,8 +116,17 @@ def normal_form(unsafe: Junction, num_inputs: int) -> tuple[list[InputBox], list
             boxes += [] if box is None else [box]
         if (place := places[key]) is not None:
             check_size(8 * len(shared) * len(cases), "The property's list of comparisons")
-            cases.append(Case(place, (*shared, *rest)))
+            cases += cases_of(place, [(*shared, *rest)])
     return boxes, cases
+
+
+def cases_of(box: int, conjunctions: Iterable[Conjunction]) -> list[Case]:
+    """Gives the cases, without those that a comparison of two numbers rules out."""
+    return [
+        Case(box, tuple(each for each in conjunction if each.terms))
+        for conjunction in conjunctions
+        if all(each.terms or each.holds(Fraction(0)) for each in conjunction)
+    ]
 
 
 def _measure(formula: Formula) -> tuple[int, int]:

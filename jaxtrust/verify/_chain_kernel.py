@@ -63,7 +63,7 @@ def _score(bounds: ChainBounds, rows: list[Array]) -> tuple[Array, Array, Array]
     weights, scores = [direct_weights(row) for row in rows[1:]], list[Array]()
     for index in reversed(range(len(weights))):
         scores.insert(0, bounds.activations[index].gaps * weights[index])
-        if index in bounds.tightenings and bounds.inputs is None:
+        if index in bounds.tightenings:
             entries, found = bounds.tightenings[index]
             score, *box = (
                 xp.take_along_axis(each, entries, axis=1)

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxtrust.core import (
     COLOURS,
@@ -125,7 +125,7 @@ def run_instances(
             file.write(_as_csv(rows[-1:]))
             file.flush()
             advance(1)
-    recorded = dataclasses.asdict(settings) | {"timeout": cap, "logits": logits}
+    recorded: dict[str, Any] = dataclasses.asdict(settings) | {"timeout": cap, "logits": logits}
     return InstancesResult(
         provenance=provenance(
             model_hash=None, data_hash=None, seed=recorded.pop("seed"), settings=recorded
@@ -140,7 +140,7 @@ def read_instances(path: Path) -> list[Instance]:
     """Reads `onnx,vnnlib,timeout` lines, or a table whose header names those columns."""
     text = read_text(path)
     head = [line for line in text.splitlines() if line.strip()][:5]
-    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in head) + (mark != ",") / 2)
+    delimiter = max(",;\t", key=lambda mark: sum(mark in line for line in head) + (mark == ";") / 2)
     lines = [(n, [cell.strip() for cell in row]) for n, row in _rows(text, path, delimiter)]
     lines = [(n, row) for n, row in lines if any(row) and not row[0].startswith("#")]
     places: Sequence[int | None] = (0, 1, 2)

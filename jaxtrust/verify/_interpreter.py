@@ -101,8 +101,10 @@ class _Program:
             inner = self._nested(params.get("call_jaxpr") or params["jaxpr"])
             return lambda *inputs: inner(inputs)
         if name == "while":
-            parts = map(self._nested, (params["cond_jaxpr"], params["body_jaxpr"]))
-            return functools.partial(_loop, *parts, params["cond_nconsts"], params["body_nconsts"])
+            test, body = map(self._nested, (params["cond_jaxpr"], params["body_jaxpr"]))
+            return functools.partial(
+                _loop, test, body, params["cond_nconsts"], params["body_nconsts"]
+            )
         out = equation.outvars[0].aval
         is_plain = name != "div" or out.dtype.kind == "f"
         if name in _ENTRYWISE and is_plain:

@@ -26,7 +26,8 @@ from jaxtrust.verify._settings import Settings
 
 _MOST_ROOT_WIDTH = 512
 
-_bound_chain, _bound_graph, _linear_bounds = map(Patient, (bound_chain, bound_graph, linear_bounds))
+_bound_chain, _bound_graph = Patient(bound_chain), Patient(bound_graph)
+_linear_bounds = Patient(linear_bounds)
 _descend = jax.jit(descend, static_argnums=0)
 
 
@@ -35,6 +36,7 @@ class Kernel:
 
     Attributes:
         plan: The static settings.
+        in_numpy: Whether the network is a chain on a CPU.
         seconds_compiling: That the search has had to wait for.
     """
 
@@ -43,12 +45,12 @@ class Kernel:
         self._chain = as_chain(problem.model, dtype, allow_sparse=not on_accelerator())
         self.plan = make_plan(problem, self._chain, settings, dtype, memory)
         self._ball: Any = problem.ball and tuple(np.asarray(each, dtype) for each in problem.ball)
-        self._in_numpy = self._chain is not None and not on_accelerator()
+        self.in_numpy = self._chain is not None and not on_accelerator()
         self._memory, self.seconds_compiling = memory, 0.0
 
     def bound(self, domains: Domain, seconds_left: float) -> Report:
         """Bounds up to `plan.batch_size` domains."""
-        if self._chain and self._in_numpy:
+        if self._chain and self.in_numpy:
             return bound_chain(self._chain, domains, self._ball, plan=self.plan)
         padded = jax.tree.map(lambda leaf: pad_rows(leaf, self.plan.batch_size), domains)
         bound_fn = _bound_graph if self._chain is None else _bound_chain
@@ -71,7 +73,7 @@ class Kernel:
         widened = np.stack([ends[0] - plan.rounding.floor, ends[1] + plan.rounding.floor])
         if len(nonlinear_nodes(model.graph)) < 2 or self._method != "crown" or plan.num_lines:
             return widened
-        if self._chain and self._in_numpy:
+        if self._chain and self.in_numpy:
             size = splittable(model.graph).size
             known = np.full((2, 1, size), [[[-np.inf]], [[np.inf]]], widened.dtype)
             known[:, 0, : ends.shape[1]] = widened
@@ -87,12 +89,12 @@ class Kernel:
         """Does as `descend`."""
         run_fn, model, dtype = self._runner()
         arrays = jax.tree.map(lambda each: each.astype(dtype), (starts, widths, allowed, goals))
-        return jax.device_get((descend if self._in_numpy else _descend)(run_fn, model, *arrays))
+        return jax.device_get((descend if self.in_numpy else _descend)(run_fn, model, *arrays))
 
     def excesses(self, points: Float[np.ndarray, "count inputs"], goals: Goal) -> np.ndarray:
         """Gives the largest of each goal's functions, for up to two points a domain."""
         run_fn, model, dtype = self._runner()
-        if self._chain and self._in_numpy:
+        if self._chain and self.in_numpy:
             return goal_values(goals, self._chain.run(points.astype(dtype))[0]).max(axis=1)
         padded = pad_rows(points, 2 * self.plan.batch_size).astype(dtype)
         return goal_values(goals, np.asarray(_logits(run_fn, model, padded))[: len(points)]).max(
@@ -102,7 +104,7 @@ class Kernel:
     def _runner(self) -> tuple[Any, Any, Any]:
         if self._chain is None:
             return run_graph, self._problem.model, self._problem.model.dtype
-        return run_chain, self._chain if self._in_numpy else self._placed, self.plan.rounding.dtype
+        return run_chain, self._chain if self.in_numpy else self._placed, self.plan.rounding.dtype
 
     @functools.cached_property
     def _placed(self) -> Chain:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import Network, as_network, check_attackable
-from jaxtrust.verify._cases import Case, InputBox, alternatives
+from jaxtrust.verify._cases import Case, InputBox, alternatives, cases_of
 from jaxtrust.verify._formulas import Linear, as_formula
 
 
@@ -65,6 +65,12 @@ class Objective:
         check_attackable(network)
         self.model, self._boxes, self._cases, self._logits = network, boxes, cases, logits
         self._target = target_of(network, logits)
+        # A file may cut a box down by comparisons of several inputs.
+        regions = (
+            Case(box, tuple(c for c in comparisons if all(key < 0 for key, _ in c.terms)))
+            for box, comparisons in ([Case(0, ())] if cases is None else cases)
+        )
+        self._regions = list(dict.fromkeys(regions))
 
     @property
     def output_vars(self) -> np.ndarray:
@@ -92,7 +98,11 @@ class Objective:
         used = (variable for way in ways_to_fail for each in way for variable, _ in each.terms)
         if max(used, default=0) >= len(self.output_vars):
             raise InputError("A constraint uses the `output_vars` of another model.")
-        new = [Case(box, way) for box in range(len(self._boxes)) for way in ways_to_fail]
+        new = [
+            case
+            for box, limits in self._regions
+            for case in cases_of(box, ((*limits, *way) for way in ways_to_fail))
+        ]
         self._cases = [*(self._cases or ()), *new] if listed else self._cases
 
 

@@ -16,7 +16,9 @@ from jaxtrust.verify._objective import Objective
 from jaxtrust.verify._preparing import prepare
 
 _FEWEST_ROWS = 4
-_LARGEST_LIMIT = 1e30
+_LARGEST_LIMITS = {4: 1e30, 8: 1e200}
+"""By the bytes in a float. No logit that a proof accepts comes near them."""
+
 _DIGITS = Context(prec=1500)
 
 
@@ -48,7 +50,7 @@ class Problem(NamedTuple):
 
     def goals(self, cases: Int[np.ndarray, " batch"], dtype: Any) -> Goal:
         """Gives the functions of some cases."""
-        return Goal(*(each[cases].astype(dtype) for each in (self.rows, self.limits)))  # type: ignore[arg-type]
+        return Goal(*(each[cases].astype(dtype) for each in (self.rows, self.limits)))
 
     def allowed(self, cases: Int[np.ndarray, " batch"]) -> Box:
         """Gives the boxes that their counterexamples must come from."""
@@ -79,9 +81,9 @@ def problem_of(objective: Objective) -> Problem:
     def confirm_fn(case: int, x: np.ndarray) -> Witness | None:
         return _confirm(objective, cases[case], x.astype(model.dtype))
 
-    arrays = _tabulate(cases, len(objective.output_vars), prepared)
+    rows, limits, ties = _tabulate(cases, len(objective.output_vars), prepared)
     places = np.array([case.box for case in cases])
-    return Problem(prepared, outer, inner, places, *arrays, confirm_fn)  # type: ignore[call-arg]
+    return Problem(prepared, outer, inner, places, rows, limits, ties, confirm_fn)
 
 
 def _tabulate(cases: list[Case], num_outputs: int, prepared: Network) -> tuple[np.ndarray, ...]:
@@ -94,6 +96,7 @@ def _tabulate(cases: list[Case], num_outputs: int, prepared: Network) -> tuple[n
     )
     check_size(8 * int(np.prod(shape)), "The property's table of comparisons")
     rows, limits, ties = np.zeros(shape), np.zeros(shape[:2]), np.full(shape[:2], np.inf)
+    largest = _LARGEST_LIMITS[prepared.dtype.itemsize]
     for at, case in enumerate(cases):
         for row, each in enumerate(case.comparisons):
             # Only a scale far from 1 is changed, so that bounds stay in the user's units.
@@ -103,8 +106,7 @@ def _tabulate(cases: list[Case], num_outputs: int, prepared: Network) -> tuple[n
                 rows[at, row, variable if variable >= 0 else num_outputs + ~variable] = (
                     factor * scale
                 )
-            # No logit that a proof accepts comes near the largest limit.
-            limit = min(max(each.limit * scale, -_LARGEST_LIMIT), _LARGEST_LIMIT)
+            limit = min(max(each.limit * scale, -largest), largest)
             limits[at, row] = limit
             if each.strict and (not each.terms or (len(each.terms) == 1 and peak * scale == 1)):
                 is_low = Fraction(limits[at, row]) < limit

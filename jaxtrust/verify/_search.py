@@ -24,7 +24,8 @@ from jaxtrust.verify._solvers import SOLVERS
 _ATTACK_SHARE = 0.1
 _MOST_IDLE_SPLITS = 2
 _MOST_STUCK = 200
-_NEAR = 1e-6
+_NUM_DRAWS = 32
+_NEAR, _WIDEST_TIE = 1e-6, 1e-4
 
 
 class Outcome(NamedTuple):
@@ -86,13 +87,13 @@ class _Search:
         self._kernel = Kernel(problem, settings, dtype, for_steps)
         self._plan = self._kernel.plan
         self._layout = _frontier.record_type(problem, dtype)
-        self._frontier = Frontier(self._layout, settings.max_memory // 2)
+        self._frontier = Frontier(self._layout, settings.max_memory // 3)
         self._rng, self._changed = np.random.default_rng(settings.seed), threading.Condition()
         self._opening, self._seeding = threading.Lock(), threading.Lock()
         ranges_fn = functools.partial(self._kernel.root_ranges, should_stop=self._is_over)
         self._root_ranges = functools.lru_cache(maxsize=4)(ranges_fn)
         self._next_case = self._next_attacked = self._num_busy = 0
-        self._explored = self._depth = self._num_stuck = self._num_attacks = 0
+        self._explored = self._depth = self._num_stuck = 0
         self._most_stuck, self._lost_bound = _MOST_STUCK, np.inf
         self._seconds = {"attack": 0.0, "bounds": 0.0}
         self._end_of_opening = time.monotonic() + _ATTACK_SHARE * (deadline - time.monotonic())
@@ -192,6 +193,7 @@ class _Search:
             excesses = self._probe(kept["case"], promising_points(report, problem.ball))
             kept["key"] = excesses if plan.num_lines else kept["bound"]
             kept = kept[~(kept["lower"] > kept["upper"]).any(axis=1)]
+        kept = self._without_ties(kept)
         most_idle = _MOST_IDLE_SPLITS if 0 < plan.num_lines <= FEW_INPUTS else 0
         is_leaf = (kept["picks"][:, 0] < 0) | (kept["idle"] > most_idle)
         for row in np.flatnonzero(is_leaf):
@@ -203,6 +205,20 @@ class _Search:
             if not self._frontier.push(kept[~is_leaf]):
                 self._is_full = True
                 self._lose(kept)
+
+    def _without_ties(self, kept: Records) -> Records:
+        """Keeps a region of ties from hiding a clear counterexample elsewhere.
+
+        Domains at a tie are served last. Once one is stuck there can be no proof, so those that
+        can hold no more than a tie are given up.
+        """
+        kept["key"] = np.where(np.abs(kept["key"]) <= _NEAR, np.inf, kept["key"])
+        is_hopeless = kept["bound"] > max(2 * self._lost_bound, -_WIDEST_TIE)
+        if not (self._num_stuck and is_hopeless.any()):
+            return kept
+        with self._changed:
+            self._lose(kept[is_hopeless])
+        return kept[~is_hopeless]
 
     def _probe(self, cases: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Runs the model on some points for each case, and gives each case's least excess."""
@@ -242,7 +258,17 @@ class _Search:
         focus = problem.inner[problem.boxes[cases]]
         for side, name in enumerate(("lower", "upper")):
             focus[count - len(best) :, side] = best[name][:, : focus.shape[2]]
-        arguments = draw_starts(focus, rng), focus[:, 1] - focus[:, 0], problem.allowed(cases)
+        # Tiny unsafe sets are hit sooner by many samples than by a few descents.
+        draws = _NUM_DRAWS if len(best) and self._plan.num_lines and self._kernel.in_numpy else 1
+        starts = draw_starts(np.tile(focus, (draws, 1, 1)), rng)
+        if draws > 1:
+            excesses = self._kernel.excesses(
+                starts, problem.goals(np.tile(cases, draws), np.float64)
+            )
+            starts = starts[
+                excesses.reshape(draws, count).argmin(axis=0) * count + np.arange(count)
+            ]
+        arguments = starts, focus[:, 1] - focus[:, 0], problem.allowed(cases)
         self._try_best(cases, *self._kernel.attack(*arguments, problem.goals(cases, np.float64)))
         self._seconds["attack"] += time.monotonic() - started
 

@@ -8,7 +8,7 @@ from jaxtrust.core import InputError
 
 MOST_DEPTH = 100
 
-_TOKEN = re.compile(r';[^\n\r]*|[()]|"[^"\n]*"|[^\s();\["]*[ \t]*\[[^\]()\n]*\]|[^\s();]+')
+_TOKEN = re.compile(r';[^\n\r]*|[()]|"[^"\n]*"|(?:[^\s();\["]+[ \t]*)?\[[^\]()\n]*\]|[^\s();]+')
 
 
 class Group(list["Group | Word"]):

@@ -88,7 +88,7 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         outcome = decide(problem, settings, started + settings.timeout)
         data_hash = digest(problem.outer, problem.boxes, problem.rows, problem.limits)
     else:
-        notes += ("No input meets the property's bounds, so it holds trivially.",)
+        notes += ("No input can meet the property's unsafe conditions, so it holds trivially.",)
     witness, is_open = outcome.witness, outcome.status in (Status.UNDECIDED, Status.UNDERFLOW)
     recorded = dataclasses.asdict(settings) | {"logits": objective._logits}
     return VerificationResult(

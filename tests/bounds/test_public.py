@@ -7,6 +7,7 @@ import jaxtrust as jt
 from tests.small_networks import exact_minimum, random_layers, relu_network
 
 
+@pytest.mark.slow
 def test_each_method_holds_and_is_tighter_than_the_last():
     rng = np.random.default_rng(2)
     layers, centres = random_layers(rng, (3, 8, 8, 2)), rng.normal(size=(2, 3))

@@ -114,6 +114,7 @@ def test_a_probability_is_cut_at_a_half_however_it_is_picked_out():
         lambda b, z: b.op("div", 1.0, b.op("add", 1.0, b.op("exp", z))),
         lambda b, z: b.op("add", 0.5, b.op("mul", 0.5, b.op("tanh", z))),
         lambda b, z: b.op("minimum", b.op("relu", z), 1.0),
+        lambda b, z: b.op("div", b.op("minimum", b.op("relu", z), 6.0), 6.0),
     ],
 )
 def test_a_single_output_that_is_no_logit_is_refused(tail):

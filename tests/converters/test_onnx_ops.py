@@ -132,8 +132,10 @@ def test_float64_is_checked_where_onnxruntime_has_only_float32_kernels():
 
 def test_mixed_precisions_are_noted():
     nodes = [node("Cast", "x", "c", to=TensorProto.FLOAT), node("Tanh", "c")]
-    (note,) = jt.convert(model_of(nodes, ("n", 3), dtype=TensorProto.DOUBLE)).notes
-    assert "in float64 throughout" in note
+    model = jt.convert(model_of(nodes, ("n", 3), dtype=TensorProto.DOUBLE))
+    assert "in float64 throughout" in model.notes[0]
+    with pytest.raises(jt.UnsupportedError, match="`cast`"):
+        jt.bounds.interval(model, np.zeros(3), np.ones(3))
 
 
 def pair(low, high):

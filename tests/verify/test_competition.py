@@ -123,6 +123,7 @@ def test_a_list_is_answered_in_order_and_resumed(folder):
     "text",
     [
         "a.onnx,b.vnnlib,1.5",
+        "a.onnx,\tb.vnnlib,\t1.5",
         "\ufeff\r\n a.onnx; b.vnnlib; 1,5\r\n;;\r\n",
         "My list\nbenchmark,VNNLIB,onnx,timeout_s\nx,b.vnnlib,a.onnx,1.5\n",
     ],

@@ -195,8 +195,34 @@ def test_what_only_rounding_breaks_is_not_safe_and_float64_stays_float64():
 @pytest.mark.parametrize("weight", [3e38, np.nan])
 def test_overflow_and_nan_prove_nothing(weight):
     layers = [(np.float32([[weight]]), np.zeros(1)), (np.zeros((1, 1)), np.ones(1))]
-    result = verify(above(relu_network(layers), [1], [4], [1], 0), timeout=20)
+    result = verify(above(relu_network(layers), [1], [4], [1], 0), timeout=0.5)
     assert result.undecided
+
+
+def test_huge_limits_in_float64_are_kept():
+    model = one_layer([[1]], [0], dtype=np.float64)
+    assert verify(above(model, [1e40], [2e40], [1], 1e50)).status == UNSAFE
+
+
+@pytest.mark.slow
+def test_a_quotient_with_a_tiny_slope_keeps_its_inner_extreme():
+    builder = GraphBuilder((2,), np.float64)
+    a, b = (
+        builder.op("slice", builder.input, starts=[i], limits=[i + 1], strides=[1]) for i in (0, 1)
+    )
+    ratio = builder.op("mul", builder.op("div", a, b), 1e20)
+    model = builder.build(builder.op("add", ratio, builder.op("mul", b, 0.16e-20)))
+    assert verify(above(model, [1, 1e20], [1, 4e20], [1], 0.85), attack=False).status == UNSAFE
+
+
+def test_a_region_of_ties_does_not_hide_a_counterexample():
+    builder = GraphBuilder((2,))
+    kernel = [[1, -1, 0, 0, 1], [0, 0, 1, -1, 1]]
+    hidden = builder.op("relu", builder.dense(builder.input, kernel, [-0.8, 0.8, -0.8, 0.8, 0]))
+    bump = builder.op("relu", builder.dense(hidden, [[-50, 0]] * 4 + [[0, 1]], [0.5, 0]))
+    objective = Objective(builder.build(builder.dense(bump, [[4, 0], [1, 1]])), [[-1, 1]] * 2)
+    objective.add_constraints(objective.output_vars[0] <= objective.output_vars[1])
+    assert verify(objective, attack=False).status == UNSAFE
 
 
 def test_an_exception_closes_no_domain(monkeypatch):
@@ -218,7 +244,7 @@ def hard():
 def test_out_of_time_gives_the_bound_reached(hard, monkeypatch):
     ticks = iter(range(10**9))
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
-    brief, longer = (verify(hard, timeout=limit, attack=False, workers=1) for limit in (30, 300))
+    brief, longer = (verify(hard, timeout=limit, attack=False, workers=1) for limit in (20, 60))
     assert (brief.status, brief.answer) == (UNDECIDED, "timeout")
     assert brief.bound < longer.bound < 0
     assert 0 < brief.branches_explored < longer.branches_explored

@@ -110,6 +110,7 @@ def test_other_encodings_are_read(read, encode_fn):
         ("(assert (or (and (<= X_0 0) (>= Y_0 2.1)) (and (>= X_0 1) (<= Y_0 -1.1))))", "unsat"),
         ("(assert (or (and (<= X_0 0) (>= Y_0 2.1)) (and (>= X_0 1) (<= Y_0 -0.9))))", "sat"),
         ("(assert (>= Y_0 1e200))", "unsat"),
+        ("(assert (<= 1e-30 0))", "unsat"),
     ],
 )
 def test_edge_cases_get_the_right_answer(read, text, answer):
@@ -149,6 +150,13 @@ VERSION_2 = f"(vnnlib-version <2.0>){NETWORK}" + "".join(
 )
 def test_version_2(read, text, answer):
     assert jt.verify.verify(read(VERSION_2 + text)).answer == answer
+
+
+def test_added_constraints_keep_to_the_files_inputs(read):
+    objective = read(f"{BOXED}(assert (<= (+ X_0 X_1) 1))(assert (>= Y_0 9))")
+    objective.add_constraints(objective.output_vars[0] < 2)
+    assert not is_unsafe(objective, (1.5, 1.5), (3, 0))
+    assert is_unsafe(objective, (0.5, 0.5), (3, 0))
 
 
 @pytest.mark.parametrize(

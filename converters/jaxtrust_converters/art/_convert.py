@@ -101,7 +101,8 @@ def _read_clip(values: Any) -> tuple[tuple[float, float] | None, tuple[str, ...]
 def _example(estimator: Any, request: Request, clip: tuple[float, float] | None) -> np.ndarray:
     if request.example is None and estimator.input_shape:
         shape = (8, *estimator.input_shape)
-        return np.random.default_rng(0).uniform(*clip or (0, 1), shape).astype(np.float32)
+        low, high = clip or (0.0, 1.0)
+        return np.random.default_rng(0).uniform(low, high, shape).astype(np.float32)
     example = to_numpy(request.needed_example())
     if estimator.input_shape and example.shape[1:] != tuple(estimator.input_shape):
         raise InputError(

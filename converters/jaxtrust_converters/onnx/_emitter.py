@@ -108,6 +108,9 @@ class Emitter:
         """Gives `x` as `dtype`, or for a computed `x` as the network's counterpart of it."""
         if isinstance(x, Value):
             self.mixes_precisions |= dtype.kind == "f" and dtype != self.float
+            if dtype.kind == "f" and dtype.itemsize < self.float.itemsize:
+                # This op has no bound rule, so no proof rests on float64's margins for float32.
+                return self.op("cast", x, dtype=self.float.name)
             narrow = np.dtype(np.int32) if dtype.itemsize == 8 else dtype
             dtype = self.float if dtype.kind == "f" else narrow
         return x if x.dtype == dtype else self.op("cast", x, dtype=dtype.name)
