@@ -13,6 +13,8 @@ from jaxtrust.forests._regions import Regions
 from jaxtrust.forests._verdicts import Verdicts
 from jaxtrust.models import Tables, as_ordered, sum_leaves
 
+Scores = Float[Array, " classes"]
+
 
 def bound(trees: Trees, regions: Regions) -> Verdicts:
     """Proves what it can of the regions' boxes, and leaves every other row undecided."""
@@ -23,9 +25,12 @@ def bound(trees: Trees, regions: Regions) -> Verdicts:
     lower, upper = regions.ends()
     stable = np.zeros(len(top), bool)
     if len(top):
-        leads, num_leaves = _bound_rows(trees, tables, lower, upper, top.argmax(axis=1))
+        labels = top.argmax(axis=1)
+        leads, lows, highs, num_leaves = _bound_rows(trees, tables, lower, upper, labels)
         slack = rule.tolerance + rule.doubt + trees.rounding(tables.values.dtype)
-        is_ahead = (top | (leads > slack)).all(axis=1) & (top.sum(axis=1) == 1)
+        low, high = lows[np.arange(len(top)), labels], np.where(top, -np.inf, highs).max(axis=1)
+        hidden = rule.divisor * rule.blur(low / rule.divisor, high / rule.divisor)
+        is_ahead = (top | (leads > slack + hidden[:, None])).all(axis=1) & (top.sum(axis=1) == 1)
         holds_row = ~((regions.x < lower) | (regions.x > upper)).any(axis=1)
         stable = is_ahead | (holds_row & (num_leaves == len(trees.roots)) & (rule.doubt == 0))
     seconds = np.full(len(top), (time.perf_counter() - start) / max(len(top), 1))
@@ -34,7 +39,7 @@ def bound(trees: Trees, regions: Regions) -> Verdicts:
 
 def _bound_rows(
     trees: Trees, tables: Tables, lower: np.ndarray, upper: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, ...]:
     nodes, leaves = np.arange(len(trees.sizes)), np.flatnonzero(trees.features < 0)
     parents = nodes.copy()
     for children in (nodes + 1, trees.rights):
@@ -45,7 +50,7 @@ def _bound_rows(
         parts = parents, nodes + trees.sizes, leaves, owners
         shape = tuple(jnp.asarray(each.astype(np.int32)) for each in parts)
 
-        def run(lower: np.ndarray, upper: np.ndarray, labels: np.ndarray) -> tuple[Array, Array]:
+        def run(lower: np.ndarray, upper: np.ndarray, labels: np.ndarray) -> tuple[Array, ...]:
             return _bound_batch(tables, shape, as_ordered(lower), as_ordered(upper), labels)
 
         return map_batches(run, [lower, upper, labels], batch_size=size)
@@ -57,8 +62,8 @@ def _bound_row(
     lower: Int[Array, " features"],
     upper: Int[Array, " features"],
     label: Int[Array, ""],
-) -> tuple[Float[Array, " classes"], Int[Array, ""]]:
-    """Gives the label's least lead over each class, and the number of leaves reached."""
+) -> tuple[Scores, Scores, Scores, Int[Array, ""]]:
+    """Gives the label's least leads, each score's two ends, and the number of leaves reached."""
     parents, ends, leaves, owners = shape
     nodes = jnp.arange(len(parents))
     first, last = (tables.count_below(parents, end) for end in (lower, upper))
@@ -66,9 +71,13 @@ def _bound_row(
     is_entered = (first != last) | ((first & 1).astype(bool) == is_right) | (parents == nodes)
     reached = _entered_from_root(is_entered, ends, leaves)
     values, base = tables.values.astype(float), tables.base.astype(float)
-    leads = jnp.where(reached[:, None], values[:, label][:, None] - values, jnp.inf)
-    least = jax.ops.segment_min(leads, owners, len(tables.roots), indices_are_sorted=True)
-    return least.sum(axis=0) + base[label] - base, reached.sum()
+
+    def least(worths: Array) -> Scores:
+        worths, count = jnp.where(reached[:, None], worths, jnp.inf), len(tables.roots)
+        return jax.ops.segment_min(worths, owners, count, indices_are_sorted=True).sum(axis=0)
+
+    leads = least(values[:, label][:, None] - values) + base[label] - base
+    return leads, base + least(values), base - least(-values), reached.sum()
 
 
 def _entered_from_root(is_entered: Bool[Array, " nodes"], ends: Array, leaves: Array) -> Array:

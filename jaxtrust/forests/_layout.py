@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from jaxtrust.core.trees import Split, Trees, above
+from jaxtrust.core.trees import SIGMOID_GRAIN, SIGMOID_RANGE, Split, Trees, above
 from jaxtrust.forests._choices import Choice, find_choices
 from jaxtrust.forests._native import CLASS, FRAME, NODE, SLOT, STATE, Layout, Work
 from jaxtrust.forests._regions import Regions
@@ -70,7 +70,7 @@ def _build(trees: Trees, choices: tuple[Choice, ...]) -> Layout:
     return Layout(
         nodes=nodes,
         values=np.array(trees.values, np.float64, order="C"),
-        whole=(trees.values == trees.values.round()).all(axis=1) & exact,
+        whole=(trees.values == trees.values.round()).all(axis=1) & exact & (rule.sigmoid == 0),
         base=np.array(trees.base, np.float64),
         cuts=cuts,
         above=above(cuts),
@@ -84,6 +84,10 @@ def _build(trees: Trees, choices: tuple[Choice, ...]) -> Layout:
         tolerance=float(rule.tolerance),
         divisor=float(rule.divisor),
         doubt=float(rule.doubt),
+        sigmoid=float(rule.sigmoid / rule.divisor),
+        sigmoid_low=SIGMOID_RANGE[0],
+        sigmoid_high=SIGMOID_RANGE[1],
+        sigmoid_grain=SIGMOID_GRAIN,
         rounding=4 * trees.rounding(np.float64),
         magnitude=trees.magnitude + 1,
     )

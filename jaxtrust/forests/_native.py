@@ -115,6 +115,10 @@ class Layout(NamedTuple):
     tolerance: float
     divisor: float
     doubt: float
+    sigmoid: float  # these four as in `Rule.blur`, for sums that are not yet divided
+    sigmoid_low: float
+    sigmoid_high: float
+    sigmoid_grain: float
     rounding: float
     magnitude: float
 

@@ -15,6 +15,7 @@ from jaxtrust.forests._native import (
     now,
 )
 from jaxtrust.forests._relaxation import CLOSED, DECIDED, FOUND
+from jaxtrust.forests._walking import blur
 
 _GROWTH = 16
 """Of the budget for each rival, between rounds."""
@@ -79,6 +80,7 @@ def _survey(layout: Layout, work: Work, holder: int) -> None:
         classes[k].low = classes[k].high = layout.base[k]
         classes[k].error, classes[k].doubted = 0.0, False
     root, whole = 0, True
+    num_ranged = len(classes) if layout.single or layout.sigmoid else 0
     while root < state.reach_end:
         end = root + arena[root].size
         for k in range(len(classes)):
@@ -89,22 +91,24 @@ def _survey(layout: Layout, work: Work, holder: int) -> None:
                 whole &= layout.whole[leaf]
                 for k in range(len(classes)):
                     tops[k] = max(tops[k], values[leaf, k] - values[leaf, holder])
-                for k in range(len(classes) if layout.single else 0):
+                for k in range(num_ranged):
                     ranges[0, k] = min(ranges[0, k], values[leaf, k])
                     ranges[1, k] = max(ranges[1, k], values[leaf, k])
         for k in range(len(classes)):
             hopes[k] += tops[k]
-        for k in range(len(classes) if layout.single else 0):
+        for k in range(num_ranged):
             each = classes[k]
             each.low, each.high = each.low + ranges[0, k], each.high + ranges[1, k]
-            if ranges[0, k] or ranges[1, k]:
+            if layout.single and (ranges[0, k] or ranges[1, k]):
                 each.error += 2.0**-24 * (max(-each.low, each.high) + each.error) + 2.0**-149
         root = end
-    error = 0.0
+    error, hidden = 0.0, 0.0
     for k in range(len(classes)):
         classes[k].hope, error = hopes[k], max(error, classes[k].error)
+        if k != holder or not classes[k].reached:
+            hidden = max(hidden, blur(layout, classes[holder].low, classes[k].high))
     state.whole = whole
-    state.slack = layout.rounding + (0.0 if whole else 2.01 * error + layout.doubt)
+    state.slack = layout.rounding + (0.0 if whole else 2.01 * error + layout.doubt + hidden)
 
 
 @kernel

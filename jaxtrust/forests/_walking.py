@@ -143,12 +143,22 @@ def classify(layout: Layout, work: Work, point: np.ndarray) -> bool:
         each.top = each.score / layout.divisor >= least
         if each.top and (winner < 0 or layout.ties == 2):
             winner = k
-        if best - each.score <= layout.doubt:
+        if best - each.score <= layout.doubt + blur(layout, best, each.score):
             num_close += 2 * (each.score < best) if layout.ordered else 1
     if layout.ties:
         for k in range(len(classes)):
             classes[k].top = k == winner
     return whole or num_close < 2
+
+
+@kernel
+def blur(layout: Layout, best: float, rival: float) -> float:
+    """Gives the largest lead of the `best` score over a `rival` that saturation can hide."""
+    if not layout.sigmoid:
+        return 0.0
+    if layout.sigmoid * best < layout.sigmoid_low or layout.sigmoid * rival > layout.sigmoid_high:
+        return 4 * layout.magnitude
+    return layout.sigmoid_grain * np.exp(layout.sigmoid * rival) / layout.sigmoid
 
 
 @kernel

@@ -65,8 +65,9 @@ def check_forest(
     if not np.allclose(ours, theirs, rtol=_TOLERANCE, atol=_TOLERANCE):
         raise _mismatch(source, f"its outputs differ by {np.abs(ours - theirs).max():.3g}")
     if labels is not None:
-        rule, leads = forest.trees.rule, np.diff(np.sort(forest.logits(x))[:, -2:])[:, 0]
-        is_clear = (leads > rule.doubt / rule.divisor) | ((leads == 0) & rule.ordered)
+        rule, (rival, best) = forest.trees.rule, np.sort(forest.logits(x))[:, -2:].T
+        is_clear = best - rival > rule.doubt / rule.divisor + rule.blur(best, rival)
+        is_clear |= (best == rival) & rule.ordered
         differ = forest.predict(x).astype(object) != to_numpy(labels).ravel().astype(object)
         if (differ & is_clear).any():
             raise _mismatch(source, f"it labels {differ.sum()} of {len(x)} rows otherwise")

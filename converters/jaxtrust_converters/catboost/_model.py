@@ -40,7 +40,8 @@ def read_model(model: Json, categories: Mapping[int, tuple[Any, ...]]) -> Forest
     nodes = dataclasses.replace(nodes, values=values)
     trees = assemble(nodes, num_features=len(features.schema.columns), base=bias, rule=Rule())
     # Its order of addition is its own, and its JSON may lose a last digit.
-    trees = dataclasses.replace(trees, rule=Rule(doubt=4 * trees.rounding(np.float64)))
+    rule = Rule(doubt=4 * trees.rounding(np.float64), ordered=False)
+    trees = dataclasses.replace(trees, rule=rule)
     classes = None if link == "value" else _classes(model["model_info"], len(bias))
     return Forest(trees, link, classes=classes, schema=features.schema)
 

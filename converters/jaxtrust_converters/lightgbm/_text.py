@@ -48,7 +48,8 @@ def read_text(text: str, name: str) -> Forest:
             share = shares[number % len(shares)]
             parts.append(_tree(_fields(lines[start:end]), share, columns, framed))
     divisor = max(1, len(parts) // len(shares)) if "average_output" in header else 1
-    rule = Rule(divisor=float(divisor), doubt=_DOUBT[link] * divisor / scale)
+    sigmoid = scale if link == "sigmoids" else 0.0
+    rule = Rule(divisor=float(divisor), doubt=_DOUBT[link] * divisor / scale, sigmoid=sigmoid)
     with explaining_damage(name):
         trees = assemble(join(parts), num_features=len(columns), base=0 * shares[0], rule=rule)
     named = any(column.name != f"Column_{at}" for at, column in enumerate(columns))

@@ -76,7 +76,7 @@ def _boosted(model: Any) -> Forest:
     rule = Rule(ties="last" if len(shares) == 1 else "first")
     trees = assemble(join(parts), num_features=size, base=base, rule=rule)
     # Some compilers fuse the product with the learning rate into the sum.
-    rule = dataclasses.replace(rule, doubt=2 * trees.rounding(np.float64))
+    rule = dataclasses.replace(rule, doubt=2 * trees.rounding(np.float64), ordered=False)
     scale = 2.0 if model.loss == "exponential" else 1.0
     return Forest(dataclasses.replace(trees, rule=rule), "softmax", scale)
 

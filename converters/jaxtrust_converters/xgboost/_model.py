@@ -48,7 +48,7 @@ def read_model(model: dict[str, Any], *, stop_early: bool, missing: float = math
         columns = [dataclasses.replace(each, markers=(float(missing),)) for each in columns]
     trees = assemble(nodes, num_features=len(columns), base=base, rule=RULE)
     if any(weight != 1 for weight in weights):
-        rule = Rule(doubt=2 * trees.rounding(np.float32), ordered=False)
+        rule = Rule(doubt=RULE.doubt + 2 * trees.rounding(np.float32), ordered=False)
         trees = dataclasses.replace(trees, rule=rule)
     schema = Schema(tuple(columns), named=bool(learner.get("feature_names")))
     return Forest(trees, _LINKS[objective], schema=schema)

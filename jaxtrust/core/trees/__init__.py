@@ -10,9 +10,11 @@ from jaxtrust.core.trees._splits import (
     from_order,
     to_order,
 )
-from jaxtrust.core.trees._trees import Rule, Trees
+from jaxtrust.core.trees._trees import SIGMOID_GRAIN, SIGMOID_RANGE, Rule, Trees
 
 __all__ = [
+    "SIGMOID_GRAIN",
+    "SIGMOID_RANGE",
     "VOTINGS",
     "Nodes",
     "Rule",

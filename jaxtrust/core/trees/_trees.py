@@ -8,9 +8,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxtrust.core.trees._splits import Numbers
+
 Scores = Float[np.ndarray, "rows classes"]
 
 TIES = ("all", "first", "last")
+
+SIGMOID_RANGE = (-700.0, 33.0)
+"""Outside it, float64 sigmoids can be equal however far apart their arguments are."""
+SIGMOID_GRAIN = 2.0**-49
+"""Inside it, that of `z` can equal those of arguments up to this times `exp(z)` above it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,7 @@ class Rule:
         divisor: What the sums are divided by before they are compared.
         doubt: The source's own rounding decides between scores this close, so we cannot.
         ordered: Whether the source adds trees in our order, so that our ties are its ties.
+        sigmoid: Unless 0, the source compares the sigmoid of this times each score, in float64.
     """
 
     ties: str = "first"
@@ -32,14 +40,26 @@ class Rule:
     divisor: float = 1.0
     doubt: float = 0.0
     ordered: bool = True
+    sigmoid: float = 0.0
 
     def top(self, scores: Scores) -> Bool[np.ndarray, "rows classes"]:
         """Marks each row's labels."""
+        if self.sigmoid:
+            with np.errstate(over="ignore"):
+                scores = 1 / (1 + np.exp(-self.sigmoid * scores))
         top = scores >= scores.max(axis=1, keepdims=True) - self.tolerance
         if self.ties == "all":
             return top
         step = 1 if self.ties == "first" else -1
         return top & (top[:, ::step].cumsum(axis=1)[:, ::step] == 1)
+
+    def blur(self, best: Numbers, rival: Numbers) -> Numbers:
+        """Gives the largest lead of the `best` score over a `rival` that saturation can hide."""
+        if not self.sigmoid:
+            return np.zeros_like(best)
+        (low, high), z = SIGMOID_RANGE, self.sigmoid * rival
+        gap = SIGMOID_GRAIN * np.exp(np.minimum(z, high)) / self.sigmoid
+        return np.where((self.sigmoid * best < low) | (z > high), np.inf, gap)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -144,6 +164,8 @@ class Trees:
             rule.ties in TIES
             and 0 <= rule.tolerance < 0.5
             and 0 <= rule.doubt < math.inf
+            and 0 <= rule.sigmoid < math.inf
+            and (rule.sigmoid == 0 or (rule.ties != "all" and rule.doubt > 0))
             and 1 <= rule.divisor < math.inf
             and (rule.tolerance == 0 or (rule.ties, rule.divisor) == ("all", 1)),
             "its rule for ties is unknown",
