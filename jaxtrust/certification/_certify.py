@@ -93,6 +93,7 @@ def certify(
     converted, holding = as_model(model, lambda: example_batch(x)), Holding(frozen, one_hot, free)
     settings: dict[str, Any] = {"timeout": timeout, "method": method, "find_radii": find_radii}
     if isinstance(converted, Forest):
+        converted.check_precision(x)
         subject, settings["find_labels"] = Subject.checked(converted, x, y), find_labels
         ball = subject.any_ball(norm, eps, clip, holding)
         findings = forest_findings(subject, converted, ball, **settings)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
@@ -45,6 +46,7 @@ class Forest(Classifier):
         classes: The label of each class, if the model has them.
         notes: What results must say about how the model was converted.
         schema: The columns of its input, if the source knows them.
+        scaled: Whether the source scales cells first, which it does in the precision of its rows.
     """
 
     trees: Trees
@@ -54,6 +56,7 @@ class Forest(Classifier):
     classes: tuple[Label, ...] | None = None
     notes: tuple[str, ...] = ()
     schema: Schema | None = None
+    scaled: bool = False
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -138,6 +141,19 @@ class Forest(Classifier):
             raise UnsupportedError(
                 "The model is a regression: calling it gives values, but it has no labels to test. "
                 "Give a classifier."
+            )
+
+    def check_precision(self, x: Any) -> None:
+        """Refuses rows, alone or with labels, that the source would not scale in float64."""
+        if not self.scaled:
+            return
+        rows = x[0] if isinstance(x, tuple) and x else x
+        dtypes = [rows.dtype] if hasattr(rows, "dtype") else getattr(rows, "dtypes", ())
+        if any(re.search("float(16|32)", str(dtype), re.IGNORECASE) for dtype in dtypes):
+            raise InputError(
+                "The rows hold floats narrower than float64. The pipeline's scalers round those "
+                "otherwise, which can change labels, and verdicts hold for float64 only. Cast the "
+                'rows with `astype("float64")`, here and wherever the pipeline predicts.'
             )
 
     def __repr__(self) -> str:

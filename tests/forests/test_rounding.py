@@ -5,8 +5,11 @@ import re
 import catboost
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler
 
 import jaxtrust as jt
 
@@ -82,3 +85,20 @@ def test_a_tie_in_one_order_of_addition_is_none_in_catboosts(tmp_path):
     model = jt.load(tmp_path / "model.json")
     assert source.predict(ROW) == 1
     assert jt.certify(model, ROW, [0], eps=0.1).status.tolist() == [jt.Status.UNDERFLOW]
+
+
+def test_float32_rows_are_refused_behind_a_scaler(tmp_path):
+    x, y = np.arange(18, 70, dtype="f4").repeat(8)[:, None], np.arange(52).repeat(8) // 3 % 2
+    booster = xgboost.XGBClassifier(n_estimators=20, n_jobs=1)
+    source = make_pipeline(MinMaxScaler(), booster).fit(x, y)
+    assert (source.predict(x) != source.predict(x.astype("f8"))).any()
+    model = jt.load(jt.convert(source).save(tmp_path / "saved"))
+    for rows in ((x, y), (pd.DataFrame(x), y), ((x, y), None)):
+        with pytest.raises(jt.InputError, match="astype"):
+            jt.certify(model, *rows, eps=0)
+    with pytest.raises(jt.InputError, match="astype"):
+        jt.audit(model, test=(pd.DataFrame(x), y))
+    result = jt.certify(model, x.astype("f8"), y, eps=0)
+    np.testing.assert_array_equal(result.predictions, source.predict(x.astype("f8")))
+    result = jt.certify(booster.fit(x, y), x, y, eps=0)
+    np.testing.assert_array_equal(result.predictions, booster.predict(x))

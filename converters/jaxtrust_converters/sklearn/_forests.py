@@ -61,7 +61,8 @@ def convert_forest(
             nodes = nodes.with_missing(below(0.0), 0.0)
         nodes = pull_back(nodes, features, schema, transform_fn)
         trees = assemble(nodes, num_features=len(names), base=trees.base, rule=trees.rule)
-    forest = dataclasses.replace(inner, trees=trees, schema=schema)
+    scaled = not all(each.is_unscaled for each in features)
+    forest = dataclasses.replace(inner, trees=trees, schema=schema, scaled=scaled)
     forest.check_has_labels()
     return check_forest(forest, ask, source="scikit-learn")
 
