@@ -21,6 +21,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """The quick tests spend most of their time compiling, so they do without XLA's optimiser.
+
+    The slow ones, and any that are picked by name, run the code that users get.
+    """
+    if config.getoption("markexpr") == "not slow" and "XLA_FLAGS" not in os.environ:
+        flags = ["--xla_backend_optimization_level=0"]
+        if jax.__version__.startswith("0.10."):  # XLA aborts on a flag that it does not know
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        # JAX reads them once, at its first compilation. TensorFlow's own XLA must not see them.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XLA_FLAGS", " ".join(flags))
+            jax.jit(lambda x: x + 1)(0)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of third-party models and data sets, which is not part of the repository."""

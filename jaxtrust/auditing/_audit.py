@@ -89,6 +89,8 @@ def audit(
     budget = check_number("budget", budget, positive=True)
     recipe = None if recipe is None else as_recipe(recipe)
     network = as_model(model, lambda: example_batch(test))
+    if isinstance(network, Forest):
+        network.check_precision(test)
     members = None if train is None else as_dataset(train, None, network, name="train")
     subject = Subject.checked(network, test, None, name="test")
     check_same_columns({"test": subject.data} | ({"train": members} if members else {}))

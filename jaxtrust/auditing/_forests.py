@@ -25,7 +25,6 @@ def forest_bracket(
 ) -> tuple[Bracket, list[str]]:
     """Gives the bracket of the examples, which are the test data's `rows`, and notes on it."""
     data, end = subject.data, time.monotonic() + seconds
-    forest.check_precision(data.frame)
     correct = subject.correct & (forest.top_classes(data.x).sum(axis=1) == 1)
     proved, broken = np.zeros((2, len(MULTIPLES), len(data)), bool)
     points, fooled = data.x.copy(), np.zeros(len(data), bool)

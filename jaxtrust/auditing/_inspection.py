@@ -132,12 +132,13 @@ def _network_parts(model: Network) -> dict[str, Any]:
     )
     labels = _objection(check_has_labels, graph)
     attacks = labels or _objection(check_attackable, model)
-    proofs = attacks or _objection(check_supported, graph)
+    properties = _objection(check_attackable, model) or _objection(check_supported, graph)
+    engines = {"audit": labels, "attack": attacks, "certify": attacks or properties}
     return {
         "output_shape": model.output_shape,
         "num_parameters": model.num_parameters,
         "layers": layers,
-        "engines": {"audit": labels, "attack": attacks, "certify": proofs, "privacy": labels},
+        "engines": {**engines, "verify": properties, "privacy": labels},
     }
 
 

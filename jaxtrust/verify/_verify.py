@@ -4,9 +4,9 @@ import dataclasses
 import time
 
 from jaxtrust.bounds import check_supported
-from jaxtrust.core import InputError, Status, digest, provenance
+from jaxtrust.core import InputError, Status, digest, progress, provenance
 from jaxtrust.verify._objective import Objective
-from jaxtrust.verify._problem import problem_of
+from jaxtrust.verify._problem import Problem, problem_of
 from jaxtrust.verify._result import VerificationResult
 from jaxtrust.verify._search import Outcome, decide
 from jaxtrust.verify._settings import Settings
@@ -85,7 +85,7 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
     outcome, data_hash = Outcome(Status.SAFE), None
     if objective._cases:
         problem = problem_of(objective)
-        outcome = decide(problem, settings, started + settings.timeout)
+        outcome = _decide_with_progress(problem, settings, started)
         data_hash = digest(problem.outer, problem.boxes, problem.rows, problem.limits)
     else:
         notes += ("No input can meet the property's unsafe conditions, so it holds trivially.",)
@@ -109,3 +109,16 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         seconds=time.monotonic() - started,
         ran_out_of_memory=outcome.ran_out_of_memory and is_open,
     )
+
+
+def _decide_with_progress(problem: Problem, settings: Settings, started: float) -> Outcome:
+    with progress("Searching, share of the time limit", settings.timeout) as advance:
+        shown = started
+
+        def poll() -> bool:
+            nonlocal shown
+            before, shown = shown, time.monotonic()
+            advance(shown - before)
+            return False
+
+        return decide(problem, settings, started + settings.timeout, poll)

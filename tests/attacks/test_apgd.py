@@ -181,6 +181,7 @@ def test_the_result_is_stored_whole(tmp_path):
 @pytest.mark.parametrize(
     ("name", "norm"), [("mnist_certified_cnn", "Linf"), ("cifar10_pgd_cnn", "L2")]
 )
+@pytest.mark.slow
 def test_it_is_as_strong_as_the_reference_on_real_models(shared_data, name, norm):
     import onnxruntime
 

@@ -190,6 +190,7 @@ def test_the_result_is_stored_whole(tmp_path):
     np.testing.assert_array_equal(loaded.counterexamples, result.counterexamples)
 
 
+@pytest.mark.slow
 def test_bounds_certify_exactly_the_points_that_the_reference_attack_leaves(shared_data):
     folder = shared_data / "images"
     cases = json.loads((folder / "expected.json").read_text())["lp_attacks"]

@@ -48,6 +48,7 @@ def test_image_models(shared_data):
 
 
 @pytest.mark.parametrize("benchmark", BENCHMARKS)
+@pytest.mark.slow
 def test_verification_benchmarks(shared_data, benchmark):
     paths = sorted((shared_data / "vnncomp" / benchmark).glob("onnx/*"))
     assert paths

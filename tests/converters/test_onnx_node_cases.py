@@ -167,6 +167,7 @@ def check_case(op, case, form):
 
 
 @pytest.mark.parametrize("op", sorted(RULES))
+@pytest.mark.slow
 def test_node_cases(op):
     assert cases()[op]
     check_op(op, ["folded"] if op in ONLY_CONSTANTS else ["first", "computed"])
@@ -186,7 +187,7 @@ def test_few_cases_are_refused():
 
 
 def test_the_manual_lists_every_op(request):
-    manual = (request.config.rootpath / "docs" / "models.md").read_text()
+    manual = (request.config.rootpath / "docs" / "onnx.md").read_text()
     table = manual.partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0]
     listed = [op for row in table.splitlines() for op in row.split("|")[2].strip().split(", ")]
     assert sorted(listed) == sorted(RULES)

@@ -32,7 +32,7 @@ _ORDERS = {
 
 def has_trees(model: onnx.ModelProto) -> bool:
     """Whether the graph holds a tree ensemble."""
-    return any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node)
+    return any(str(node.op_type).startswith("TreeEnsemble") for node in model.graph.node)
 
 
 def convert_trees(model: onnx.ModelProto) -> Forest:
