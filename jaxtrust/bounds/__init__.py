@@ -28,6 +28,7 @@ from jaxtrust.bounds._stages import splittable as splittable
 from jaxtrust.bounds._stages import tunable as tunable
 from jaxtrust.bounds._sweeping import Sweep as Sweep
 from jaxtrust.bounds._sweeping import sweep as sweep
+from jaxtrust.bounds._tuning import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.bounds._tuning import bound_goal as bound_goal
 from jaxtrust.bounds._tuning import tune as tune
 

@@ -15,7 +15,7 @@ from jaxtrust.bounds._facts import Fact, Facts
 from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._rules import check_supported
-from jaxtrust.bounds._stages import splittable, stages
+from jaxtrust.bounds._stages import splittable, stages, tunable
 from jaxtrust.core import batch_size_for, on_accelerator, pad_rows, precision_scope
 from jaxtrust.models import Graph, Network
 
@@ -156,10 +156,12 @@ class Bounder:
         total = rows.shape[1]
         width = min(total, 2 * self._width if on_accelerator() else self._width)
         options = {"symbolic": self._method != "interval", "rounding": self._rounding}
-        parts, count = [], np.int32(num_steps + 1) if num_steps else None
+        is_tuned = num_steps and tunable(self._model.graph).size
+        bound_fn = _steps.bound_tuned_rows if is_tuned else _steps.bound_rows
+        parts, count = [], np.int32(num_steps + 1) if is_tuned else None
         for start in range(0, total, width):
             chunk = rows[:, np.minimum(np.arange(start, start + width), total - 1)]
-            parts.append(_steps.bound_rows(self._model, facts, regions, chunk, count, **options))
+            parts.append(bound_fn(self._model, facts, regions, chunk, count, **options))
         return np.concatenate(parts, axis=1)[:, :total]
 
 

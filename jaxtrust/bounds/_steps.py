@@ -15,7 +15,7 @@ from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._stages import Stage, splittable, tunable
 from jaxtrust.bounds._sweeping import sweep
-from jaxtrust.bounds._tuning import tune
+from jaxtrust.bounds._tuning import COMPILER_OPTIONS, tune
 from jaxtrust.models import Network
 
 
@@ -64,8 +64,7 @@ def bound_entries(
     return jax.vmap(one)(examples, entries)
 
 
-@functools.partial(jax.jit, static_argnames=("symbolic", "rounding"))
-def bound_rows(
+def _bound_rows(
     model: Network,
     facts: Facts,
     regions: Region,
@@ -101,3 +100,9 @@ def bound_rows(
         return jnp.stack(bounds).max(0)
 
     return jax.vmap(one)(facts, regions, rows)
+
+
+bound_rows, bound_tuned_rows = (
+    jax.jit(_bound_rows, static_argnames=("symbolic", "rounding"), compiler_options=options)
+    for options in (None, COMPILER_OPTIONS)
+)

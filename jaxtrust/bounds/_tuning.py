@@ -12,6 +12,11 @@ from jaxtrust.bounds._context import Context
 from jaxtrust.bounds._facts import Facts, choice_at
 from jaxtrust.bounds._stages import splittable, tunable
 
+COMPILER_OPTIONS = (
+    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version__.startswith("0.10.") else None
+)
+"""For code that calls `tune`: this library's kernels crash in its loop on products."""
+
 
 def bound_goal(
     context: Context,

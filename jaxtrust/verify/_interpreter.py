@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxtrust.bounds import COMPILER_OPTIONS
 from jaxtrust.core import on_accelerator
 
 _COMPILE_SECONDS = 3e-3
@@ -35,7 +36,8 @@ class Patient:
     """Does as `jax.jit(fn, static_argnames="plan")`, and gives NumPy arrays."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._jitted, self._lock = jax.jit(fn, static_argnames="plan"), threading.Lock()
+        self._jitted = jax.jit(fn, static_argnames="plan", compiler_options=COMPILER_OPTIONS)
+        self._lock = threading.Lock()
         self._traces = functools.lru_cache(maxsize=32)(self._trace)
 
     def __call__(self, *arguments: Any, plan: Any, seconds_left: float = 0.0) -> tuple[Any, float]:

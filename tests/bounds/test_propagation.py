@@ -78,7 +78,7 @@ def test_new_weights_and_regions_do_not_retrace(traces):
         Bounder(model)(Region(box), np.ones((count, 1, 2), np.float32))
         return set(traces)
 
-    assert {"forward", "bound_entries", "bound_rows"} <= bound(0, count=1)
+    assert {"forward", "bound_entries", "_bound_rows"} <= bound(0, count=1)
     assert not bound(1, count=3)
 
 
