@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 Init = str | tuple[Any, ...]
 """A name in `INITIALISERS`, or a tuple of that name and its arguments."""
@@ -31,6 +30,8 @@ def _truncated_normal(
     rng: np.random.Generator, old: np.ndarray, mean: float, scale: float, low: float, high: float
 ) -> np.ndarray:
     """`scale` is the deviation before the cut, and `low` and `high` are values, not multiples."""
+    from scipy.special import ndtr, ndtri  # slow to import, and seldom needed
+
     ends = ndtr((np.array([low, high]) - mean) / scale)
     return np.clip(mean + scale * ndtri(rng.uniform(ends[0], ends[1], old.shape)), low, high)
 
