@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import io
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -160,6 +161,8 @@ def read_instances(path: Path) -> list[Instance]:
 
 def _instance(row: list[str], places: Sequence[int | None], where: str) -> Instance:
     onnx, vnnlib, limit = ("" if at is None or at >= len(row) else row[at] for at in places)
+    if re.fullmatch(r"\d{1,3},\d{3}", limit):
+        raise InputError(f"{where}: the comma in {limit} is ambiguous. Write the seconds without.")
     try:
         timeout = float(limit.replace(",", ".")) if limit else None
     except ValueError:
