@@ -16,7 +16,6 @@ from jaxtrust.bounds._chain import as_chain as as_chain
 from jaxtrust.bounds._chain import times as times
 from jaxtrust.bounds._chain_bounds import ChainBounds as ChainBounds
 from jaxtrust.bounds._context import Context as Context
-from jaxtrust.bounds._facts import Facts as Facts
 from jaxtrust.bounds._facts import onto_sources as onto_sources
 from jaxtrust.bounds._facts import slack_at as slack_at
 from jaxtrust.bounds._public import crown, interval, ssip

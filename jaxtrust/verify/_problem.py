@@ -108,7 +108,7 @@ def _tabulate(cases: list[Case], num_outputs: int, prepared: Network) -> tuple[n
                 )
             limit = min(max(each.limit * scale, -largest), largest)
             limits[at, row] = limit
-            if each.strict and (not each.terms or (len(each.terms) == 1 and peak * scale == 1)):
+            if each.strict and len(each.terms) == 1 and peak * scale == 1:
                 is_low = Fraction(limits[at, row]) < limit
                 ties[at, row] = np.nextafter(float(limit), np.inf) if is_low else limit
         count = max(1, len(case.comparisons))

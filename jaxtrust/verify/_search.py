@@ -57,12 +57,11 @@ def decide(
     """Searches until `deadline`, on the monotonic clock, and again in float64 if float32 fails."""
     dtype = choose_dtype(problem, settings.precision)
     may_widen = dtype == "float32" and not settings.precision and jax.default_backend() != "tpu"
-    first = _Search(problem, settings, dtype, deadline, should_stop).run(
-        1 if may_widen else _MOST_STUCK
-    )
+    most_stuck = 1 if may_widen else _MOST_STUCK
+    first = _Search(problem, settings, dtype, deadline, should_stop, most_stuck).run()
     if first.status != Status.UNDERFLOW or not may_widen:
         return first
-    again = _Search(problem, settings, "float64", deadline, should_stop).run(_MOST_STUCK)
+    again = _Search(problem, settings, "float64", deadline, should_stop, _MOST_STUCK).run()
     return again._replace(
         branches_explored=first.branches_explored + again.branches_explored,
         max_depth=max(first.max_depth, again.max_depth),
@@ -79,6 +78,7 @@ class _Search:
         dtype: str,
         deadline: float,
         should_stop: Callable[[], bool],
+        most_stuck: int,
     ) -> None:
         self._problem, self._settings, self._deadline = problem, settings, deadline
         self._workers, self._should_stop = Workers(), should_stop
@@ -94,21 +94,20 @@ class _Search:
         self._root_ranges = functools.lru_cache(maxsize=4)(ranges_fn)
         self._next_case = self._next_attacked = self._num_busy = 0
         self._explored = self._depth = self._num_stuck = 0
-        self._most_stuck, self._lost_bound = _MOST_STUCK, np.inf
+        self._most_stuck, self._lost_bound = most_stuck, np.inf
         self._seconds = {"attack": 0.0, "bounds": 0.0}
         self._end_of_opening = time.monotonic() + _ATTACK_SHARE * (deadline - time.monotonic())
         self._witness: Any = None
         self._is_full = self._is_cut_short = False
 
-    def run(self, most_stuck: int) -> Outcome:
+    def run(self) -> Outcome:
         """Gives the outcome. It gives up once `most_stuck` domains have defeated the arithmetic."""
-        self._most_stuck = most_stuck
         with precision_scope(self._plan.rounding.dtype), single_threaded_blas():
             self._workers.run(self._work, at_most=int(self._num_workers))
         is_unseen = self._next_case < len(self._problem.boxes)
         is_open = is_unseen or len(self._frontier) or self._is_full or self._is_cut_short
         status = Status.UNDERFLOW if self._num_stuck else Status.SAFE
-        if is_open and self._num_stuck < most_stuck:
+        if is_open and self._num_stuck < self._most_stuck:
             status = Status.UNDECIDED
         bound = -np.inf if is_unseen else min(self._lost_bound, self._frontier.lowest_bound())
         return Outcome(
