@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxtrust import attacks, bounds, dp, models, privacy, train, verify
+    from jaxtrust import attacks, bounds, dp, models, privacy, robustness, train, verify
     from jaxtrust._stored import load_result
     from jaxtrust.auditing import audit
     from jaxtrust.certification import certify
@@ -30,6 +30,7 @@ __all__ = [
     "load_result",
     "models",
     "privacy",
+    "robustness",
     "train",
     "verify",
 ]

@@ -7,12 +7,20 @@ from jaxtrust.core import InputError, Result, read_result
 
 _CLASSES = {
     "attack": ("attacks", "AttackResult"),
+    "attribute": ("privacy", "AttributeResult"),
     "audit": ("auditing", "AuditResult"),
     "certification": ("certification", "CertificationResult"),
+    "curve": ("attacks", "CurveResult"),
     "dp": ("dp", "DPResult"),
     "inspection": ("auditing", "Inspection"),
     "instances": ("verify", "InstancesResult"),
+    "inversion": ("privacy", "InversionResult"),
+    "leaderboard": ("robustness", "LeaderboardResult"),
     "membership": ("privacy", "MembershipResult"),
+    "multirobust": ("robustness", "MultiRobustResult"),
+    "property": ("privacy", "PropertyResult"),
+    "stochastic": ("dp", "StochasticResult"),
+    "threat": ("attacks.threats", "ThreatResult"),
     "verification": ("verify", "VerificationResult"),
 }
 

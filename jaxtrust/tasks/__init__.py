@@ -1,10 +1,13 @@
 """Each job as typed options and a function from files to a result. Internal.
 
-A task's fields are its command's options. Importing this package loads no engine.
+A task's docstring is its command's help, and its fields are the options. Importing this package
+loads no engine.
 """
 
+from jaxtrust.tasks import _attack, _dp, _jobs, _privacy, _robustness
 from jaxtrust.tasks._gates import Gate
-from jaxtrust.tasks._jobs import TASKS
 from jaxtrust.tasks._task import Option, Task
+
+TASKS = _jobs.TASKS | _attack.TASKS | _robustness.TASKS | _privacy.TASKS | _dp.TASKS
 
 __all__ = ["TASKS", "Gate", "Option", "Task"]

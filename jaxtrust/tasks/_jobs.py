@@ -1,27 +1,18 @@
-"""The tasks. Each one's docstring is its command's help."""
+"""The tasks that open, audit and certify a model."""
 
 import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import jaxtrust as jt
-from jaxtrust.tasks._data import BallTask, DataTask, HoldingTask
+from jaxtrust.tasks._data import HoldingTask
 from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._options import FORMATS, Data, Out, Radius, TrainLabels
 from jaxtrust.tasks._task import Option, Task
 from jaxtrust.tasks._verifying import Verify
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
-
-_FORMATS = ".npz, .npy, CSV, TSV, silva's formats or a folder of images"
-Data = Annotated[Path, Option(f"Labelled examples: {_FORMATS}.", "DATA", positional=True)]
-Radius = Annotated[
-    str, Option("The largest change allowed, such as 0.03, 8/255 or age=2,pay=500.", "E")
-]
-Out = Annotated[Path | None, Option("Save the result as JSON.", "FILE")]
-TrainLabels = Annotated[
-    Path | None, Option("The labels of the training data, if they are not in its file.", "FILE")
-]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,7 +80,7 @@ class Audit(HoldingTask):
 
     kind = "audit"
 
-    test: Annotated[Path, Option(f"Examples that the model never saw: {_FORMATS}.", "DATA")]
+    test: Annotated[Path, Option(f"Examples that the model never saw: {FORMATS}.", "DATA")]
     train: Annotated[
         Path | None, Option("Examples that it was trained on, for the privacy test.", "DATA")
     ] = None
@@ -150,76 +141,6 @@ class Certify(HoldingTask):
         )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Attack(BallTask):
-    """Search for small changes that make the model answer wrongly."""
-
-    kind = "attack"
-
-    data: Data
-    eps: Radius
-    out: Out = None
-
-    def _run(self) -> "Result":
-        ball, model = self._ball(self.eps), self._load_for(self.data)
-        data = self._read(self.data, model, "test", self.labels_file)
-        return jt.attacks.apgd(model, data, seed=self.seed, **ball)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Privacy(DataTask):
-    """Measure how well an attacker can tell which records the model was trained on."""
-
-    kind = "membership"
-
-    members: Annotated[Path, Option(f"Examples that it was trained on: {_FORMATS}.", "DATA")]
-    non_members: Annotated[Path, Option("Examples from the same source that it never saw.", "DATA")]
-    population: Annotated[
-        Path | None, Option("More examples from that source, for the shadow models.", "DATA")
-    ] = None
-    shadows: Annotated[int, Option("How many copies of the model to train.", "N")] = 16
-    train_labels_file: TrainLabels = None
-    out: Out = None
-
-    def _run(self) -> "Result":
-        model = self._load_for(self.non_members)
-        return jt.privacy.membership(
-            model,
-            members=self._read(self.members, model, "train", self.train_labels_file),
-            non_members=self._read(self.non_members, model, "test", self.labels_file),
-            population=self.population and self._read(self.population, model, "test", None),
-            shadows=self.shadows,
-            seed=self.seed,
-        )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DP(Task):
-    """Search for evidence against a claim of differential privacy. Exits with 1 if it is found."""
-
-    kind = "dp"
-
-    mechanism: Annotated[
-        str,
-        Option("A JAX function of (key, records), which is imported.", "MODULE:FUNCTION", True),
-    ]
-    epsilon: Annotated[float, Option("The claimed epsilon.", "E")]
-    delta: Annotated[float, Option("The claimed delta.", "D")] = 0.0
-    bounds: Annotated[tuple[float, float], Option("The range of a record.", "LOW HIGH")]
-    alpha: Annotated[float, Option("The most often that a true claim is refuted.", "A")] = 0.05
-    num_samples: Annotated[int, Option("The number of draws.", "N")] = 20_000_000
-    nan_records: Annotated[bool, Option("Try records that are NaN too.")] = False
-    out: Out = None
-
-    def _run(self) -> "Result":
-        from jaxtrust.tasks._importing import import_function
-
-        options = dataclasses.asdict(self)
-        del options["out"]
-        return jt.dp.audit(import_function(options.pop("mechanism")), **options)
-
-
 TASKS: dict[str, type[Task]] = {
-    cls.__name__.lower(): cls
-    for cls in (Demo, Inspect, Convert, Audit, Certify, Verify, Attack, Privacy, DP)
+    cls.__name__.lower(): cls for cls in (Demo, Inspect, Convert, Audit, Certify, Verify)
 }

@@ -1,0 +1,1 @@
+"""Robustness against many attacks at once, scored as MultiRobustBench does."""

@@ -1,0 +1,16 @@
+"""Options that several tasks have."""
+
+from pathlib import Path
+from typing import Annotated
+
+from jaxtrust.tasks._task import Option
+
+FORMATS = ".npz, .npy, CSV, TSV, silva's formats or a folder of images"
+Data = Annotated[Path, Option(f"Labelled examples: {FORMATS}.", "DATA", positional=True)]
+Radius = Annotated[
+    str, Option("The largest change allowed, such as 0.03, 8/255 or age=2,pay=500.", "E")
+]
+Out = Annotated[Path | None, Option("Save the result as JSON.", "FILE")]
+TrainLabels = Annotated[
+    Path | None, Option("The labels of the training data, if they are not in its file.", "FILE")
+]
