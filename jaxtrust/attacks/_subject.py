@@ -6,9 +6,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import Ball, Clip, Holding, InputError, Provenance, provenance, warn
+from jaxtrust.core import (
+    Ball,
+    Clip,
+    Holding,
+    InputError,
+    Provenance,
+    UnsupportedError,
+    provenance,
+    warn,
+)
 from jaxtrust.core.data import Dataset, Schema, as_dataset, warn_if_near_chance
-from jaxtrust.models import Classifier, Forest, Network, check_attackable
+from jaxtrust.models import Classifier, Forest, Hosted, Network, check_attackable
 
 _FEWEST_TELLING_ROWS = 3
 _FIX = "Give a model that returns logits."
@@ -53,16 +62,25 @@ class Subject:
         return dataclasses.replace(self, data=self.data.take(rows), scores=self.scores[rows])
 
     def ball(self, norm: str, eps: Any, clip: Clip, holding: Holding | None = None) -> Ball:
-        """Gives the checked set of allowed changes, if the model can be attacked in it."""
+        """Gives the checked set of allowed changes, if gradients and bounds can cover it."""
         check_attackable(self.model)
-        if (ball := self.any_ball(norm, eps, clip, holding)).free:
+        if (ball := self.any_ball(norm, eps, clip, holding)).norm == "l1":
+            raise UnsupportedError(
+                'Proofs cover `norm="linf"` and `"l2"`. In L1 there are attacks only: use '
+                "`jaxtrust attack` or `jaxtrust.attacks.evaluate`."
+            )
+        if ball.free:
             raise InputError("Only a forest's categories can be `free`. Leave that option out.")
         return ball
 
     def any_ball(self, norm: str, eps: Any, clip: Clip, holding: Holding | None) -> Ball:
         """Does as `ball` for a search that needs no gradients."""
         x, schema = self.data.x, self.data.schema
-        if schema is None and (hasattr(eps, "items") or holding) and x.ndim == 2:
+        if (
+            schema is None
+            and (holding or any(hasattr(each, "items") for each in (eps, clip)))
+            and x.ndim == 2
+        ):
             schema = Schema.of_quantities(x.shape[1]).with_names(self.data.feature_names)
         return Ball.checked(
             norm, eps, clip, x=x, own_range=self.model.clip, schema=schema, holding=holding
@@ -76,7 +94,7 @@ class Subject:
 
 def _warn_if_probabilities(model: Classifier, scores: np.ndarray) -> tuple[str, ...]:
     is_split = isinstance(model, Network) and model.graph.logits < len(model.graph.nodes) - 1
-    is_split |= isinstance(model, Forest)
+    is_split |= isinstance(model, Forest | Hosted)
     if is_split or len(scores) < _FEWEST_TELLING_ROWS or scores.min() < 0 or scores.max() > 1:
         return ()
     if scores.shape[1] == 2 and not scores[:, 0].any():

@@ -29,6 +29,8 @@ def check_searchable(ball: Ball) -> None:
     """Refuses a set that is not a box."""
     if ball.norm != "linf":
         raise UnsupportedError('Forests are verified in Linf only. Use `norm="linf"`.')
+    if ball.limits:
+        raise UnsupportedError("Forests are verified within one range. Give `clip` as (low, high).")
 
 
 def decide_forest(

@@ -1,7 +1,7 @@
 """What every engine shares. Internal: users import from `jaxtrust` itself."""
 
 from jaxtrust.core._archives import archive_names, open_archive
-from jaxtrust.core._ball import Ball, Clip, Eps, round_towards
+from jaxtrust.core._ball import Ball, Eps, round_towards
 from jaxtrust.core._batching import (
     Workers,
     batch_size_for,
@@ -34,6 +34,7 @@ from jaxtrust.core._files import (
 )
 from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._holding import Holding
+from jaxtrust.core._limits import Clip
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance

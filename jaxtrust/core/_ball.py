@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -12,14 +11,14 @@ from jaxtyping import Bool, Float
 from jaxtrust.core._checks import check_choice, check_number
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._holding import Freedom, Holding
+from jaxtrust.core._limits import Clip, check_clip
 from jaxtrust.core._radii import check_radii, describe_held, describe_radii
 from jaxtrust.core.data import Schema, image_layout, missing_stand_in, quote_all
 
-Clip = tuple[float, float] | Literal["auto"] | None
 Eps = float | Mapping[Any, float]
 Points = Float[np.ndarray, " rows *shape"]
 
-_ORDERS = {"linf": np.inf, "l2": 2}
+_ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Ball:
         schema: For a table, its columns. Categories and missing cells stay as they are.
         scales: If each column has its own radius, that radius divided by `eps`; see `radii`.
         free: The categories that may change, which only the search of a forest covers.
+        limits: In place of `clip`, the range of each value of a flattened example.
     """
 
     norm: str
@@ -38,6 +38,7 @@ class Ball:
     schema: Schema | None = None
     scales: tuple[float, ...] | None = None
     free: tuple[Freedom, ...] = ()
+    limits: tuple[tuple[float, float], ...] | None = None
 
     @classmethod
     def checked(
@@ -66,16 +67,16 @@ class Ball:
             in_unit_range = image_layout(x.shape[1:]) and x.min() >= 0 and x.max() <= 1
             clip = own_range or ((0.0, 1.0) if in_unit_range else None)
         free = x if schema is None else np.where(schema.fixed(x), np.nan, x)
-        limits = None if clip is None else _check_clip(clip, free)
+        clip, limits = check_clip(clip, free, schema)
         norm = check_choice("norm", norm, _ORDERS)
         if not hasattr(eps, "items"):
-            return cls(norm, check_number("eps", eps), limits, schema)
+            return cls(norm, check_number("eps", eps), clip, schema, limits=limits)
         if schema is None or norm != "linf":
             raise InputError(
                 'A radius for each column needs a table, and `norm="linf"`. Give `eps` as one '
                 "number."
             )
-        return cls(norm, 1.0, limits, schema, check_radii(eps, schema))
+        return cls(norm, 1.0, clip, schema, check_radii(eps, schema), limits=limits)
 
     @property
     def radii(self) -> dict[str, float] | None:
@@ -109,9 +110,12 @@ class Ball:
         size = {
             "linf": f"at most {each} (Linf)",
             "l2": f"at most {self.eps:.4g} in total length (L2)",
+            "l1": f"at most {self.eps:.4g} when added up (L1)",
         }[self.norm]
         if self.free:
             size += f" and of category in {quote_all(each.name for each in self.free)}"
+        if self.limits:
+            return f"{size}, each value staying within its own range"
         if self.clip is None:
             return f"{size}, with no limit on the values"
         return f"{size}, staying within [{self.clip[0]:g}, {self.clip[1]:g}]"
@@ -120,7 +124,8 @@ class Ball:
         """Gives the options that reproduce this set, as JSON values."""
         eps = self.radii if self.scales else self.eps
         free = {"free": {each.name: list(each.values) for each in self.free}} if self.free else {}
-        return {"norm": self.norm, "eps": eps, "clip": self.clip and list(self.clip), **free}
+        clip = np.transpose(self.limits).tolist() if self.limits else self.clip and list(self.clip)
+        return {"norm": self.norm, "eps": eps, "clip": clip, **free}
 
     def centres(self, x: Points) -> Points:
         """Gives `x` with a number that the model reads as missing in place of each NaN."""
@@ -128,9 +133,8 @@ class Ball:
 
     def has_room(self, x: Points) -> Bool[np.ndarray, " rows"]:
         """Says of each row whether any of its values may change."""
-        if self.schema is None:
-            return np.full(len(x), self.eps > 0)
-        return ((self._reach() > 0) & ~self.schema.fixed(x)).any(axis=1)
+        lower, upper, _ = self.inner(x)
+        return (lower < upper).reshape(len(x), -1).any(axis=1)  # type: ignore[return-value]
 
     def inner(
         self, x: Points, unrounded: Points | None = None
@@ -142,7 +146,7 @@ class Ball:
             lower, upper = np.maximum(lower, others[0]), np.minimum(upper, others[1])
         lower, upper = round_towards(lower, x.dtype, np.inf), round_towards(upper, x.dtype, -np.inf)
         # An attack measures lengths in `x`'s dtype, which can be off by this much.
-        reach = self._reach() * (1 - 1e-5 * (self.norm == "l2"))
+        reach = self._reach() * (1 - 1e-5 * (self.norm != "linf"))
         radius, centres = (
             np.full(x.shape if self.scales else len(x), reach, x.dtype),
             self.centres(x),
@@ -169,6 +173,8 @@ class Ball:
 
     def _box(self, x: Points, reach: Any) -> tuple[Points, Points]:
         low, high = self.clip or (-np.inf, np.inf)
+        if self.limits:
+            low, high = np.transpose(self.limits).reshape(2, *x.shape[1:])
         exact = self.centres(x).astype(np.float64)
         lower, upper = np.maximum(exact - reach, low), np.minimum(exact + reach, high)
         if self.schema is None:
@@ -195,23 +201,3 @@ def round_towards(exact: np.ndarray, dtype: Any, towards: float) -> np.ndarray:
         nearest = exact.astype(dtype)
         behind = nearest < exact if towards > 0 else nearest > exact
         return np.where(behind, np.nextafter(nearest, np.asarray(towards, dtype)), nearest)
-
-
-def _check_clip(clip: Any, x: Points) -> tuple[float, float]:
-    try:
-        low, high = (math.nan, math.nan) if isinstance(clip, str) else map(float, clip)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise InputError(
-            f"`clip` must be two finite numbers (low, high) with low < high, None for no limit, "
-            f'or "auto"; got {clip!r}.'
-        )
-    with np.errstate(over="ignore"):
-        outside = np.argwhere((x < x.dtype.type(low)) | (x > x.dtype.type(high)))
-    if len(outside):
-        raise InputError(
-            f"Example {outside[0][0]} holds the value {x[tuple(outside[0])]:g}, outside the range "
-            f"[{low:g}, {high:g}] of `clip`. Scale the data, or widen the range."
-        )
-    return low, high

@@ -22,12 +22,17 @@ from jaxtrust.models._graph import Node as Node
 from jaxtrust.models._graph import ancestors as ancestors
 from jaxtrust.models._heads import check_has_labels as check_has_labels
 from jaxtrust.models._heads import keeps_order as keeps_order
+from jaxtrust.models._hosted import Hosted as Hosted
 from jaxtrust.models._initialisers import Init as Init
 from jaxtrust.models._initialisers import fan_in_uniform as fan_in_uniform
 from jaxtrust.models._intake import as_classifier as as_classifier
 from jaxtrust.models._intake import as_model as as_model
 from jaxtrust.models._intake import as_network as as_network
+from jaxtrust.models._intake import as_queryable as as_queryable
 from jaxtrust.models._intake import check_attackable as check_attackable
+from jaxtrust.models._intake import check_changeable as check_changeable
+from jaxtrust.models._intake import has_gradients as has_gradients
+from jaxtrust.models._intake import is_traceable as is_traceable
 from jaxtrust.models._intake import with_example_from as with_example_from
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS

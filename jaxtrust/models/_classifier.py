@@ -104,11 +104,17 @@ class Function(Classifier):
             raise InputError(
                 f"The model must be a JAX function of a batch, but tracing it on examples of shape "
                 f"{one.shape} failed ({type(error).__name__}: {str(error).partition(chr(10))[0]}). "
-                "For another framework's model, export ONNX and use `jaxtrust.load`."
+                "Pass another framework's model itself. A plain Python function can only be "
+                "attacked by `evaluate`, `square` and `hop_skip_jump`."
             ) from error
         shape = getattr(out, "shape", ())
         if shape[:1] != (2,):
             raise InputError(f"The model must give one array with a row for each input, got {out}.")
+        if not jnp.issubdtype(out.dtype, jnp.floating):
+            raise InputError(
+                f"The model gives {out.dtype} values. Return its logits, or for labels alone use "
+                "`jaxtrust.attacks.hop_skip_jump`."
+            )
         return cls(fn, one, int(np.prod(shape[1:])))
 
     def __eq__(self, other: object) -> bool:

@@ -14,6 +14,7 @@ from jaxtrust.models._black_box import black_box_of
 from jaxtrust.models._classifier import Classifier, Function
 from jaxtrust.models._converters import convert, converter_for
 from jaxtrust.models._forest import Forest
+from jaxtrust.models._hosted import Hosted
 from jaxtrust.models._network import Network
 from jaxtrust.models._request import ExampleNeededError
 
@@ -65,6 +66,27 @@ def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
     return as_model(model, example_fn)
 
 
+def as_queryable(model: Any, example_fn: ExampleFn, labels: Any = None) -> Classifier:
+    """Does as `as_classifier`, but also takes a function that JAX cannot trace.
+
+    One that gives only labels learns its classes from the data's `labels`.
+    """
+    converter = None if isinstance(model, Classifier) else converter_for(model)
+    is_bare = callable(model) and (converter is None or converter.fallback)
+    if isinstance(model, Classifier) or not is_bare:
+        return as_classifier(model, example_fn)
+    example = example_fn()
+    try:
+        return as_classifier(model, lambda: example)
+    except InputError:
+        return Hosted.probed(model, example, labels)
+
+
+def is_traceable(model: Classifier) -> bool:
+    """Whether the model runs inside compiled code without calling back to the host."""
+    return not isinstance(model, Forest | Hosted) and black_box_of(model) is None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Present:
     """A function, equal to itself only while it computes the same.
@@ -89,11 +111,22 @@ def check_attackable(model: Classifier) -> None:
     """Refuses a model that has no gradient with respect to its input."""
     if isinstance(model, Forest):
         raise UnsupportedError(_NO_GRADIENTS)
-    if (box := black_box_of(model)) and not box.gradient_fn:
+    if not has_gradients(model):
         raise UnsupportedError(
-            "Attacks need gradients, and this model is a black box that gives none. Privacy tests "
-            "still apply to it."
+            "This needs gradients, and the model is a black box that gives none. The attacks "
+            "`evaluate`, `square` and `hop_skip_jump` and the privacy tests still apply to it."
         )
+    check_changeable(model)
+
+
+def has_gradients(model: Classifier) -> bool:
+    """Whether the model gives a gradient with respect to its input."""
+    box = black_box_of(model)
+    return not isinstance(model, Forest | Hosted) and (box is None or box.gradient_fn is not None)
+
+
+def check_changeable(model: Classifier) -> None:
+    """Refuses a model whose inputs admit no small change."""
     if model.schema and not any(column.is_quantity for column in model.schema.columns):
         raise UnsupportedError(
             "Every column that the model reads holds categories. Attacks and proofs leave those as "
