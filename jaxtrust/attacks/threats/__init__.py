@@ -1,0 +1,32 @@
+"""Attacks on images beyond the Lp balls: threat models, and the optimisers that they share."""
+
+from jaxtrust.attacks.threats._attack import attack
+from jaxtrust.attacks.threats._canvas import Canvas as Canvas
+from jaxtrust.attacks.threats._model import ThreatModel
+from jaxtrust.attacks.threats._optimisers import (
+    Adam,
+    FrankWolfe,
+    GridSearch,
+    RandomSearch,
+    SignAscent,
+)
+from jaxtrust.attacks.threats._perceptual import LPA, LPIPS, PPGD
+from jaxtrust.attacks.threats._result import ThreatResult
+from jaxtrust.attacks.threats._table import THREATS
+from jaxtrust.attacks.threats._table import Attacker as Attacker
+from jaxtrust.attacks.threats._table import match_name as match_name
+
+__all__ = [
+    "LPA",
+    "LPIPS",
+    "PPGD",
+    "THREATS",
+    "Adam",
+    "FrankWolfe",
+    "GridSearch",
+    "RandomSearch",
+    "SignAscent",
+    "ThreatModel",
+    "ThreatResult",
+    "attack",
+]

@@ -1,0 +1,102 @@
+"""The feature networks of LPIPS, each as a pytree that maps one image to its feature maps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from os import PathLike
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from jaxtrust.attacks.threats._canvas import Canvas
+from jaxtrust.attacks.threats._model import Image
+from jaxtrust.attacks.threats._resnet import HUB_NAME, load_resnet, resnet_maps
+from jaxtrust.core import InputError, digest
+from jaxtrust.models import OPS, Network, as_network, converter_for, load
+
+_ACTIVATIONS = {"relu", "leaky_relu", "elu", "gelu", "softplus", "tanh", "sigmoid"}
+
+
+class Features(NamedTuple):
+    """`maps_fn(image)` gives a list of arrays with channels last."""
+
+    maps_fn: Partial
+    name: str
+    fingerprint: str
+
+
+def features_of(network: Any, shape: tuple[int, ...]) -> Features:
+    """Adapts what the user gave as a feature network to images of `shape`."""
+    if network is None or (isinstance(network, str) and network == HUB_NAME):
+        return Features(Partial(resnet_maps, load_resnet()), HUB_NAME, HUB_NAME)
+    if isinstance(network, str | PathLike):
+        return _of_network(load(network), shape)._replace(name=str(network))
+    if callable(network) and not isinstance(network, Network):
+        converter = converter_for(network)
+        if converter is None or converter.fallback:
+            return _of_function(network, shape)
+    example = np.random.default_rng(0).random((2, *shape), np.float32)
+    return _of_network(as_network(network, lambda: example), shape)
+
+
+def _of_network(network: Any, shape: tuple[int, ...]) -> Features:
+    wanted = Canvas.of(network.input_shape).shape if isinstance(network, Network) else None
+    if wanted is None or wanted[:2] != shape[:2] or shape[2] not in (1, wanted[2]):
+        raise InputError(
+            f"LPIPS needs a feature network for images of shape {shape} (height, width, channels), "
+            f"and got {network!r}. Give one that takes these images."
+        )
+    if not _taps(network):
+        raise InputError("LPIPS's feature network has no activations, such as ReLU, to compare.")
+    return Features(Partial(_network_maps, network), repr(network), network.fingerprint())
+
+
+def _taps(network: Network) -> list[int]:
+    """Gives the places of the activations that are maps, or of all if none is."""
+    nodes = network.graph.nodes[: network.graph.logits + 1]
+    places = [at for at, node in enumerate(nodes) if node.op in _ACTIVATIONS]
+    return [at for at in places if len(nodes[at].shape) >= 3] or places
+
+
+def _network_maps(network: Network, image: Image) -> list[Array]:
+    canvas = dataclasses.replace(Canvas.of(network.input_shape), clip=network.clip or (0.0, 1.0))
+    taps, images = _taps(network), jnp.broadcast_to(image, canvas.shape)[None]
+    values = [canvas.to_inputs(images, jnp.float32)[0]]
+    for node in network.graph.nodes[1 : taps[-1] + 1]:
+        if node.op == "weight":
+            values.append(network.weights[node.attrs["slot"]])
+        else:
+            op_fn = OPS[node.op].for_gradients or OPS[node.op].evaluate
+            values.append(op_fn(*(values[at] for at in node.inputs), **node.attrs))
+    return [values[at] for at in taps]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """Equal to any function that computes the same."""
+
+    fn: Callable[[Array], Any] = dataclasses.field(compare=False)
+    fingerprint: str
+
+
+def _function_maps(function: _Function, image: Image) -> list[Array]:
+    return jax.tree.leaves(function.fn(image[None]))
+
+
+def _of_function(fn: Callable[[Array], Any], shape: tuple[int, ...]) -> Features:
+    try:
+        traced = jax.jit(functools.partial(_function_maps, _Function(fn, "")))
+        fingerprint = digest(traced.lower(jax.ShapeDtypeStruct(shape, jnp.float32)).as_text())
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise InputError(
+            f"LPIPS's feature function failed on a batch of shape {(1, *shape)} ({cause}). It must "
+            "be a JAX function from images to a list of feature maps, all with channels last."
+        ) from error
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return Features(Partial(_function_maps, _Function(fn, fingerprint)), name, fingerprint)

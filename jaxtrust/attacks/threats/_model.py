@@ -1,0 +1,125 @@
+"""`ThreatModel`: which changes to an image are allowed."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxtrust.attacks.threats._optimisers import Optimiser, Parameters, Problem, Scalar, SignAscent
+from jaxtrust.core import InputError, digest
+
+Image = Float[Array, "height width channels"]
+Limits = tuple[ArrayLike, ArrayLike]
+
+
+class ThreatModel(abc.ABC):
+    """A family of changes to an image: an array of parameters, its limits, and what it does.
+
+    Write `limits` and `alter` in JAX, for one image of shape (height, width, channels) with values
+    from 0 to 1, whatever the model's layout and range. `strength` is a traced number above 0. The
+    `scene` is that image, unless `prepare` makes it something else.
+
+    Attributes:
+        optimiser: What searches for the worst parameters. Of a tuple, each takes on the images
+            that the last did not break.
+
+    >>> class Gamma(ThreatModel):
+    ...     def limits(self, image, strength):
+    ...         return -strength, strength
+    ...     def alter(self, parameters, image, strength):
+    ...         return (image + 1e-6) ** jnp.exp(parameters)
+    """
+
+    optimiser: Optimiser | tuple[Optimiser, ...] = SignAscent()
+
+    @abc.abstractmethod
+    def limits(self, scene: Any, strength: Scalar, /) -> Limits:
+        """Gives the finite lowest and highest values of the parameters, and so their shape."""
+
+    @abc.abstractmethod
+    def alter(self, parameters: Parameters, scene: Any, strength: Scalar, /) -> Image:
+        """Gives the changed image. It is then clipped to [0, 1]."""
+
+    def prepare(self, key: PRNGKeyArray, image: Image, /) -> Any:
+        """Gives the `scene`: arrays that stay fixed while this image is attacked."""
+        return image
+
+    def start(self, key: PRNGKeyArray, scene: Any, strength: Scalar, /) -> Parameters:
+        """Gives the parameters that a run starts from: by default, uniform within the limits."""
+        return Problem(self, scene, strength).draw(key)
+
+    def project(self, parameters: Parameters, scene: Any, strength: Scalar, /) -> Parameters:
+        """Enforces any constraint beyond the limits, such as a norm."""
+        return parameters
+
+    def penalty(self, parameters: Parameters, scene: Any, strength: Scalar, /) -> Scalar:
+        """Gives what to subtract from the loss, such as a measure of roughness."""
+        return jnp.zeros(())
+
+    def _held(self, shape: tuple[int, ...]) -> Any:
+        """Gives a pytree for compiled code, with this threat model as its `threat`."""
+        is_ours = type(self).__module__.startswith("jaxtrust.")
+        state = repr(vars(self)) if is_ours else _program(self, shape)
+        return _Fixed(self, digest(type(self).__qualname__, repr(self.optimiser), state))
+
+    def _caveat(self, shape: tuple[int, ...]) -> str | None:
+        """Says why the result on images of this shape means little, if so."""
+        return None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """A threat model, equal to any that computes the same, so that they share compilations."""
+
+    threat: ThreatModel = dataclasses.field(compare=False)
+    fingerprint: str
+
+
+def optimisers_of(threat: ThreatModel) -> tuple[Optimiser, ...]:
+    """Gives a threat model's optimisers, checked."""
+    given = threat.optimiser
+    optimisers = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not optimisers or not all(isinstance(each, Optimiser) for each in optimisers):
+        raise InputError(
+            f"The `optimiser` of {type(threat).__name__} must be an instance such as "
+            f"`SignAscent()`, or a tuple of them; got {given!r}."
+        )
+    return optimisers
+
+
+def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
+    """Traces a user's threat model, which checks it, and gives all that it computes as text."""
+    name = type(threat).__name__
+
+    def run(image: Image, strength: Scalar) -> Any:
+        problem = Problem(threat, threat.prepare(jax.random.key(0), image), strength)
+        arguments = problem.start(jax.random.key(1)), problem.scene, strength
+        outputs = threat.alter(*arguments), threat.penalty(*arguments), problem.limits()
+        found = jnp.shape(outputs[0]), jnp.shape(outputs[1])
+        if found != (shape, ()):
+            raise InputError(
+                f"{name}.alter must give an image of shape {shape}, and {name}.penalty one number; "
+                f"got shapes {found[0]} and {found[1]}."
+            )
+        return outputs
+
+    try:
+        with jax.enable_x64(False):
+            examples = (jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, ()))
+            text = jax.jit(run).lower(*examples).as_text()
+            lower, upper = run(jnp.full(shape, 0.5), jnp.float32(1e-3))[2]
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise InputError(
+            f"{name} failed on an image of shape {shape} ({cause}). Write its methods with "
+            "`jax.numpy`, for one image with channels last and a traced strength."
+        ) from error
+    if not (jnp.isfinite(upper - lower) & (lower <= upper)).all():
+        raise InputError(f"{name}.limits must give finite (lower, upper), with lower <= upper.")
+    return text

@@ -1,0 +1,217 @@
+"""LPIPS (arXiv:2006.12655): any change that a feature network finds small."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from jaxtrust.attacks.threats._canvas import Canvas
+from jaxtrust.attacks.threats._features import Features, features_of
+from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
+from jaxtrust.attacks.threats._optimisers import Optimiser, Problem, Reading, Scalar, State
+from jaxtrust.core import InputError, map_batches
+from jaxtrust.core.data import to_numpy
+
+Embedding = Float[Array, " features"]
+
+# Another runtime's rounding must still find a witness inside the bound.
+_INSIDE = 1 - 1e-4
+_PROBE_LENGTH = 1e-2
+
+
+class _Scene(NamedTuple):
+    image: Image
+    embedding: Embedding
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPGD(Optimiser):
+    """Perceptual PGD: steps that are steepest in feature space, found by conjugate gradients.
+
+    Attributes:
+        step_size: The first step's length in feature space, as a share of the strength.
+        num_iterations: Of conjugate gradients, in each step.
+    """
+
+    num_steps: int = 16
+    step_size: float = 0.5
+    num_iterations: int = 3
+
+    def step(self, problem: Problem, state: State, reading: Reading) -> State:
+        """Gives the next state."""
+        threat: Any = problem.threat
+        x, gradient = state.parameters, reading.gradient
+        free = ~(((x <= 0) & (gradient < 0)) | ((x >= 1) & (gradient > 0)))
+        embedding, pull_back = jax.vjp(threat.embed, x)
+
+        def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            move, effect, residual, direction = carry
+            pushed = _slope(threat, x, embedding, direction)
+            rate = _ratio(jnp.sum(residual**2), jnp.sum(pushed**2))
+            left = residual - rate * free * pull_back(pushed)[0]
+            turn = _ratio(jnp.sum(left**2), jnp.sum(residual**2))
+            return move + rate * direction, effect + rate * pushed, left, left + turn * direction
+
+        aim = _ratio(free * gradient, jnp.abs(gradient).max())
+        start = jnp.zeros_like(x), jnp.zeros_like(embedding), aim, aim
+        move, effect, _, _ = jax.lax.fori_loop(0, self.num_iterations, iterate, start)
+        length = self.step_size * (0.1 + 0.9 * reading.decay()) * problem.strength
+        return State(problem.confine(x + _ratio(length, _length(effect)) * move))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LPA(Optimiser):
+    """The Lagrangian attack: it may leave the bound, at a price that rises after each round."""
+
+    num_steps: int = 60
+    num_rounds: int = 4
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State:
+        """Gives the start of a run."""
+        return State(problem.start(key), jnp.float32(0.01))
+
+    def step(self, problem: Problem, state: State, reading: Reading) -> State:
+        """Gives the next state."""
+        threat: Any = problem.threat
+        x, price, per_round = state.parameters, state.memory, self.num_steps // self.num_rounds
+        embedding, pull_back = jax.vjp(threat.embed, x)
+        gap = embedding - problem.scene.embedding
+        is_outside = _length(gap) > problem.strength
+        cost = is_outside * price * pull_back(_ratio(gap, _length(gap)))[0]
+        direction = _ratio(reading.gradient - cost, jnp.abs(reading.gradient - cost).max())
+        place = reading.step % per_round
+        length = problem.strength * 0.1 ** (place / max(per_round - 1, 1))
+        rate = _ratio(length, _length(_slope(threat, x, embedding, direction)))
+        ends_round = (place == per_round - 1) | (reading.step == reading.num_steps - 1)
+        moved = jnp.clip(x + rate * direction, 0, 1)
+        moved = threat.shrink(moved, problem.scene, problem.strength, ends_round)
+        return State(moved, jnp.where(ends_round & is_outside, 10 * price, price), ends_round)
+
+
+class LPIPS(ThreatModel):
+    """Any change within a perceptual distance of `strength`, found by PPGD and then by LPA.
+
+    The distance is the L2 distance of a network's feature maps, each made unit length across its
+    channels and divided by the root of its area. It has no learned weights and is not squared, so
+    it is not the `lpips` package's number, and strengths mean different things under different
+    networks.
+
+    Args:
+        network: None for `timm/resnet18.a1_in1k` from the Hugging Face hub, which needs the `hub`
+            extra; a model or its file, of which every activation that is a map counts; or a JAX
+            function from a batch of images in [0, 1] to a list of maps, all with channels last.
+    """
+
+    optimiser = PPGD(), LPA()
+
+    def __init__(self, network: Any = None) -> None:
+        self.network = network
+        self._by_shape: dict[tuple[int, ...], Features] = {}
+
+    def distance(self, images: ArrayLike, others: ArrayLike) -> Float[np.ndarray, " rows"]:
+        """Gives the distance between each pair of two batches of images with values in [0, 1].
+
+        >>> colours = LPIPS(lambda images: [images])
+        >>> red, blue = np.zeros((2, 1, 8, 8, 3))
+        >>> red[..., 0] = blue[..., 2] = 1
+        >>> round(float(colours.distance(red, blue)[0]), 3)
+        1.414
+        """
+        pair = [to_numpy(images), to_numpy(others)]
+        if pair[0].shape != pair[1].shape or not pair[0].size:
+            raise InputError(f"Give two batches of one shape, got {[x.shape for x in pair]}.")
+        canvas = Canvas.of(pair[0].shape[1:])
+        held, pair = self._held(canvas.shape), [canvas.to_images(each) for each in pair]
+        with jax.enable_x64(False):
+            return map_batches(lambda *batches: _distances(held, *batches), pair, batch_size=8)
+
+    def limits(self, scene: _Scene, strength: Scalar) -> Limits:
+        """The parameters are the pixels."""
+        return 0.0, jnp.ones_like(scene.image)
+
+    def alter(self, pixels: Image, scene: _Scene, strength: Scalar) -> Image:
+        """The parameters are the pixels."""
+        return pixels
+
+    def _held(self, shape: tuple[int, ...]) -> "_Bound":
+        if shape not in self._by_shape:
+            self._by_shape[shape] = features_of(self.network, shape)
+        features = self._by_shape[shape]
+        return _Bound(features.maps_fn, f"{features.fingerprint} {self.optimiser}")
+
+    def _network_name(self, shape: tuple[int, ...]) -> str:
+        self._held(shape)
+        return self._by_shape[shape].name
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Bound(ThreatModel):
+    """`LPIPS` with its network's weights as leaves, so that they are not compiled in."""
+
+    maps_fn: Partial
+    fingerprint: str = dataclasses.field(metadata={"static": True})
+
+    limits, alter = LPIPS.limits, LPIPS.alter  # type: ignore[assignment]
+
+    @property
+    def threat(self) -> "_Bound":
+        return self
+
+    def embed(self, image: Image) -> Embedding:
+        parts = []
+        for values in self.maps_fn(image):
+            squares = jnp.sum(values**2, axis=-1, keepdims=True) + 1e-12
+            parts.append((values * jax.lax.rsqrt(squares * math.prod(squares.shape))).ravel())
+        return jnp.concatenate(parts).astype(jnp.float32)
+
+    def prepare(self, key: PRNGKeyArray, image: Image) -> _Scene:
+        return _Scene(image, self.embed(image))
+
+    def start(self, key: PRNGKeyArray, scene: _Scene, strength: Scalar) -> Image:
+        return scene.image + 0.01 * jax.random.normal(key, scene.image.shape)
+
+    def project(self, pixels: Image, scene: _Scene, strength: Scalar) -> Image:
+        return self.shrink(pixels, scene, strength, True)
+
+    def shrink(
+        self, pixels: Image, scene: _Scene, strength: Scalar, wanted: Bool[ArrayLike, ""]
+    ) -> Image:
+        """Moves straight towards the image until the distance is measured to be in bounds."""
+
+        def attempt(carry: tuple[Array, Array, Image]) -> tuple[Array, Array, Image]:
+            _, count, x = carry
+            distance = _length(self.embed(x) - scene.embedding)
+            is_inside = distance <= _INSIDE * strength
+            factor = (0.99 * strength / distance) ** (1.25 + count / 2)
+            closer = scene.image + factor * (x - scene.image)
+            return ~is_inside, count + 1, jnp.where(is_inside, x, closer)
+
+        start = jnp.asarray(wanted), jnp.int32(0), pixels
+        is_outside, _, x = jax.lax.while_loop(lambda now: now[0] & (now[1] < 10), attempt, start)
+        return jnp.where(is_outside, scene.image, x)
+
+
+@jax.jit
+def _distances(threat: _Bound, images: Array, others: Array) -> Float[Array, " rows"]:
+    return jax.vmap(lambda a, b: _length(threat.embed(a) - threat.embed(b)))(images, others)
+
+
+def _slope(threat: _Bound, x: Image, embedding: Embedding, direction: Image) -> Embedding:
+    """Differentiates along `direction` by a finite step: the fast convolution has no JVP."""
+    length = _length(direction)
+    moved = threat.embed(x + _ratio(_PROBE_LENGTH, length) * direction)
+    return (moved - embedding) * (length / _PROBE_LENGTH)
+
+
+def _length(values: Array) -> Scalar:
+    return jnp.sqrt(jnp.sum(values**2))
+
+
+def _ratio(above: ArrayLike, below: Scalar) -> Array:
+    return jnp.where(below > 0, above / below, 0)

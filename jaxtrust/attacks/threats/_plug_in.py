@@ -1,0 +1,136 @@
+"""Runs an attack written for MultiRobustBench: a PyTorch module built from `model, bound`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxtrust.attacks._subject import Subject
+from jaxtrust.attacks.threats._canvas import Canvas
+from jaxtrust.attacks.threats._search import BLIND, Found
+from jaxtrust.core import InputError, map_batches, precision_scope, progress, warn
+from jaxtrust.models import Classifier, import_extra
+
+Batch = Float[np.ndarray, "rows channels height width"]
+
+_ROUNDING = 1e-5
+
+
+def search_with_module(
+    subject: Subject,
+    canvas: Canvas,
+    build_fn: Callable[..., Any],
+    strengths: Sequence[float],
+    *,
+    seed: int,
+    batch_size: int,
+) -> Found:
+    """Bisects each image's smallest breaking strength, as the benchmark does."""
+    torch, found = import_extra("torch", "torch"), Found.nothing(subject, len(strengths))
+    name, failures = getattr(build_fn, "__name__", type(build_fn).__name__), list[bool]()
+    model = _as_module(torch, subject.model, canvas, failures)
+    low = np.full(len(found.points), np.sum(np.asarray(strengths) <= 0))
+    num_runs = subject.correct.sum() * len(strengths).bit_length()
+    with torch.random.fork_rng(devices=[]), progress("Attacking", num_runs) as advance:
+        torch.default_generator.manual_seed(seed)
+        while (is_open := low < found.num_survived).any():
+            levels = (low + found.num_survived - 1) // 2
+            level = levels[is_open].min()
+            rows = np.flatnonzero(is_open & (levels == level))[:batch_size]
+            images = canvas.to_images(subject.data.x[rows]).transpose(0, 3, 1, 2)
+            changed = _run(torch, build_fn, model, strengths[level], images, subject.data.y[rows])
+            images = _checked(changed, images.shape, name).transpose(0, 2, 3, 1)
+            points = canvas.to_inputs(images, subject.model.dtype).clip(*canvas.clip)
+            scores = subject.model.host_scores(points)
+            is_number, predictions = ~np.isnan(scores).any(axis=1), scores.argmax(axis=1)
+            broken = is_number & (predictions != subject.data.y[rows])
+            failures.append(not is_number.all())
+            found.num_survived[rows[broken]], low[rows[~broken]] = level, level + 1
+            found.points[rows[broken]] = points[broken]
+            found.predictions[rows[broken]] = predictions[broken]
+            advance(len(rows))
+    notes = (warn(BLIND),) if any(failures) and found.num_survived.any() else ()
+    unchecked = "This attack keeps to its own bound, which jaxtrust cannot check."
+    return found._replace(num_gradients=model.num_gradients, notes=(*notes, unchecked))
+
+
+def _run(
+    torch: Any, build_fn: Callable[..., Any], model: Any, bound: float, images: Batch, labels: Any
+) -> Any:
+    try:
+        names = inspect.signature(build_fn).parameters
+        extras = {"dataset_name": "cifar"} if _is_required(names.get("dataset_name")) else {}
+        by_name = "bound" in names or any(each.kind is each.VAR_KEYWORD for each in names.values())
+        attack = build_fn(model, bound=bound, **extras) if by_name else build_fn(model, bound)
+        with torch.enable_grad():
+            inputs = torch.tensor(np.ascontiguousarray(images))
+            changed = attack(inputs, torch.tensor(labels, dtype=torch.int64))
+        return changed.detach().cpu().numpy() if torch.is_tensor(changed) else changed
+    except Exception as error:
+        raise InputError(
+            f"The attack {getattr(build_fn, '__name__', build_fn)} failed ({type(error).__name__}: "
+            f"{error}). It must be built as `Attack(model, bound)`, and called as "
+            "`attack(inputs, labels)` on CPU tensors."
+        ) from error
+
+
+def _is_required(parameter: inspect.Parameter | None) -> bool:
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def _checked(changed: Any, shape: tuple[int, ...], name: str) -> Batch:
+    if not isinstance(changed, np.ndarray) or changed.shape != shape:
+        found = getattr(changed, "shape", type(changed).__name__)
+        raise InputError(f"The attack {name} must return images of shape {shape}, got {found}.")
+    if not (changed.min() >= -_ROUNDING and changed.max() <= 1 + _ROUNDING):
+        raise InputError(
+            f"The attack {name} returned values from {changed.min():g} to {changed.max():g}. They "
+            "must be finite and lie from 0 to 1: clamp them, and check the gradients for NaN."
+        )
+    return changed.clip(0, 1)
+
+
+def _as_module(torch: Any, model: Classifier, canvas: Canvas, failures: list[bool]) -> Any:
+    """Gives the model as a module of NCHW images in [0, 1], which lists its failed gradients."""
+    size = model.batch_size(cpu=8, accelerator=256)
+
+    def to_inputs(images: Any) -> np.ndarray:
+        return canvas.to_inputs(images.detach().cpu().numpy().transpose(0, 2, 3, 1), model.dtype)
+
+    class Call(torch.autograd.Function):  # type: ignore[name-defined]
+        @staticmethod
+        def forward(context: Any, images: Any) -> Any:
+            context.save_for_backward(images)
+            return torch.tensor(model.host_scores(to_inputs(images))).to(images)
+
+        @staticmethod
+        def backward(context: Any, weights: Any) -> Any:
+            (images,) = context.saved_tensors
+            arrays = [to_inputs(images), weights.detach().cpu().numpy()]
+            with precision_scope(model.dtype):
+                slopes = map_batches(lambda *each: _pull(model, *each), arrays, batch_size=size)
+            steepest = np.abs(slopes).reshape(len(slopes), -1).max(axis=1)
+            is_flat = (steepest == 0) & arrays[1].any(axis=1)
+            failures.append(bool(is_flat.any() or not steepest.any() or np.isnan(steepest).any()))
+            module.num_gradients += len(slopes)
+            unscaled = Canvas(canvas.input_shape, canvas.shape, canvas.channels_first)
+            slopes = unscaled.to_images(slopes * (canvas.clip[1] - canvas.clip[0]))
+            return torch.tensor(slopes.transpose(0, 3, 1, 2)).to(images)
+
+    class Model(torch.nn.Module):  # type: ignore[name-defined]
+        def forward(self, images: Any) -> Any:
+            return Call.apply(images)
+
+    module = Model().eval()
+    # Attacks often learn the device from the model's first parameter.
+    module.anchor, module.num_gradients = torch.nn.Parameter(torch.zeros(()), False), 0
+    return module
+
+
+@jax.jit
+def _pull(model: Classifier, x: Array, weights: Array) -> Array:
+    scores, pull_back = jax.vjp(model.scores, x)
+    return pull_back(weights.astype(scores.dtype))[0]

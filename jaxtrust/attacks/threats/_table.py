@@ -1,0 +1,132 @@
+"""The threat models by name, and the one way in for names, classes and PyTorch modules."""
+
+import dataclasses
+import difflib
+import inspect
+import re
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrust.attacks._subject import Subject
+from jaxtrust.attacks.threats import _colour, _jpeg, _spatial, _weather
+from jaxtrust.attacks.threats._canvas import Canvas
+from jaxtrust.attacks.threats._model import ThreatModel, optimisers_of
+from jaxtrust.attacks.threats._perceptual import LPIPS
+from jaxtrust.attacks.threats._plug_in import search_with_module
+from jaxtrust.attacks.threats._recolor import ReColorAdv
+from jaxtrust.attacks.threats._search import Found, search
+from jaxtrust.core import InputError, digest
+from jaxtrust.core.data import quote
+
+THREATS: Mapping[str, ThreatModel] = types.MappingProxyType(
+    {
+        "ElasticAttack": _spatial.Elastic(),
+        "JPEGLinfAttack": _jpeg.JPEGLinf(),
+        "JPEGL1Attack": _jpeg.JPEGL1(),
+        "StAdvAttack": _spatial.StAdv(),
+        "ReColorAdvAttack": ReColorAdv(),
+        "LPIPSAttack": LPIPS(),
+        "Hue": _colour.Hue(),
+        "Saturation": _colour.Saturation(),
+        "Brightness": _colour.Brightness(),
+        "Contrast": _colour.Contrast(),
+        "AffineWarp": _spatial.AffineWarp(),
+        "PerspectiveWarp": _spatial.PerspectiveWarp(),
+        "FogAttack": _weather.Fog(),
+        "SnowAttack": _weather.Snow(),
+        "GaborAttack": _weather.Gabor(),
+    }
+)
+"""The built-in threat models, under MultiRobustBench's names."""
+
+
+def match_name(name: str, known: Iterable[str], *, way_out: str = "") -> str:
+    """Gives the known name that `name` spells, whatever its case, marks or ending "Attack"."""
+    known = list(known)
+    if name in known:
+        return name
+    by_stem = {_stem(each): each for each in known}
+    if _stem(name) in by_stem:
+        return by_stem[_stem(name)]
+    close = difflib.get_close_matches(_stem(name), by_stem, n=1)
+    hint = f"Did you mean {by_stem[close[0]]}? " if close else ""
+    raise InputError(
+        f"There is no attack named {quote(name)}. {hint}The attacks are {', '.join(known)}.{way_out}"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacker:
+    """A threat model, or else what builds a PyTorch attack."""
+
+    name: str
+    threat: Any
+
+    @classmethod
+    def of(cls, threat: Any) -> "Attacker":
+        """Takes a name, a `ThreatModel` or its class, or the class of a PyTorch attack."""
+        if isinstance(threat, str):
+            way_out = " For Lp attacks, see `jaxtrust.attacks.evaluate`."
+            name = match_name(threat, THREATS, way_out=way_out)
+            return cls(name, THREATS[name])
+        if inspect.isclass(threat) and issubclass(threat, ThreatModel):
+            try:
+                threat = threat()
+            except TypeError as error:
+                raise InputError(
+                    f"Cannot make a {threat.__name__} ({error}). Define `limits` and `alter`, and "
+                    "give an instance if it takes arguments."
+                ) from error
+        if isinstance(threat, ThreatModel):
+            optimisers_of(threat)
+            return cls(type(threat).__name__, threat)
+        if not callable(threat) or (hasattr(threat, "forward") and not inspect.isclass(threat)):
+            raise InputError(
+                "An attack must be a name, a `ThreatModel`, or the class (not an instance) of a "
+                f"PyTorch module built from `model, bound`; got a {type(threat).__name__}."
+            )
+        return cls(getattr(threat, "__name__", type(threat).__name__), threat)
+
+    def fingerprint(self, canvas: Canvas) -> str | None:
+        """Gives what changes when the attack does, or None if that cannot be told."""
+        if isinstance(self.threat, ThreatModel):
+            return self.threat._held(canvas.shape).fingerprint
+        try:
+            return digest(self.threat.__qualname__, _source_file(self.threat).read_text("latin-1"))
+        except (AttributeError, OSError):
+            return None
+
+    def remarks(self, canvas: Canvas) -> tuple[str, ...]:
+        """Gives what a result must say about the attack."""
+        if not isinstance(self.threat, LPIPS):
+            return ()
+        network = self.threat._network_name(canvas.shape)
+        return (f"LPIPS distances are those of the feature network {network}.",)
+
+    def search(
+        self,
+        subject: Subject,
+        canvas: Canvas,
+        strengths: Sequence[float],
+        *,
+        seed: int,
+        first_row: int = 0,
+        batch_size: int = 100,
+    ) -> Found:
+        """Finds how many of the ascending `strengths` each image survives."""
+        arguments = subject, canvas, self.threat, strengths
+        if isinstance(self.threat, ThreatModel):
+            return search(*arguments, seed=seed, first_row=first_row)
+        return search_with_module(*arguments, seed=seed + first_row, batch_size=batch_size)
+
+
+def _source_file(build_fn: Any) -> Path:
+    if getattr(build_fn, "__closure__", None) or "<locals>" in build_fn.__qualname__:
+        raise OSError("it may depend on values that are not in its file")
+    return Path(getattr(build_fn, "forward", build_fn).__code__.co_filename)
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower()).removesuffix("attack")
