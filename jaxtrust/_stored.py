@@ -10,7 +10,6 @@ _CLASSES = {
     "attribute": ("privacy", "AttributeResult"),
     "audit": ("auditing", "AuditResult"),
     "certification": ("certification", "CertificationResult"),
-    "curve": ("attacks", "CurveResult"),
     "dp": ("dp", "DPResult"),
     "inspection": ("auditing", "Inspection"),
     "instances": ("verify", "InstancesResult"),

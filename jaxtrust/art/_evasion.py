@@ -13,7 +13,7 @@ from jaxtrust.attacks import apgd
 from jaxtrust.core import InputError, check_count, check_number, check_seed, warn
 from jaxtrust.models import convert
 
-_NORMS: dict[Any, str | None] = {math.inf: "linf", "inf": "linf", 2: "l2", 1: None}
+_NORMS: dict[Any, str | None] = {math.inf: "linf", "inf": "linf", 2: "l2", 1: "l1"}
 _LOSSES: dict[Any, str] = {None: "ce", "cross_entropy": "ce", "difference_logits_ratio": "dlr"}
 
 
@@ -92,7 +92,6 @@ class AutoProjectedGradientDescent(EvasionAttack):
         clip = self.estimator.clip_values
         reasons = {
             "a target": self.targeted,
-            "the L1 norm": _NORMS[self.norm] is None,
             "a mask": mask is not None,
             "clip values by feature": clip is not None and any(map(np.ptp, clip)),
         }

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxtrust.attacks._solving import Scalar
+
 Scores = Float[Array, " classes"]
-Scalar = Float[Array, ""]
+
+ANY_CLASS = -1
 
 
 class Goal(NamedTuple):
-    """The label to lose, the position of a loss in `LOSSES`, and the class that it may aim at."""
+    """The label to lose, the position of a loss in `LOSSES`, and a target class or `ANY_CLASS`."""
 
     label: Int[Array, ""]
     loss: Int[Array, ""]
@@ -21,22 +24,33 @@ class Goal(NamedTuple):
 
 def margin(scores: Scores, goal: Goal) -> Scalar:
     """Gives how far the best other class is ahead of the label."""
-    return _others(scores, goal).max() - scores[goal.label]
+    return _others(scores, goal).max() - _score_of(goal.label, scores)
 
 
-def loss(scores: Scores, goal: Goal) -> Scalar:
+def named_loss(scores: Scores, goal: Goal) -> Scalar:
     """Gives the loss that `goal` names."""
     return jnp.stack([loss_fn(scores, goal) for loss_fn in LOSSES.values()])[goal.loss]
 
 
+def gap(scores: Scores, goal: Goal) -> Scalar:
+    """Gives how far the target is ahead of the label; without one, all others together.
+
+    The cross-entropy is the softplus of the latter. So both have one gradient direction and one
+    order, but this form's gradient does not round to zero on a confident model.
+    """
+    is_rival = (jnp.arange(len(scores)) == goal.target) | (goal.target == ANY_CLASS)
+    rivals = jnp.where(is_rival, _others(scores, goal), -jnp.inf)
+    top = jax.lax.stop_gradient(rivals.max())
+    return top + jnp.log(jnp.exp(rivals - top).sum()) - _score_of(goal.label, scores)
+
+
+def _score_of(index: Int[Array, ""], scores: Scores) -> Scalar:
+    # Indexing would make the gradient a scatter, which is slower to compile and to run.
+    return jnp.where(jnp.arange(len(scores)) == index, scores, 0).sum()
+
+
 def _others(scores: Scores, goal: Goal) -> Scores:
     return jnp.where(jnp.arange(len(scores)) == goal.label, -jnp.inf, scores)
-
-
-def _cross_entropy(scores: Scores, goal: Goal) -> Scalar:
-    # The cross-entropy is the softplus of this. So both have one gradient direction and one
-    # order, but this form's gradient does not round to zero on a confident model.
-    return jax.nn.logsumexp(_others(scores, goal)) - scores[goal.label]
 
 
 def _dlr(scores: Scores, goal: Goal) -> Scalar:
@@ -47,15 +61,14 @@ def _dlr(scores: Scores, goal: Goal) -> Scalar:
 
 
 def _targeted_dlr(scores: Scores, goal: Goal) -> Scalar:
-    gap = scores[goal.target] - scores[goal.label]
     if len(scores) < 4:
-        return gap
+        return gap(scores, goal)
     top = jax.lax.top_k(scores, 4)[0]
-    return gap / (top[0] - (top[2] + top[3]) / 2 + 1e-12)
+    return gap(scores, goal) / (top[0] - (top[2] + top[3]) / 2 + 1e-12)
 
 
 LOSSES: dict[str, Callable[[Scores, Goal], Scalar]] = {
-    "ce": _cross_entropy,
+    "ce": gap,
     "dlr": _dlr,
     "targeted": _targeted_dlr,
 }

@@ -26,6 +26,7 @@ class AttackResult(Result):
             table that the model matches by its columns comes back as a DataFrame.
         adversarial_predictions: The model's class for each of those.
         num_gradients: The gradients spent, which can vary a little with the workers' timing.
+        num_queries: The further inputs that the model only scored.
     """
 
     kind = "attack"
@@ -38,6 +39,7 @@ class AttackResult(Result):
     adversarial: Examples
     adversarial_predictions: Int[np.ndarray, " rows"]
     num_gradients: int
+    num_queries: int = 0
 
     @property
     def robust(self) -> Bool[np.ndarray, " rows"]:

@@ -57,6 +57,11 @@ class Subject:
         """Whether that label is the true one."""
         return self.predictions == self.data.y
 
+    @property
+    def gives_probabilities(self) -> bool:
+        """Whether the scores are probabilities, because a softmax could not be split off."""
+        return not _is_split(self.model) and _are_probabilities(self.scores)
+
     def take(self, rows: Any) -> "Subject":
         """Gives the same with some of the examples."""
         return dataclasses.replace(self, data=self.data.take(rows), scores=self.scores[rows])
@@ -92,10 +97,19 @@ class Subject:
         return provenance(**hashes, settings=settings, seed=seed)
 
 
+def _is_split(model: Classifier) -> bool:
+    if isinstance(model, Network):
+        return model.graph.logits < len(model.graph.nodes) - 1
+    return isinstance(model, Forest)
+
+
+def _are_probabilities(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
+
+
 def _warn_if_probabilities(model: Classifier, scores: np.ndarray) -> tuple[str, ...]:
-    is_split = isinstance(model, Network) and model.graph.logits < len(model.graph.nodes) - 1
-    is_split |= isinstance(model, Forest | Hosted)
-    if is_split or len(scores) < _FEWEST_TELLING_ROWS or scores.min() < 0 or scores.max() > 1:
+    is_known = _is_split(model) or isinstance(model, Hosted)
+    if is_known or len(scores) < _FEWEST_TELLING_ROWS or scores.min() < 0 or scores.max() > 1:
         return ()
     if scores.shape[1] == 2 and not scores[:, 0].any():
         effect = "is read as a logit, whose label changes at 0 and not at 0.5. If so, every"
@@ -104,7 +118,7 @@ def _warn_if_probabilities(model: Classifier, scores: np.ndarray) -> tuple[str, 
                 f"The model's one output may be a probability, but {effect} verdict is void. {_FIX}"
             ),
         )
-    if np.allclose(scores.sum(axis=1), 1, atol=1e-4):
+    if _are_probabilities(scores):
         effect = "whose gradients vanish where it is confident, so attacks may overstate robustness"
         return (warn(f"The model's outputs look like probabilities, {effect}. {_FIX}"),)
     return ()

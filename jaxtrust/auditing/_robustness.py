@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxtrust.attacks import QUICK, Effort, Outcome, Subject, search
+from jaxtrust.attacks import Outcome, Plan, Subject, adapt, quick, search
 from jaxtrust.auditing._bracket import Bracket, exhibits
 from jaxtrust.auditing._forests import forest_bracket
 from jaxtrust.auditing._plan import (
@@ -26,7 +26,6 @@ from jaxtrust.core import Ball, Clip, Eps, Holding, UnsupportedError
 from jaxtrust.core.data import Schema, image_layout
 from jaxtrust.models import Forest, as_network
 
-_LIGHT = Effort(num_steps=29, num_targets=3)
 _FEWEST_WORTH_PROVING = 10
 
 
@@ -133,11 +132,11 @@ class _BracketSearch:
         start, correct = time.monotonic(), self._subject.correct
         end = start + ROBUSTNESS_ENDS * self._budget
         # Examples that will be proved are attacked in full too: each side checks the other.
-        outcome = self._attack(MAIN, Effort(), correct, start + ATTACK_ENDS * self._budget)
-        self.notes += outcome.warn_if_blind()
+        outcome = self._attack(MAIN, adapt, correct, start + ATTACK_ENDS * self._budget)
+        self.notes += outcome.warn_if_masked()
         for at in OUTWARDS:
             hopeless = self._broken[at] if at > MAIN else ~self._broken[at + 1]
-            self._attack(at, QUICK, correct & ~hopeless, end)
+            self._attack(at, quick, correct & ~hopeless, end)
         method = self._choose_method()
         if method:
             self._prove_main(method, end)
@@ -161,10 +160,10 @@ class _BracketSearch:
         )
 
     def _attack(
-        self, at: int, effort: Effort, among: Bool[np.ndarray, " rows"], deadline: float
+        self, at: int, plan: Plan, among: Bool[np.ndarray, " rows"], deadline: float
     ) -> Outcome:
         options: Any = {"among": among, "seed": self._seed, "deadline": deadline}
-        outcome = search(self._subject, self._balls[at], effort, **options)
+        outcome = search(self._subject, self._balls[at], plan, **options)
         self._broken[at:] |= outcome.broken
         if not outcome.finished:
             self._ran_out("attack", at, "so a full one may break more")
@@ -206,7 +205,7 @@ class _BracketSearch:
             proofs = prove(self._subject, self._balls[at], np.flatnonzero(hopeful), **options)
             self._record(at, proofs.proved, deadline)
         hopeful = self._open(at) & (True if at > MAIN else self._broken[at + 1])
-        self._attack(at, _LIGHT, hopeful, deadline)
+        self._attack(at, adapt, hopeful, deadline)
 
     def _open(self, at: int) -> Bool[np.ndarray, " rows"]:
         return self._subject.correct & ~self._proved[at] & ~self._broken[at]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxtrust.attacks import QUICK, Effort, Subject, search
+from jaxtrust.attacks import Subject, adapt, quick, search
 from jaxtrust.certification._branching import branch
 from jaxtrust.certification._proofs import check_agreement, prove, recheck_near_misses
 from jaxtrust.core import Ball, progress
@@ -33,16 +33,16 @@ def decide_network(
     subject: Subject, ball: Ball, *, method: str, timeout: float, seed: int
 ) -> Verdicts:
     """Spends up to `timeout` seconds on each example, compilation apart."""
-    quick = search(subject, ball, QUICK, among=np.ones(len(subject.data), bool), seed=seed)
+    first = search(subject, ball, quick, among=np.ones(len(subject.data), bool), seed=seed)
     # Broken examples get the cheap part of the bounds too, as a check on both sides.
-    timeouts = np.where(quick.broken, 0, timeout * _SHARE_FOR_BOUNDS)
-    order = np.argsort(quick.broken, kind="stable")
+    timeouts = np.where(first.broken, 0, timeout * _SHARE_FOR_BOUNDS)
+    order = np.argsort(first.broken, kind="stable")
     proofs = prove(subject, ball, order, method=method, timeout=timeouts)
-    check_agreement(ball, proofs.proved, quick.broken)
-    still_open = ~quick.broken & ~proofs.proved
+    check_agreement(ball, proofs.proved, first.broken)
+    still_open = ~first.broken & ~proofs.proved
     deadline = time.monotonic() + timeout * (1 - _SHARE_FOR_BOUNDS) * still_open.sum()
-    full = search(subject, ball, Effort(), among=still_open, seed=seed, deadline=deadline)
-    broken, points = quick.broken | full.broken, quick.points.copy()
+    full = search(subject, ball, adapt, among=still_open, seed=seed, deadline=deadline)
+    broken, points = first.broken | full.broken, first.points.copy()
     points[full.broken] = full.points[full.broken]
     margins, seconds = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
     rows = np.flatnonzero(~broken & ~(margins > 0) & (seconds > 0) & (method != "interval"))
@@ -51,7 +51,7 @@ def decide_network(
         if point is not None:
             broken[row], points[row] = True, point
     is_open = ~broken & ~(margins > 0)
-    notes = full._replace(blind=full.blind & is_open).warn_if_blind()
+    notes = full.warn_if_masked(is_open)
     if is_open.any() and not full.finished:
         notes += (_CUT_SHORT,)
     return Verdicts(margins, points, broken, notes)

@@ -25,7 +25,7 @@ class Attack(BallTask):
     def _run(self) -> "Result":
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
-        return jt.attacks.apgd(model, data, seed=self.seed, **ball)
+        return jt.attacks.evaluate(model, data, seed=self.seed, **ball)
 
 
 TASKS: dict[str, type[Task]] = {"attack": Attack}

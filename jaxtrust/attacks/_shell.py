@@ -1,0 +1,131 @@
+"""What every attack does around its plan: checks the user's input, and builds the result."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrust.attacks._result import AttackResult
+from jaxtrust.attacks._search import Plan, search
+from jaxtrust.attacks._subject import Subject
+from jaxtrust.attacks._views import Keyed, takes_key
+from jaxtrust.core import Ball, Clip, Eps, check_count, check_seed, warn
+from jaxtrust.core.data import example_batch
+from jaxtrust.models import (
+    Forest,
+    Network,
+    as_classifier,
+    as_queryable,
+    check_attackable,
+    check_changeable,
+    has_gradients,
+    is_traceable,
+)
+
+NUM_DRAWS = 20
+
+_ROWS_COMPARED = 8
+_RANDOM = "The model's outputs vary between calls, so a rerun of an adversarial input may differ. "
+_NOT_AVERAGED = (
+    "This attack does not average over them and may overstate robustness: use `evaluate`, or "
+    '`autoattack(version="rand")`. If the model is not meant to be random, put it in eval mode.'
+)
+_AVERAGED = f"Gradients were averaged over {NUM_DRAWS} calls, and one fresh call judged each input."
+_COUPLED = (
+    "The model's output for an example varies with the rest of the batch, as batch norm's does in "
+    "train mode, so the result cannot be relied on. Put the model in eval mode."
+)
+_NO_GRADIENTS = "The model gives no gradients, so only attacks that need none ran. They are weaker"
+
+
+def counts(**options: Any) -> dict[str, Any]:
+    """Returns the options if each is a whole number above 0."""
+    return {name: check_count(name, value) for name, value in options.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A model, its data and the allowed changes, checked and ready for any plan."""
+
+    subject: Subject
+    ball: Ball
+    seed: int
+    is_random: bool
+
+    @classmethod
+    def checked(
+        cls,
+        model: Any,
+        x: Any,
+        y: Any,
+        norm: str,
+        eps: Eps,
+        clip: Clip,
+        seed: int,
+        *,
+        needs_gradients: bool = True,
+    ) -> "Setting":
+        """Takes the arguments that all attacks share."""
+        seed, example_fn = check_seed(seed), functools.partial(example_batch, x)
+        if takes_key(model):
+            plain = as_classifier(functools.partial(model, jax.random.key(0)), example_fn)
+            model = Keyed(model, plain, seed)
+        if needs_gradients:
+            check_attackable(model := as_classifier(model, example_fn))
+        else:
+            labels = x[1] if y is None and isinstance(x, tuple) and len(x) == 2 else y
+            check_changeable(model := as_queryable(model, example_fn, labels))
+        subject = Subject.checked(model, x, y)
+        return cls.of(subject, subject.any_ball(norm, eps, clip, None), seed)
+
+    @classmethod
+    def of(cls, subject: Subject, ball: Ball, seed: int) -> "Setting":
+        """Finds out whether the model's outputs depend on anything but the example."""
+        model, x, first = subject.model, subject.data.x[:_ROWS_COMPARED], subject.scores[0]
+        if isinstance(model, Forest) or (isinstance(model, Network) and is_traceable(model)):
+            return cls(subject, ball, seed, False)
+
+        def differ(one: np.ndarray, other: np.ndarray) -> bool:
+            return bool(np.abs(one - other).max() > 1e-3 * np.abs(subject.scores[: len(x)]).max())
+
+        if isinstance(model, Keyed) or differ(model.host_scores(x), model.host_scores(x)):
+            return cls(subject, ball, seed, True)
+        if differ(model.host_scores(x[[0, 0]])[0], first):
+            subject = dataclasses.replace(subject, notes=(*subject.notes, warn(_COUPLED)))
+        return cls(subject, ball, seed, False)
+
+    def notes(self, *, averages: bool) -> tuple[str, ...]:
+        """Gives what was noticed about the model before the attack."""
+        notes = self.subject.notes
+        if self.is_random:
+            notes += (_RANDOM + _AVERAGED if averages else warn(_RANDOM + _NOT_AVERAGED),)
+        if not has_gradients(self.subject.model):
+            is_forest = isinstance(self.subject.model, Forest)
+            notes += (_NO_GRADIENTS + ("; `certify` is exact on trees." if is_forest else "."),)
+        return notes
+
+    def attack(
+        self, name: str, plan: Plan, options: dict[str, Any], *, averages: bool = False
+    ) -> AttackResult:
+        """Carries out `plan`, and records it as the attack `name` with `options`."""
+        subject, ball, averages = self.subject, self.ball, averages and self.is_random
+        notes, draws = self.notes(averages=averages), NUM_DRAWS if averages else 1
+        outcome = search(
+            subject, ball, plan, among=subject.correct, seed=self.seed, num_draws=draws
+        )
+        return AttackResult(
+            provenance=subject.provenance(
+                {"attack": name, **ball.settings(), **options}, self.seed
+            ),
+            notes=notes + outcome.warn_if_masked(),
+            ball=ball,
+            labels=subject.data.y,
+            predictions=subject.predictions,
+            classes=subject.data.classes,
+            adversarial=subject.data.as_given(outcome.points),
+            adversarial_predictions=outcome.predictions,
+            num_gradients=outcome.num_gradients,
+            num_queries=outcome.num_queries,
+        )

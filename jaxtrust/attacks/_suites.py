@@ -1,0 +1,84 @@
+"""The two evaluations that combine attacks: the adaptive one, and AutoAttack as published."""
+
+from typing import Any
+
+from jaxtrust.attacks import _plans
+from jaxtrust.attacks._adaptive import adapt
+from jaxtrust.attacks._result import AttackResult
+from jaxtrust.attacks._shell import Setting
+from jaxtrust.core import Clip, Eps, check_choice
+
+_VERSIONS = {"standard": _plans.standard_suite, "rand": _plans.randomised_suite}
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    norm: str = "linf",
+    eps: Eps,
+    clip: Clip = "auto",
+    seed: int = 0,
+) -> AttackResult:
+    """Searches near each example for a misclassified input. This is the recommended attack.
+
+    It takes a few steps towards every likely class, and long runs only where those came close.
+    Where gradients look masked or the model has none, Square and HopSkipJump take over. A
+    randomised model's gradients are averaged. An example that survives is not proved robust;
+    `jaxtrust.certify` gives proofs.
+
+    Args:
+        model: A `Network` or `Forest`, anything that `jaxtrust.convert` takes, a JAX function from
+            a batch to its logits, a randomised one of `(key, batch)`, or any Python function from
+            a NumPy batch to scores or labels.
+        x: The examples. With `y` left out, a pair `(x, y)`, or a PyTorch Dataset or DataLoader.
+        y: Their true labels.
+        norm: `"linf"`, `"l2"` or `"l1"`.
+        eps: The largest change allowed, in the units of the model's input. For a table in Linf, it
+            may map column names to radii; the other columns then stay as they are, as categories
+            and missing cells always do.
+        clip: The range `(low, high)` of valid inputs, as numbers or as arrays with an entry for
+            each feature; for a table also `{column: (low, high)}`; or None for no limit. `"auto"`
+            is the model's own range if it has one, else (0, 1) for images inside it, else None.
+        seed: Of the random starts.
+
+    Returns:
+        The adversarial inputs, each inside the allowed set and confirmed by a fresh forward pass.
+
+    Raises:
+        InputError: An option is out of range, or the data does not fit the model or `clip`.
+
+    >>> x = [[0.6, 0.4], [0.9, 0.1]]
+    >>> evaluate(lambda batch: 3 * batch, x, [0, 0], eps=0.2).robust.tolist()
+    [False, True]
+    """
+    setting = Setting.checked(model, x, y, norm, eps, clip, seed, needs_gradients=False)
+    return setting.attack("evaluate", adapt, {}, averages=True)
+
+
+def autoattack(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    norm: str = "linf",
+    eps: Eps,
+    clip: Clip = "auto",
+    version: str = "standard",
+    seed: int = 0,
+) -> AttackResult:
+    """Runs AutoAttack as published (Croce and Hein 2020, arXiv:2003.01690).
+
+    Use it for figures that must compare with others'. An example that survives is not proved
+    robust. The other arguments, the result and the errors are those of `evaluate`.
+
+    Args:
+        version: `"standard"` is APGD-CE, APGD-T, FAB-T and Square, each on the survivors of the
+            last. `"rand"`, for randomised models, is APGD-CE and APGD-DLR on gradients that are
+            averaged over 20 calls.
+    """
+    version = check_choice("version", version, _VERSIONS)
+    setting = Setting.checked(model, x, y, norm, eps, clip, seed)
+    options = {"version": version}
+    return setting.attack("autoattack", _VERSIONS[version], options, averages=version == "rand")

@@ -1,0 +1,108 @@
+"""How an attack sees a model: by the logarithms of probabilities, and through many draws."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxtrust.models import Classifier, as_class_scores
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """A model's scores in the form that is best to climb.
+
+    Attributes:
+        logs: Whether they are probabilities, whose own gradients vanish near 0 and 1.
+        num_draws: How often a randomised model is called for each input.
+    """
+
+    model: Classifier
+    logs: bool = dataclasses.field(default=False, metadata=_STATIC)
+    num_draws: int = dataclasses.field(default=1, metadata=_STATIC)
+
+    def draws(self, x: Float[Array, " batch *shape"]) -> Float[Array, "batch draws classes"]:
+        """Traces the scores."""
+        if isinstance(self.model, Keyed):
+            return self.scaled(self.model.draws(x, self.num_draws), jnp)
+        return self.scaled(self._repeating(self.model.scores, x), jnp)
+
+    def host_draws(self, x: np.ndarray) -> Float[np.ndarray, "rows draws classes"]:
+        """Gives the scores of any number of rows, for a model that need not be traceable."""
+        return self.scaled(self._repeating(self.model.host_scores, x))
+
+    def _repeating(self, scores_fn: Callable[[Any], Any], x: Any) -> Any:
+        batch = x if self.num_draws == 1 else x.repeat(self.num_draws, axis=0)
+        return scores_fn(batch).reshape(len(x), self.num_draws, -1)
+
+    def scaled(self, scores: Any, xp: Any = np) -> Any:
+        """Gives the model's scores as the attack sees them."""
+        return xp.log(xp.maximum(scores, xp.finfo(scores.dtype).tiny)) if self.logs else scores
+
+
+def takes_key(model: Any) -> bool:
+    """Whether `model` is a function of a random key and a batch."""
+    if not inspect.isroutine(model) and not hasattr(model, "keywords"):
+        return False
+    try:
+        parameters = inspect.signature(model).parameters.values()
+    except ValueError:
+        return False
+    needed = [each for each in parameters if each.default is each.empty]
+    return sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in needed) == 2
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Keyed(Classifier):
+    """A randomised JAX function `(key, batch) -> logits`.
+
+    Each input's key comes from its own bits, so every step of an attack meets new draws, whatever
+    the batch.
+
+    Attributes:
+        plain: The function with one key fixed, which tells its shapes.
+    """
+
+    fn: Callable[[PRNGKeyArray, Array], Array]
+    plain: Classifier
+    seed: int
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.plain.input_shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.plain.dtype
+
+    @property
+    def num_classes(self) -> int:
+        return self.plain.num_classes
+
+    def fingerprint(self) -> None:
+        return None
+
+    def draws(self, x: Array, count: int) -> Float[Array, "batch draws classes"]:
+        """Traces draws for an attack. They differ from the one that judges it."""
+        return as_class_scores(self._numbered_draws(x, jnp.arange(1, count + 1)))
+
+    def _logits(self, x: Array) -> Array:
+        return self._numbered_draws(x, jnp.arange(1))[:, 0]
+
+    def _numbered_draws(self, x: Array, numbers: Array) -> Array:
+        def draw(row: Array, number: Array) -> Array:
+            bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(row), jnp.uint32).ravel()
+            odd = 2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1
+            key = jax.random.fold_in(jax.random.key(self.seed), (odd * bits).sum(dtype=jnp.uint32))
+            return self.fn(jax.random.fold_in(key, number), row[None]).ravel()
+
+        return jax.vmap(jax.vmap(draw, (None, 0)), (0, None))(x, numbers)
