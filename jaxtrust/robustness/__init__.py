@@ -1,1 +1,21 @@
-"""Robustness against many attacks at once, scored as MultiRobustBench does."""
+"""MultiRobustBench: one model under many attacks, its scores, and leaderboards."""
+
+from jaxtrust.robustness._entries import files_of as files_of
+from jaxtrust.robustness._evaluate import evaluate_bin
+from jaxtrust.robustness._leaderboard import LeaderboardResult, leaderboard
+from jaxtrust.robustness._published import ATA, LEADERBOARD_SET
+from jaxtrust.robustness._result import MultiRobustResult
+from jaxtrust.robustness._scores import CR_ind_avg, CR_ind_worst, Scores, score
+
+__all__ = [
+    "ATA",
+    "LEADERBOARD_SET",
+    "CR_ind_avg",
+    "CR_ind_worst",
+    "LeaderboardResult",
+    "MultiRobustResult",
+    "Scores",
+    "evaluate_bin",
+    "leaderboard",
+    "score",
+]

@@ -24,7 +24,7 @@ class ThreatModel(abc.ABC):
 
     Attributes:
         optimiser: What searches for the worst parameters. Of a tuple, each takes on the images
-            that the last did not break.
+            that the last came close to breaking.
 
     >>> class Gamma(ThreatModel):
     ...     def limits(self, image, strength):

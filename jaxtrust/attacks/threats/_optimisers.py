@@ -80,16 +80,19 @@ class Optimiser(abc.ABC):
     Attributes:
         num_steps: Of a run.
         num_restarts: The runs that every image gets, each from its own start.
+        num_targets: The most classes that get a run of their own, if those runs came close.
     """
 
     uses_gradients: ClassVar[bool] = True
 
     num_steps: int = 20
     num_restarts: int = 1
+    num_targets: int = 2
 
     def __post_init__(self) -> None:
         check_count("num_steps", self.num_steps)
         check_count("num_restarts", self.num_restarts)
+        check_count("num_targets", self.num_targets, minimum=0)
         check_number("step_size", getattr(self, "step_size", 1), positive=True)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
@@ -160,6 +163,7 @@ class GridSearch(Optimiser):
     uses_gradients = False
 
     num_steps: int = 32
+    num_targets: int = 0
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         """Gives the start of a run."""
@@ -180,6 +184,7 @@ class RandomSearch(Optimiser):
     uses_gradients = False
 
     num_steps: int = 200
+    num_targets: int = 0
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         """Gives the start of a run."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ Embedding = Float[Array, " features"]
 # Another runtime's rounding must still find a witness inside the bound.
 _INSIDE = 1 - 1e-4
 _PROBE_LENGTH = 1e-2
+_ROUND = 10
+_MOMENTUM = 0.92
 
 
 class _Scene(NamedTuple):
@@ -31,34 +34,32 @@ class _Scene(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPGD(Optimiser):
-    """Perceptual PGD: steps that are steepest in feature space, found by conjugate gradients.
+    """Perceptual PGD: steps that are steepest in feature space, each projected on the bound.
 
     Attributes:
         step_size: The first step's length in feature space, as a share of the strength.
-        num_iterations: Of conjugate gradients, in each step.
+        num_iterations: Of the conjugate gradients that find each step.
     """
 
-    num_steps: int = 16
-    step_size: float = 0.5
-    num_iterations: int = 3
+    num_steps: int = 8
+    num_targets: int = 0
+    step_size: float = 1.0
+    num_iterations: int = 5
 
     def step(self, problem: Problem, state: State, reading: Reading) -> State:
         """Gives the next state."""
-        threat: Any = problem.threat
-        x, gradient = state.parameters, reading.gradient
-        free = ~(((x <= 0) & (gradient < 0)) | ((x >= 1) & (gradient > 0)))
-        embedding, pull_back = jax.vjp(threat.embed, x)
+        x, here = state.parameters, _Linearised.at(problem, state.parameters)
 
         def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             move, effect, residual, direction = carry
-            pushed = _slope(threat, x, embedding, direction)
+            pushed = here.push(direction)
             rate = _ratio(jnp.sum(residual**2), jnp.sum(pushed**2))
-            left = residual - rate * free * pull_back(pushed)[0]
+            left = residual - rate * (aim != 0) * here.pull_fn(pushed)[0]
             turn = _ratio(jnp.sum(left**2), jnp.sum(residual**2))
             return move + rate * direction, effect + rate * pushed, left, left + turn * direction
 
-        aim = _ratio(free * gradient, jnp.abs(gradient).max())
-        start = jnp.zeros_like(x), jnp.zeros_like(embedding), aim, aim
+        aim = here.ascent(reading.gradient)
+        start = jnp.zeros_like(x), jnp.zeros_like(here.embedding), aim, aim
         move, effect, _, _ = jax.lax.fori_loop(0, self.num_iterations, iterate, start)
         length = self.step_size * (0.1 + 0.9 * reading.decay()) * problem.strength
         return State(problem.confine(x + _ratio(length, _length(effect)) * move))
@@ -66,35 +67,67 @@ class PPGD(Optimiser):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LPA(Optimiser):
-    """The Lagrangian attack: it may leave the bound, at a price that rises after each round."""
+    """The Lagrangian attack: it may leave the bound at a price, and is projected now and then.
 
-    num_steps: int = 60
-    num_rounds: int = 4
+    Attributes:
+        step_size: The first step's length in feature space, as a share of the strength.
+    """
+
+    num_steps: int = 40
+    num_targets: int = 1
+    step_size: float = 0.3
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> State:
         """Gives the start of a run."""
-        return State(problem.start(key), jnp.float32(0.01))
+        parameters = problem.start(key)
+        return State(parameters, jnp.zeros_like(parameters))
 
     def step(self, problem: Problem, state: State, reading: Reading) -> State:
         """Gives the next state."""
+        x, here = state.parameters, _Linearised.at(problem, state.parameters)
+        velocity = _MOMENTUM * state.memory + here.ascent(reading.gradient)
+        length = self.step_size * (0.03 + 0.97 * reading.decay()) * problem.strength
+        moved = jnp.clip(x + _ratio(length, _length(here.push(velocity))) * velocity, 0, 1)
+        ends_round = (reading.num_steps - 1 - reading.step) % _ROUND == 0
         threat: Any = problem.threat
-        x, price, per_round = state.parameters, state.memory, self.num_steps // self.num_rounds
-        embedding, pull_back = jax.vjp(threat.embed, x)
-        gap = embedding - problem.scene.embedding
-        is_outside = _length(gap) > problem.strength
-        cost = is_outside * price * pull_back(_ratio(gap, _length(gap)))[0]
-        direction = _ratio(reading.gradient - cost, jnp.abs(reading.gradient - cost).max())
-        place = reading.step % per_round
-        length = problem.strength * 0.1 ** (place / max(per_round - 1, 1))
-        rate = _ratio(length, _length(_slope(threat, x, embedding, direction)))
-        ends_round = (place == per_round - 1) | (reading.step == reading.num_steps - 1)
-        moved = jnp.clip(x + rate * direction, 0, 1)
         moved = threat.shrink(moved, problem.scene, problem.strength, ends_round)
-        return State(moved, jnp.where(ends_round & is_outside, 10 * price, price), ends_round)
+        return State(moved, velocity, ends_round)
+
+
+class _Linearised(NamedTuple):
+    """The feature network near the image `x`."""
+
+    problem: Any
+    x: Image
+    embedding: Embedding
+    pull_fn: Callable[[Embedding], tuple[Image]]
+
+    @classmethod
+    def at(cls, problem: Any, x: Image) -> "_Linearised":
+        return cls(problem, x, *jax.vjp(problem.threat.embed, x))
+
+    def push(self, direction: Image) -> Embedding:
+        """Differentiates along `direction` by a finite step: the fast convolution has no JVP."""
+        length = _length(direction)
+        moved = self.problem.threat.embed(self.x + _ratio(_PROBE_LENGTH, length) * direction)
+        return (moved - self.embedding) * (length / _PROBE_LENGTH)
+
+    def ascent(self, gradient: Image) -> Image:
+        """Gives the unit gradient of the Lagrangian, at the price that would hold `x` on the bound.
+
+        The loss's own gradient points mostly out of the bound, and a projection would undo it.
+        """
+        scene, x = self.problem.scene, self.x
+        gap, offset = self.embedding - scene.embedding, x - scene.image
+        (outwards,), aim = self.pull_fn(gap), _ratio(gradient, jnp.abs(gradient).max())
+        price = jnp.maximum(_ratio(jnp.sum(aim * offset), jnp.sum(gap**2)), 0)
+        aim -= price * (_length(gap) / self.problem.strength) * outwards
+        aim *= ~(((x <= 0) & (aim < 0)) | ((x >= 1) & (aim > 0)))
+        return _ratio(aim, _length(aim))
 
 
 class LPIPS(ThreatModel):
-    """Any change within a perceptual distance of `strength`, found by PPGD and then by LPA.
+    """Any change within a perceptual distance of `strength`, found by LPA and then by PPGD.
 
     The distance is the L2 distance of a network's feature maps, each made unit length across its
     channels and divided by the root of its area. It has no learned weights and is not squared, so
@@ -107,7 +140,7 @@ class LPIPS(ThreatModel):
             function from a batch of images in [0, 1] to a list of maps, all with channels last.
     """
 
-    optimiser = PPGD(), LPA()
+    optimiser = LPA(), PPGD()
 
     def __init__(self, network: Any = None) -> None:
         self.network = network
@@ -174,7 +207,7 @@ class _Bound(ThreatModel):
         return _Scene(image, self.embed(image))
 
     def start(self, key: PRNGKeyArray, scene: _Scene, strength: Scalar) -> Image:
-        return scene.image + 0.01 * jax.random.normal(key, scene.image.shape)
+        return scene.image + 1e-3 * strength * jax.random.normal(key, scene.image.shape)
 
     def project(self, pixels: Image, scene: _Scene, strength: Scalar) -> Image:
         return self.shrink(pixels, scene, strength, True)
@@ -200,13 +233,6 @@ class _Bound(ThreatModel):
 @jax.jit
 def _distances(threat: _Bound, images: Array, others: Array) -> Float[Array, " rows"]:
     return jax.vmap(lambda a, b: _length(threat.embed(a) - threat.embed(b)))(images, others)
-
-
-def _slope(threat: _Bound, x: Image, embedding: Embedding, direction: Image) -> Embedding:
-    """Differentiates along `direction` by a finite step: the fast convolution has no JVP."""
-    length = _length(direction)
-    moved = threat.embed(x + _ratio(_PROBE_LENGTH, length) * direction)
-    return (moved - embedding) * (length / _PROBE_LENGTH)
 
 
 def _length(values: Array) -> Scalar:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -15,63 +14,64 @@ from jaxtrust.models import OPS, import_extra
 HUB_NAME = "timm/resnet18.a1_in1k"
 
 _MEAN, _STD = np.float32([[[[0.485, 0.456, 0.406]]], [[[0.229, 0.224, 0.225]]]])[:, None]
+# Later blocks see a small image as one or four pixels, and would double the cost.
+_STRIDES = {"layer1.0": 1, "layer1.1": 1, "layer2.0": 2, "layer2.1": 1}
 
-Layers = dict[str, tuple[Array, Array]]
+Layer = tuple[Array, Array]
+Layers = dict[str, Layer]
 
 
 @functools.cache
 def load_resnet() -> Layers:
-    """Gives each convolution's kernel and bias, with its batch norm folded in."""
+    """Gives the kernel and bias of each convolution that is used, with its batch norm folded in."""
+    stored = _download()
+    names = [key.removesuffix(".weight") for key, value in stored.items() if value.ndim == 4]
+    used = [name for name in names if name.startswith(("conv1", *_STRIDES))]
+    return jax.device_put({name: _folded(stored, name) for name in used})
+
+
+def resnet_maps(layers: Layers, image: Image) -> list[Array]:
+    """Gives the ReLU outputs of the stem and of the first four blocks, at the image's own size."""
+    rgb = image[..., :3] if image.shape[-1] >= 3 else image[..., :1]
+    stem = jax.nn.relu(_conv(layers["conv1"], (rgb[None] - _MEAN) / _STD, 2))
+    x, outputs = _pool(stem), []
+    for name, stride in _STRIDES.items():
+        inner = jax.nn.relu(_conv(layers[f"{name}.conv1"], x, stride))
+        skip = _conv(layers[f"{name}.downsample.0"], x, stride) if stride > 1 else x
+        x = jax.nn.relu(_conv(layers[f"{name}.conv2"], inner, 1) + skip)
+        outputs.append(x)
+    return [stem, *outputs]
+
+
+def _download() -> dict[str, np.ndarray]:
     hub = import_extra("huggingface_hub", "hub")
     reader = import_extra("safetensors.numpy", "hub")
     try:
         cached = hub.try_to_load_from_cache(HUB_NAME, "model.safetensors")
         is_cached = isinstance(cached, str)
         path = cached if is_cached else hub.hf_hub_download(HUB_NAME, "model.safetensors")
-        stored = reader.load_file(path)
+        return reader.load_file(path)
     except Exception as error:
         raise InputError(
             f"Cannot get LPIPS's feature network, {HUB_NAME}, from the Hugging Face hub "
             f"({type(error).__name__}). Check the connection, or give a network of your own "
             "(--lpips-network FILE)."
         ) from error
-    names = [key.removesuffix(".weight") for key, value in stored.items() if value.ndim == 4]
-    return {name: _folded(stored, name) for name in names}
 
 
-def resnet_maps(layers: Layers, image: Image) -> list[Array]:
-    """Gives the ReLU outputs of the stem and of the four stages, at the image's own size."""
-    rgb = image[..., :3] if image.shape[-1] >= 3 else image[..., :1]
-    maps = [jax.nn.relu(_conv(layers["conv1"], (rgb[None] - _MEAN) / _STD, 2))]
-    x = _pool(maps[0])
-    for stage in range(1, 5):
-        for block in range(2):
-            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
-            inner = jax.nn.relu(_conv(layers[f"{name}.conv1"], x, stride))
-            skip = _conv(layers[f"{name}.downsample.0"], x, 2) if stride == 2 else x
-            x = jax.nn.relu(_conv(layers[f"{name}.conv2"], inner, 1) + skip)
-        maps.append(x)
-    return maps
-
-
-def _folded(stored: dict[str, np.ndarray], name: str) -> tuple[Array, Array]:
+def _folded(stored: dict[str, np.ndarray], name: str) -> Any:
     norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
     gain = stored[f"{norm}.weight"] / np.sqrt(stored[f"{norm}.running_var"] + 1e-5)
     bias = stored[f"{norm}.bias"] - gain * stored[f"{norm}.running_mean"]
-    return jnp.asarray(stored[f"{name}.weight"].transpose(2, 3, 1, 0) * gain), jnp.asarray(bias)
+    return stored[f"{name}.weight"].transpose(2, 3, 1, 0) * gain, bias
 
 
-def _conv(layer: tuple[Array, Array], x: Array, stride: int) -> Array:
+def _conv(layer: Layer, x: Array, stride: int) -> Array:
     kernel, bias = layer
-    half = len(kernel) // 2
-    if max(x.shape[1:3]) <= min(stride, half + 1):
-        # One output pixel, and most of the kernel meets padding: the usual end for small images.
-        used = kernel[half : half + x.shape[1], half : half + x.shape[2]]
-        product = jnp.matmul(x.ravel(), used.reshape(x.size, -1), precision="highest")
-        return (product + bias)[None, None, None]
     conv_fn: Any = OPS["conv"].for_gradients
+    padding = ((len(kernel) // 2,) * 2,) * 2
     plain = {"dilation": (1, 1), "input_dilation": (1, 1), "groups": 1}
-    return conv_fn(x, kernel, bias, strides=(stride,) * 2, padding=((half, half),) * 2, **plain)
+    return conv_fn(x, kernel, bias, strides=(stride, stride), padding=padding, **plain)
 
 
 def _pool(x: Array) -> Array:

@@ -11,7 +11,6 @@ from jaxtrust.attacks.threats._optimisers import Optimiser
 
 # A rival class gets a run of its own if less than this share of the clean lead over it is left.
 _CLOSE = 0.3
-_NUM_TARGETS = 2
 _PROBE_SHARE = 5
 
 
@@ -42,6 +41,7 @@ class Case:
         clean_leads: Each class's lead over the label on the image as given.
         num_survived: The index of the smallest strength with a witness, or their number.
         witnesses: Each `(index of the strength, image)` found, the smallest last.
+        is_close: Whether the last attack that it survived came close.
         is_blind: Whether the gradients of the run that it survived were zero throughout, or NaN.
         is_stalled: Whether they never raised the loss.
     """
@@ -51,6 +51,7 @@ class Case:
     num_survived: int
     witnesses: list[tuple[int, Any]] = dataclasses.field(default_factory=list)
     num_runs: int = 0
+    is_close: bool = True
     is_blind: bool = False
     is_stalled: bool = False
 
@@ -84,9 +85,11 @@ def _whole_attack(case: Case, optimiser: Optimiser, level: int) -> Plan:
         outcomes.append((yield from _run(case, Run(level, optimiser.num_steps))))
         if outcomes[-1].witness is not None:
             return True
-    for target in _close_rivals(case, outcomes) if optimiser.uses_gradients else ():
+    rivals = _close_rivals(case, outcomes)
+    for target in rivals[: optimiser.num_targets]:
         if (yield from _run(case, Run(level, optimiser.num_steps, target))).witness is not None:
             return True
+    case.is_close = bool(rivals)
     case.is_blind |= any(each.had_nan for each in outcomes)
     case.is_blind |= not any(each.had_gradient for each in outcomes)
     case.is_stalled |= optimiser.uses_gradients and not any(each.rose for each in outcomes)
@@ -105,4 +108,4 @@ def _run(case: Case, run: Run) -> Plan:
 def _close_rivals(case: Case, outcomes: list[Outcome]) -> list[int]:
     leads, clean = np.max([each.leads for each in outcomes], axis=0), case.clean_leads
     left = np.divide(leads, clean, out=np.full_like(leads, np.inf), where=clean < 0)
-    return [int(at) for at in np.argsort(left, kind="stable")[:_NUM_TARGETS] if left[at] < _CLOSE]
+    return [int(at) for at in np.argsort(left, kind="stable") if left[at] < _CLOSE]

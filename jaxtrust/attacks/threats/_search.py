@@ -61,16 +61,16 @@ def search(
     Each image's search depends on nothing but that image, `seed` and its row plus `first_row`.
     """
     optimisers, held = optimisers_of(threat), threat._held(canvas.shape)
-    scores, found = subject.scores, Found.nothing(subject, len(strengths))
-    probabilities = bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-3))
-    grid = np.array(strengths, np.float32)
-    setting = Setting(subject, canvas, held, grid, seed, first_row, probabilities)
+    found, grid = Found.nothing(subject, len(strengths)), np.array(strengths, np.float32)
+    setting = Setting(subject, canvas, held, grid, seed, first_row, subject.gives_probabilities)
     rows, notes, num_gradients = np.flatnonzero(subject.correct), [threat._caveat(canvas.shape)], 0
     with progress("Attacking", len(rows) * len(optimisers)) as advance:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             cases = [_case(setting, row) for row in rows[first : first + _ROWS_AT_ONCE]]
             for rank, optimiser in enumerate(optimisers):
-                num_gradients += _sweep(setting, optimiser, cases, advance, probing=rank == 0)
+                close = [case for case in cases if case.is_close]
+                num_gradients += _sweep(setting, optimiser, close, advance, probing=rank == 0)
+                advance(len(cases) - len(close))
             notes += _without_gradients(setting, cases)
             notes += _confirm(setting, cases, found)
     warnings = tuple(warn(note) for note in dict.fromkeys(notes) if note)

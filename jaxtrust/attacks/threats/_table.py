@@ -53,7 +53,7 @@ def match_name(name: str, known: Iterable[str], *, way_out: str = "") -> str:
     close = difflib.get_close_matches(_stem(name), by_stem, n=1)
     hint = f"Did you mean {by_stem[close[0]]}? " if close else ""
     raise InputError(
-        f"There is no attack named {quote(name)}. {hint}The attacks are {', '.join(known)}.{way_out}"
+        f"There is no attack named {quote(name)}. {hint}There are {', '.join(known)}.{way_out}"
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtrust.core._checks import check_choice, check_count, check_number
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import read_bytes
+from jaxtrust.core.data._cifar import read_cifar_file, read_cifar_folder
 from jaxtrust.core.data._columns import find_column
 from jaxtrust.core.data._dataset import Dataset, Model
 from jaxtrust.core.data._fitting import fit
@@ -48,7 +49,8 @@ def read_dataset(
     """Reads examples and labels, and adapts them to a model. Nothing is unpickled.
 
     Args:
-        path: A .npz, .npy, CSV, TSV or silva file, gzipped or not, or a folder of pictures.
+        path: A .npz, .npy, CSV, TSV or silva file, gzipped or not, a folder of pictures, or
+            CIFAR-10's binary download.
         model: What the data must fit.
         split: The part to read, where the source holds several.
         labels_file: A .npy, .npz or text file of labels, which replace any in `path`.
@@ -71,10 +73,12 @@ def read_dataset(
     names = None if classes is None else check_classes(classes, model.num_classes)
     if not Path(path).is_dir():
         raw = _read_file(path, model, part, labels_file, label_column, header, mark)
-    elif labels_file is None:
-        raw, layout = read_folder(Path(path), model, split=part, limit=limit), "channels-last"
-    else:
+    elif labels_file is not None:
         raise InputError(f"The sub-folders of {path} are its labels. Leave out --labels-file.")
+    elif batches := read_cifar_folder(Path(path), split=part):
+        raw = batches
+    else:
+        raw, layout = read_folder(Path(path), model, split=part, limit=limit), "channels-last"
     return fit(raw, model, from_file=True, scale=scale, layout=layout, classes=names, limit=limit)
 
 
@@ -95,6 +99,8 @@ def _read_file(
         raw = Raw(name, read_npy(content, name), None)
     elif content.startswith(ZIP_STARTS):
         raw = read_npz(content, name, split=split)
+    elif batches := read_cifar_file(content, name, split=split):
+        raw = batches
     elif is_silva_data(content) and label_column is None:
         raw = read_silva_data(content, name).as_raw(name)
     else:

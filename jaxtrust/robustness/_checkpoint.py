@@ -1,0 +1,82 @@
+"""The file that lets a killed run go on where it stopped."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxtrust.core import InputError, decode, encode, read_bytes, write_atomically
+
+_FORMAT = "jaxtrust-multirobust-state"
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """How far one attack has come.
+
+    Attributes:
+        run: The digest of the model, data, range and seed.
+        name: The attack's.
+        fingerprint: What changes when the attack does, or None if that cannot be told.
+        strengths: Ascending.
+        num_survived: Of those strengths, for each of the leading images.
+        num_gradients: Spent so far.
+        notes: What the attack has warned about so far.
+    """
+
+    run: str
+    name: str
+    fingerprint: str | None
+    strengths: tuple[float, ...]
+    num_survived: Int[np.ndarray, " done"]
+    num_gradients: int = 0
+    notes: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What must be equal for one's results to stand for the other's."""
+        return self.run, self.name, self.fingerprint, self.strengths
+
+
+class Checkpoint:
+    """All progress ever made under one prefix, the latest last. Other runs' is kept, not used."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.entries = path, _read(path) if path.exists() else []
+
+    def resume(self, fresh: Progress) -> Progress:
+        """Gives what is stored for the same work, or else `fresh`."""
+        same = (each for each in self.entries if each.identity == fresh.identity)
+        return fresh if fresh.fingerprint is None else next(same, fresh)
+
+    def record(self, progress: Progress) -> None:
+        """Stores `progress`, atomically."""
+        self.entries = [each for each in self.entries if each.identity != progress.identity]
+        self.entries.append(progress)
+        content = {"format": _FORMAT, "version": _VERSION, "attacks": encode(self.entries)}
+        write_atomically(self.path, json.dumps(content, separators=(",", ":")))
+
+
+def _read(path: Path) -> list[Progress]:
+    content = read_bytes(path)
+    try:
+        stored = json.loads(content)
+        if stored["format"] == _FORMAT and stored["version"] == _VERSION:
+            entries = list(decode(tuple[Progress, ...], stored["attacks"]))
+            if all(map(_is_sound, entries)):
+                return entries
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        pass
+    raise InputError(
+        f"{path} is damaged, or is not a state that this version of jaxtrust wrote. Delete it to "
+        "start afresh, or write somewhere else."
+    )
+
+
+def _is_sound(progress: Progress) -> bool:
+    counts = progress.num_survived
+    is_in_range = ((counts >= 0) & (counts <= len(progress.strengths))).all()
+    return counts.ndim == 1 and counts.dtype.kind == "i" and bool(is_in_range)

@@ -1,0 +1,158 @@
+"""A leaderboard's entries, from results, the benchmark's files and the published figures."""
+
+import dataclasses
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxtrust.core import InputError, Result, read_result
+from jaxtrust.core.data import quote
+from jaxtrust.robustness._documents import as_number, read_document
+from jaxtrust.robustness._published import ATA, published_defences
+from jaxtrust.robustness._result import MultiRobustResult
+from jaxtrust.robustness._run import FILE_NOTES, result_file, state_file
+from jaxtrust.robustness._scores import as_seen
+from jaxtrust.robustness._tables import (
+    CLEAN,
+    Table,
+    accuracy_files,
+    as_accuracies,
+    looks_like_shares,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One model on a leaderboard. What is not known is None or empty.
+
+    Attributes:
+        accuracies: In the benchmark's layout.
+        seen: The largest strength of each attack that it was trained on.
+        notes: What a reader must know before comparing it.
+    """
+
+    name: str
+    accuracies: dict[str, Any]
+    is_published: bool = False
+    seen: dict[str, float] = dataclasses.field(default_factory=dict)
+    num_images: int | None = None
+    architecture: str | None = None
+    extra_data: bool | None = None
+    petaflops: float | None = None
+    title: str | None = None
+    paper: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Source(NamedTuple):
+    """A user's entry, and the result that says which ATA applies to it, if there is one."""
+
+    entry: Entry
+    result: MultiRobustResult | None = None
+
+
+def published_entries() -> list[Entry]:
+    """Gives the 21 entries of the benchmark's own leaderboard."""
+    return [
+        Entry(name=name, is_published=True, num_images=10_000, **facts)
+        for name, facts in published_defences().items()
+    ]
+
+
+def read_sources(results: Any) -> list[Source]:
+    """Takes one source, a list of them, or a dict of them by name. Names are made distinct."""
+    is_one = isinstance(results, Mapping) and (CLEAN in results or "accuracies" in results)
+    if is_one or isinstance(results, str | PathLike | Result):
+        results = [results]
+    named = results.items() if isinstance(results, Mapping) else [(None, each) for each in results]
+    names = [str(name) if name is not None else _name(source, 1) for name, source in named]
+    sources, taken = [], set(published_defences())
+    for short, (given, source) in zip(names, named, strict=True):
+        name = stem = _name(source, 2) if given is None and names.count(short) > 1 else short
+        while name in taken:
+            name = f"{stem} ({len(sources) + 1})" if name == stem else f"{name}'"
+        taken.add(name)
+        sources.append(_read(source, name))
+    return sources
+
+
+def files_of(source: Path) -> list[Path]:
+    """Lists the files that may be read for a path or a prefix."""
+    prefix = _prefix(source)
+    return [source, *accuracy_files(prefix), result_file(prefix), state_file(prefix)]
+
+
+def _name(source: Any, num_parts: int) -> str:
+    if not isinstance(source, str | PathLike):
+        return "Your model"
+    return "/".join(Path(_prefix(Path(source))).parts[-num_parts:])
+
+
+def _prefix(path: Path) -> str:
+    text = str(path).removesuffix(".gz")
+    for ending in (".json", ".yml", ".yaml"):
+        if text.lower().endswith(ending):
+            return text[: -len(ending)].removesuffix("_accs").removesuffix("_result")
+    return text
+
+
+def _read(source: Any, name: str) -> Source:
+    if isinstance(source, MultiRobustResult):
+        return _of_result(source, name, source.accuracies)
+    if not isinstance(source, str | PathLike):
+        return Source(_of_document(source, name, quote(name)))
+    path, prefix = Path(source), _prefix(Path(source))
+    if not path.is_file():
+        path = next((each for each in accuracy_files(str(path)) if each.is_file()), path)
+    document = read_document(path)
+    if isinstance(document, dict) and document.get("format") == "jaxtrust-result":
+        return _read(_read_result(path), name)
+    entry = _of_document(document, name, str(path))
+    if result_file(prefix).is_file() and _agree(result := _read_result(result_file(prefix)), entry):
+        return _of_result(result, name, entry.accuracies)
+    if state_file(prefix).is_file():
+        note = "Its run has not finished, so the ATA is not known to apply to its data."
+        table = {key: row for key, row in entry.accuracies.items() if key != "LPIPSAttack"}
+        return Source(dataclasses.replace(entry, accuracies=table, notes=(note,)))
+    return Source(entry)
+
+
+def _read_result(path: Path) -> MultiRobustResult:
+    def find_class(kind: str) -> type[Result]:
+        if kind != MultiRobustResult.kind:
+            raise InputError(f"{path} is a result of {quote(kind)}. Name one from `multirobust`.")
+        return MultiRobustResult
+
+    result: Any = read_result(path, find_class)
+    return result
+
+
+def _agree(result: MultiRobustResult, entry: Entry) -> bool:
+    return all(entry.accuracies.get(name) == row for name, row in result.accuracies.items())
+
+
+def _of_result(result: MultiRobustResult, name: str, accuracies: Table) -> Source:
+    notes = tuple(note for note in result.notes if not note.startswith(FILE_NOTES))
+    facts: Any = {"seen": result.seen, "num_images": len(result.labels)}
+    return Source(Entry(name=name, accuracies=accuracies, notes=notes, **facts), result)
+
+
+def _of_document(document: Any, name: str, where: str) -> Entry:
+    """Reads a table of accuracies, or one under "accuracies" with facts about the model beside."""
+    is_wrapped = isinstance(document, Mapping) and "accuracies" in document
+    facts = document if is_wrapped else {"accuracies": document}
+    table = as_accuracies(facts["accuracies"], where, is_content=True)
+    if looks_like_shares(table):
+        raise InputError(f"{where} holds no value above 1. Give percentages, from 0 to 100.")
+    flops, extra = facts.get("petaflops"), str(facts.get("extra_data")).lower()
+    texts: Any = {key: facts.get(key) for key in ("architecture", "title", "paper")}
+    return Entry(
+        name=name,
+        accuracies=table,
+        seen=as_seen(facts.get("seen"), ATA | table),
+        extra_data={"true": True, "yes": True, "false": False, "no": False}.get(extra),
+        petaflops=None if flops is None else as_number(flops, f"`petaflops` in {where}"),
+        notes=("A bare table does not record its data set or its LPIPS network.",),
+        **{key: text for key, text in texts.items() if isinstance(text, str)},
+    )

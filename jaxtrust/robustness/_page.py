@@ -1,0 +1,43 @@
+"""The leaderboard as one self-contained page. Text is always escaped, and nothing is fetched."""
+
+from collections.abc import Sequence
+
+import jinja2
+
+from jaxtrust.core import encode
+from jaxtrust.robustness._entries import Entry
+from jaxtrust.robustness._published import ATA, LEADERBOARD_SET
+from jaxtrust.robustness._tables import CLEAN, Table
+
+_GROUPS = {
+    "Lp balls": ["AutoL1Attack", "AutoLinfAttack", "AutoL2Attack"],
+    "Perceptual and JPEG": ["LPIPSAttack", "JPEGL1Attack", "JPEGLinfAttack"],
+    "Spatial": ["StAdvAttack", "ElasticAttack", "AffineWarp", "PerspectiveWarp"],
+    "Colour": ["ReColorAdvAttack", "Hue", "Saturation", "Brightness", "Contrast"],
+    "Weather and noise": ["FogAttack", "SnowAttack", "GaborAttack"],
+    "CIFAR-10-C corruptions": [name for name in ATA if name.islower()],
+}
+
+
+def render(
+    entries: Sequence[Entry], ata: Table, attacks: Sequence[str], notes: Sequence[str]
+) -> str:
+    """Gives the page, which scores and draws in the browser as attacks are ticked."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxtrust.robustness"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    grouped = {CLEAN, *(name for names in _GROUPS.values() for name in names)}
+    groups = {title: [name for name in names if name in ata] for title, names in _GROUPS.items()}
+    groups["Your own"] = [name for name in ata if name not in grouped]
+    presets = {"start": list(attacks), "leaderboard": LEADERBOARD_SET}
+    return environment.get_template("leaderboard.html").render(
+        board={"entries": encode(entries), "ata": ata, "presets": presets},
+        groups={title: names for title, names in groups.items() if names},
+        attacks=attacks,
+        notes=notes,
+        own=[entry for entry in entries if not entry.is_published],
+    )
