@@ -1,52 +1,57 @@
-"""Shadow training against a plain PyTorch loop over tensors that are already in memory."""
+"""Shadow training against PyTorch, over tensors that are already in memory."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks._case import DATA, Case
+from benchmarks._case import Case, SelfTimed
+from benchmarks._recipes import RECIPES, Setting
 
 _CHECKED_ROWS = 200
+_VMAP_CHUNK = 128
 
 
 class _Job(NamedTuple):
-    """Each model trains with Adam at 1e-3 on a random half of the data."""
+    """Each model trains with Adam at 1e-3 on its own random rows."""
 
-    load_fn: Callable[[], tuple[np.ndarray, np.ndarray]]
-    our_model_fn: Callable[[], Any]
-    their_model_fn: Callable[[], Any]
+    setting: Setting
     num_models: int
-    epochs: int
-    batch_size: int
 
     def rows(self, size: int) -> np.ndarray:
         rng = np.random.default_rng(0)
-        return np.stack([rng.permutation(size)[: size // 2] for _ in range(self.num_models)])
+        count = self.setting.train_size
+        return np.stack([rng.permutation(size)[:count] for _ in range(self.num_models)])
 
 
 def cases() -> list[Case]:
-    jobs = {
-        "MLPs on Location30": _Job(_location, _our_mlp, _their_mlp, 8, epochs=30, batch_size=100),
-        "CNNs on MNIST": _Job(_mnist, _our_cnn, _their_cnn, 32, epochs=2, batch_size=64),
-    }
+    """Lists the comparisons."""
+    peers = {"PyTorch loop": _loop, "torch.func.vmap": _vmap}
+    listed = [
+        ("A", 48, "PyTorch loop"),
+        ("A", 256, "torch.func.vmap"),
+        ("L", 8, "PyTorch loop"),
+        ("C", 32, "PyTorch loop"),
+        ("ResNet", 4, "PyTorch loop"),
+    ]
     return [
         Case(
-            f"train {job.num_models} shadow {name}",
-            "PyTorch loop",
-            functools.partial(_ours, job),
-            functools.partial(_theirs, job),
+            f"train {count} shadows, recipe {name}",
+            peer,
+            functools.partial(_ours, _Job(RECIPES[name], count)),
+            functools.partial(peers[peer], _Job(RECIPES[name], count)),
         )
-        for name, job in jobs.items()
+        for name, count, peer in listed
     ]
 
 
 def _ours(job: _Job) -> Callable[[], str]:
-    from jaxtrust.train import Recipe, train_many
+    from jaxtrust.train import train_many
 
-    (x, y), model = job.load_fn(), job.our_model_fn()
-    rows, recipe = job.rows(len(x)), Recipe(epochs=job.epochs, batch_size=job.batch_size)
+    (x, y), model, recipe = job.setting.load_fn(), job.setting.our_model_fn(), job.setting.recipe()
+    rows = job.rows(len(x))
 
     def check(trained: Any) -> float:
         return (np.asarray(trained(x[:_CHECKED_ROWS])).argmax(1) == y[:_CHECKED_ROWS]).mean()
@@ -54,72 +59,62 @@ def _ours(job: _Job) -> Callable[[], str]:
     return lambda: _answer(train_many(model, x, y, rows, recipe=recipe, seed=0, measure_fn=check))
 
 
-def _theirs(job: _Job) -> Callable[[], str]:
+def _loop(job: _Job) -> Callable[[], SelfTimed]:
     import torch
 
-    x, y = map(torch.tensor, job.load_fn())
-    rows = torch.tensor(job.rows(len(x)))
-    torch.manual_seed(0)
+    x, y = map(torch.tensor, job.setting.load_fn())
 
-    def train(own: torch.Tensor) -> float:
-        model = job.their_model_fn()
-        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        for _ in range(job.epochs):
-            for batch in own[torch.randperm(len(own))].split(job.batch_size):
+    def train(lines: torch.Tensor) -> list[float]:
+        models = (job.setting.train_in_torch(x, y, own) for own in lines)
+        return [_accuracy(model(x[:_CHECKED_ROWS]), y) for model in models]
+
+    return _warmed(train, torch.tensor(job.rows(len(x))))
+
+
+def _vmap(job: _Job) -> Callable[[], SelfTimed]:
+    import torch
+
+    setting = job.setting
+    x, y = map(torch.tensor, setting.load_fn())
+    template = setting.their_model_fn()
+    outputs_fn = torch.func.vmap(functools.partial(torch.func.functional_call, template))
+
+    def train_chunk(lines: torch.Tensor) -> list[float]:
+        weights, _ = torch.func.stack_module_state([setting.their_model_fn() for _ in lines])
+        optimizer = torch.optim.Adam(weights.values(), lr=1e-3)
+        for _ in range(setting.epochs):
+            shuffled = torch.stack([own[torch.randperm(len(own))] for own in lines])
+            for batch in shuffled.split(setting.batch_size, dim=1):
                 optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+                logits = outputs_fn(weights, x[batch]).transpose(1, 2)
+                (len(lines) * torch.nn.functional.cross_entropy(logits, y[batch])).backward()
                 optimizer.step()
-        with torch.no_grad():
-            return (model(x[:_CHECKED_ROWS]).argmax(1) == y[:_CHECKED_ROWS]).float().mean().item()
+        checked = x[:_CHECKED_ROWS].expand(len(lines), -1, -1)
+        return [_accuracy(each, y) for each in outputs_fn(weights, checked)]
 
-    return lambda: _answer([train(own) for own in rows])
+    def train(lines: torch.Tensor) -> list[float]:
+        return [each for chunk in lines.split(_VMAP_CHUNK) for each in train_chunk(chunk)]
+
+    return _warmed(train, torch.tensor(job.rows(len(x))))
+
+
+def _warmed(train_fn: Callable[[Any], list[float]], rows: Any) -> Callable[[], SelfTimed]:
+    """PyTorch compiles nothing, so one model warms it up and one run times it."""
+    import torch
+
+    torch.manual_seed(0)
+    train_fn(rows[:1])
+
+    def job() -> SelfTimed:
+        start = time.perf_counter()
+        return SelfTimed(_answer(train_fn(rows)), time.perf_counter() - start)
+
+    return job
+
+
+def _accuracy(logits: Any, y: Any) -> float:
+    return (logits.argmax(1) == y[:_CHECKED_ROWS]).float().mean().item()
 
 
 def _answer(accuracies: list[float]) -> str:
     return f"mean accuracy {np.mean(accuracies):.2f}"
-
-
-def _location() -> tuple[np.ndarray, np.ndarray]:
-    with np.load(DATA / "tabular" / "location30.npz") as saved:
-        rows = saved["order"][:4000]
-        return saved["x"][rows].astype(np.float32), saved["y"][rows].astype(np.int64)
-
-
-def _mnist() -> tuple[np.ndarray, np.ndarray]:
-    with np.load(DATA / "images" / "mnist.npz") as saved:
-        x = saved["x_train"][:2048].reshape(-1, 1, 28, 28).astype(np.float32) / 255
-        return x, saved["y_train"][:2048].astype(np.int64)
-
-
-def _our_mlp() -> Any:
-    from jaxtrust.models import GraphBuilder
-
-    builder = GraphBuilder((446,))
-    hidden = builder.op("tanh", builder.dense(builder.input, np.zeros((446, 128)), np.zeros(128)))
-    return builder.build(builder.dense(hidden, np.zeros((128, 30)), np.zeros(30)))
-
-
-def _their_mlp() -> Any:
-    from torch import nn
-
-    return nn.Sequential(nn.Linear(446, 128), nn.Tanh(), nn.Linear(128, 30))
-
-
-def _our_cnn() -> Any:
-    """Channels first on the way in and when flattened, as PyTorch's export would be."""
-    from jaxtrust.models import GraphBuilder
-
-    builder = GraphBuilder((1, 28, 28))
-    hidden = builder.transpose(builder.reshape(builder.input, (1, 1, 28, 28)), (0, 2, 3, 1))
-    for shape in ((5, 5, 1, 8), (4, 4, 8, 16)):
-        hidden = builder.conv(hidden, np.zeros(shape), np.zeros(shape[-1]), strides=(2, 2))
-        hidden = builder.op("relu", hidden)
-    hidden = builder.reshape(builder.transpose(hidden, (0, 3, 1, 2)), (400,))
-    return builder.build(builder.dense(hidden, np.zeros((400, 10)), np.zeros(10)))
-
-
-def _their_cnn() -> Any:
-    from torch import nn
-
-    layers = nn.Conv2d(1, 8, 5, 2), nn.ReLU(), nn.Conv2d(8, 16, 4, 2), nn.ReLU()
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(400, 10))

@@ -12,8 +12,9 @@ from scipy import special
 from sklearn import ensemble, linear_model, neighbors, preprocessing, svm, tree
 
 from jaxtrust.art._labels import one_hot
+from jaxtrust.art._outputs import OutputReader
 from jaxtrust.core import InputError, check_choice, check_count, check_number, check_seed
-from jaxtrust.privacy import fit_attack_network, log_odds_of
+from jaxtrust.privacy import Answers, are_probabilities, fit_attack_network
 
 Features = Float[np.ndarray, "records features"]
 
@@ -40,14 +41,21 @@ class MembershipInferenceBlackBoxRuleBased(MembershipInferenceAttack):
 
     def __init__(self, classifier: Any) -> None:
         super().__init__(estimator=classifier)
+        self._reader = OutputReader(classifier)
 
     def infer(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         """Gives 1 for each member and 0 for the rest; with `probabilities=True`, one-hot rows."""
         if y is None:
             raise InputError("The rule compares predictions with the true labels. Give `y`.")
         labels = one_hot(y, len(x), self.estimator.nb_classes).argmax(axis=1)
-        members = (_per_class(self.estimator.predict(x)).argmax(axis=1) == labels).astype(int)
+        members = (
+            self._reader.per_class(self.estimator.predict(x)).argmax(axis=1) == labels
+        ).astype(int)
         return np.eye(2, dtype=np.float32)[members] if kwargs.get("probabilities") else members
+
+
+class LabelOnlyGapAttack(MembershipInferenceBlackBoxRuleBased):
+    """The rule, under the name that papers on label-only attacks give it."""
 
 
 class MembershipInferenceBlackBox(MembershipInferenceAttack):
@@ -95,7 +103,8 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         self.nn_model_epochs, self.nn_model_batch_size = nn_model_epochs, nn_model_batch_size
         self.nn_model_learning_rate = nn_model_learning_rate
         self._probability_fn: Callable[[Features], np.ndarray] | None = None
-        self._uses_labels = True
+        self._uses_labels, self._probabilities = True, False
+        self._reader = OutputReader(estimator)
         self._check_params()
 
     def fit(
@@ -110,7 +119,9 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
     ) -> None:
         """Fits on the members `x` and the non-members `test_x`, or on the outputs for them."""
         self._uses_labels = y is not None and test_y is not None
-        groups = [self._features(x, y, pred), self._features(test_x, test_y, test_pred)]
+        outputs = self._outputs(x, pred), self._outputs(test_x, test_pred)
+        self._probabilities = all(map(are_probabilities, outputs))
+        groups = list(map(self._features, outputs, (y, test_y)))
         features = np.concatenate(groups)
         is_member = (np.arange(len(features)) < len(groups[0])).astype(int)
         scaler = _SCALERS.get(self.scaler_type or "", preprocessing.FunctionTransformer)()
@@ -124,21 +135,25 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         """
         if self._probability_fn is None:
             raise InputError("The attack has not been fitted. Call `fit` first.")
-        chances = self._probability_fn(self._features(x, y, kwargs.get("pred")))[:, None]
+        features = self._features(self._outputs(x, kwargs.get("pred")), y)
+        chances = self._probability_fn(features)[:, None]
         return chances if kwargs.get("probabilities") else np.round(chances)
 
-    def _features(self, x: Any, y: Any, outputs: Any) -> Features:
-        if x is None and outputs is None:
+    def _outputs(self, x: Any, given: Any) -> Features:
+        if x is None and given is None:
             raise InputError("Give the records, or the classifier's outputs for them.")
+        return self._reader.per_class(self.estimator.predict(x) if given is None else given)
+
+    def _features(self, outputs: Features, y: Any) -> Features:
         if (y is None and self._uses_labels) or (
             self.input_type == "loss" and not self._uses_labels
         ):
             raise InputError("This attack uses the true labels. Give them for all records.")
-        outputs = _per_class(self.estimator.predict(x) if outputs is None else outputs)
         if not self._uses_labels:
-            return np.column_stack([log_odds_of(outputs, outputs.argmax(axis=1)), outputs])
+            own = Answers(outputs, outputs.argmax(axis=1), self._probabilities)
+            return np.column_stack([own.log_odds, outputs])
         labels = one_hot(y, len(outputs), self.estimator.nb_classes)
-        log_odds = log_odds_of(outputs, labels.argmax(axis=1))
+        log_odds = Answers(outputs, labels.argmax(axis=1), self._probabilities).log_odds
         seen = outputs if self.input_type == "prediction" else np.logaddexp(0, -log_odds)
         return np.column_stack([log_odds, seen, labels])
 
@@ -169,12 +184,3 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         check_count("nn_model_batch_size", self.nn_model_batch_size)
         check_number("nn_model_learning_rate", self.nn_model_learning_rate, positive=True)
         check_seed(self.seed)
-
-
-def _per_class(outputs: Any) -> Float[np.ndarray, "records classes"]:
-    """A single output is a probability if all lie in [0, 1], and otherwise a logit."""
-    outputs = np.asarray(outputs, np.float64).reshape(len(outputs), -1)
-    if outputs.shape[1] > 1:
-        return outputs
-    is_probability = ((outputs >= 0) & (outputs <= 1)).all()
-    return np.column_stack([1 - outputs if is_probability else np.zeros_like(outputs), outputs])

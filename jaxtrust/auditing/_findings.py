@@ -20,6 +20,7 @@ _DOUBTFUL = (
     "Unclear. The training and test records seem to differ in kind, which can pass for a small "
     "leak or hide one."
 )
+_UNLIKE = " But the training and test records differ in kind, which may explain some or all of it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +135,7 @@ def on_membership(result: MembershipResult) -> Finding:
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
     doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)
+    caveat = _UNLIKE if result.groups_differ else ""
     verdicts = {
         "open": "No leak was found. That is not a proof of privacy.",
         "caution": "Not entirely. Attacks tell its training records from others a little better "
@@ -144,8 +146,8 @@ def on_membership(result: MembershipResult) -> Finding:
         topic="privacy",
         question="Does it keep its training data secret?",
         level=level,
-        verdict=_DOUBTFUL if doubtful else verdicts[level],
-        evidence=tuple(dataclasses.replace(result, notes=()).summary().splitlines()),
+        verdict=_DOUBTFUL if doubtful else verdicts[level] + caveat,
+        evidence=tuple(result._sentences()),
         meaning=(
             "Someone who can query the model tries to work out whether a given record, such as "
             "one person's, was used to train it. That alone can be sensitive: being in a study of "

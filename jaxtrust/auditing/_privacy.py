@@ -1,9 +1,6 @@
 """The audit's membership test, sized to its share of the budget."""
 
-import dataclasses
-
 import numpy as np
-import optax
 
 from jaxtrust.auditing._plan import MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
 from jaxtrust.core.data import Dataset
@@ -14,7 +11,8 @@ from jaxtrust.train import Recipe, recorded_recipe
 _RECORDS_A_SIDE = 1000
 _NUM_SHADOWS = 8
 _FEWEST_EPOCHS = 3
-_GUESS = Recipe(optimizer=optax.adam(3e-3), epochs=15, batch_size=32)
+_MOST_EPOCHS = 30
+_CANDIDATES = 4
 _FORWARD_PASSES_A_STEP = 6
 
 
@@ -40,17 +38,18 @@ def attack_membership(
         reason = "They train copies of the model, and jaxtrust does not train forests."
         return result, [Gap("The strongest privacy attacks", reason)]
     seconds = _FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
-    epochs = int((1 - ROBUSTNESS_ENDS) * budget / (_NUM_SHADOWS * len(members) * seconds or 1))
+    num_models = _NUM_SHADOWS + (0 if recipe else _CANDIDATES)
+    epochs = int((1 - ROBUSTNESS_ENDS) * budget / (num_models * len(members) * seconds or 1))
+    affordable = epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)
     recorded = None if recipe else recorded_recipe(model, len(members))
     is_recorded = recorded is not None and epochs >= recorded[0].epochs
-    affordable = is_recorded or epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)
-    guess = dataclasses.replace(_GUESS, epochs=int(np.clip(epochs, 1, _GUESS.epochs)))
     result = membership(
         model,
         members=members,
         non_members=non_members,
         shadows=_NUM_SHADOWS if affordable else 0,
-        recipe=None if is_recorded else recipe or guess,
+        recipe=recipe,
+        max_epochs=None if is_recorded else int(np.clip(epochs, 1, _MOST_EPOCHS)),
         seed=seed,
     )
     if not affordable:
@@ -59,12 +58,7 @@ def attack_membership(
             "or run `jaxtrust privacy`."
         )
         return result, [Gap("The strongest privacy attacks", reason)]
-    if recipe is None and not is_recorded and result.num_shadows:
-        why = "would not fit the time budget" if recorded else "is unknown"
-        note = (
-            f"How the model was trained {why}, so its copies for the privacy attacks were "
-            f"trained by a guess ({guess.epochs} epochs of Adam on {len(members):,} records). An "
-            "attacker who knows more may find more."
-        )
-        result = dataclasses.replace(result, notes=(*result.notes, note))
+    if not result.num_shadows:
+        reason = "They train copies of the model, and none could be trained. The notes say why."
+        return result, [Gap("The strongest privacy attacks", reason)]
     return result, []

@@ -35,10 +35,14 @@ def render(result: "AuditResult") -> str:
     )
     plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
-    bracket = result.robustness
+    charts = {topic: _chart(each.plot) for topic, each in plotters.items() if each}
+    bracket, membership = result.robustness, result.membership
+    if membership and membership.leak_found:
+        charts["risk"] = _chart(membership.plot_risk_scores)
     return environment.get_template("report.html").render(
         result=result,
-        charts={topic: _chart(each.plot) for topic, each in plotters.items() if each},
+        charts=charts,
+        privacy_tables=membership._tables() if membership else [],
         exhibits=[_show(exhibit, bracket) for exhibit in bracket.exhibits] if bracket else [],
     )
 

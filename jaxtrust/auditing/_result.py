@@ -42,6 +42,7 @@ class AuditResult(Result):
         "robust_accuracy",
         "auc",
         "advantage",
+        "epsilon",
         "leak_found",
     )
 
@@ -79,6 +80,11 @@ class AuditResult(Result):
     def advantage(self) -> float | None:
         """That attack's advantage; None without training data."""
         return self.membership.advantage if self.membership else None
+
+    @property
+    def epsilon(self) -> float | None:
+        """That attack's empirical epsilon, an estimate from below; None without training data."""
+        return self.membership.epsilon if self.membership else None
 
     @property
     def leak_found(self) -> bool | None:

@@ -2,13 +2,20 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxtrust.core import InputError, check_number
 from jaxtrust.privacy import _evidence, _roc
+from jaxtrust.privacy._epsilon import estimate_epsilon
+from jaxtrust.privacy._signals import Mask
+from jaxtrust.privacy._thresholds import Folds, best_threshold, deal_folds
+
+ALPHA = 0.05
 
 _FOLDS = 5
 
@@ -18,25 +25,68 @@ class MembershipAttack:
     """How well one attack tells members from non-members.
 
     Attributes:
-        name: `"rule"`, `"loss"`, `"lira"` or `"rmia"`.
+        name: Its key in `MembershipResult.attacks`.
         scores: One a record, members first and in the order given. Higher means "member".
+        decisions: Whether it calls each record a member, by a threshold set on other records.
         num_members: How many of the leading scores belong to members.
+        fitted_on: Where its thresholds or attack model come from: `"shadows"`; the `"target"`,
+            each half of the records for the other; or `"nothing"`.
         auc: The chance that a random member scores above a random non-member; 0.5 is guessing.
         auc_interval: Its 95% interval.
         advantage: The largest gap between the true and false positive rates. It is the best of
             all thresholds, so it is above 0 by luck alone: about 0.04 with 1,000 records a side.
+        epsilon_interval: The 95% interval of the epsilon that this attack's errors imply. The
+            upper end bounds this attack, not the model.
+        p_value: At most the chance of scores this good if nothing leaked, allowing for the other
+            attacks that ran.
     """
 
     name: str
     scores: Float[np.ndarray, " records"]
+    decisions: Bool[np.ndarray, " records"]
     num_members: int
+    fitted_on: str
     auc: float
     auc_interval: tuple[float, float]
     advantage: float
+    epsilon_interval: tuple[float, float]
+    p_value: float
 
     def __post_init__(self) -> None:
         if self.scores.ndim != 1 or not 0 < self.num_members < len(self.scores):
             raise ValueError("`scores` must be a vector with both members and non-members")
+        if self.decisions.shape != self.scores.shape or self.decisions.dtype != bool:
+            raise ValueError("`decisions` must hold a yes or no for each score")
+
+    @property
+    def leak_found(self) -> bool:
+        """Whether it beat guessing. False does not mean that the model is private."""
+        return self.p_value <= ALPHA
+
+    @property
+    def accuracy(self) -> float:
+        """The balanced accuracy of `decisions`: 0.5 is guessing, whatever the groups' sizes."""
+        return _roc.balanced_accuracy(*np.split(self.decisions, [self.num_members]))
+
+    @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        """Its 95% interval."""
+        lower, upper = _roc.difference_interval(*np.split(self.decisions, [self.num_members]))
+        return (1 + lower) / 2, (1 + upper) / 2
+
+    @property
+    def advantage_interval(self) -> tuple[float, float]:
+        """The 95% interval of `advantage`, which allows for its upward bias."""
+        sizes = self.num_members, len(self.scores) - self.num_members
+        return _roc.advantage_interval(self.advantage, *sizes)
+
+    @property
+    def epsilon(self) -> float:
+        """The lower end of `epsilon_interval`.
+
+        It is an estimate and no valid bound, since one model's records are not independent trials.
+        """
+        return self.epsilon_interval[0]
 
     @property
     def roc(self) -> tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]:
@@ -59,6 +109,14 @@ class MembershipAttack:
         """Gives the 95% interval of `tpr_at(fpr)`, allowing for luck in both groups."""
         return _roc.tpr_interval(self._counts, _check_rate(fpr))
 
+    def figures(self) -> dict[str, Any]:
+        """Gives every metric and interval by name; None for one that could not be measured."""
+        names = ("auc", "advantage", "accuracy", "epsilon")
+        found = {key: getattr(self, key) for name in names for key in (name, f"{name}_interval")}
+        for fpr, name in {0.01: "tpr_at_1_percent_fpr", 0.001: "tpr_at_0_1_percent_fpr"}.items():
+            found |= {name: self.tpr_at(fpr), f"{name}_interval": self.tpr_interval(fpr)}
+        return found | {"p_value": self.p_value, "leak_found": self.leak_found}
+
     def __repr__(self) -> str:
         return f"MembershipAttack({self.name!r}, auc={self.auc:.3f})"
 
@@ -67,53 +125,79 @@ class MembershipAttack:
         return _roc.count_above(self.scores[: self.num_members], self.scores[self.num_members :])
 
 
-def measure(name: str, scores: _roc.Scores, num_members: int) -> MembershipAttack:
-    """Gives the metrics of `scores`, of which the first `num_members` belong to members."""
-    groups = scores[:num_members], scores[num_members:]
-    return MembershipAttack(
-        name=name,
-        scores=scores,
-        num_members=num_members,
-        auc=_roc.auc(*groups),
-        auc_interval=_roc.auc_interval(*groups),
-        advantage=_roc.advantage(_roc.count_above(*groups)),
-    )
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+    """Knows who the members are, which come first, and measures attacks against that."""
 
+    is_member: Mask
+    halves: Folds
+    delta: float
 
-def combined_p_value(attacks: Mapping[str, MembershipAttack]) -> float:
-    """Bounds the chance that any of the attacks would do this well if nothing leaked."""
-    each = (_evidence.p_value(*np.split(a.scores, [a.num_members])) for a in attacks.values())
-    return min(1.0, len(attacks) * min(each))
+    def measure(
+        self,
+        name: str,
+        scores: _roc.Scores,
+        thresholds: _roc.Scores | None = None,
+        *,
+        fitted_on: str = "target",
+        share: float = 1.0,
+        crossed: bool = False,
+    ) -> MembershipAttack:
+        """Gives the metrics of an attack that may spend this `share` of the error rate.
 
+        Scores are `crossed` if each half's come from a model of the other half. The halves then
+        share their luck, so each is tested alone and the interval is that of one half.
+        """
+        groups = scores[self.is_member], scores[~self.is_member]
+        auc, interval = _roc.auc(*groups), _roc.auc_interval(*groups)
+        parts = [self.halves == 0, self.halves == 1] if crossed else [self.halves >= 0]
+        lower, upper = np.clip(auc + math.sqrt(len(parts)) * (np.array(interval) - auc), 0, 1)
+        p_value = len(parts) * min(
+            _evidence.p_value(scores[own & self.is_member], scores[own & ~self.is_member])
+            for own in parts
+        )
+        return MembershipAttack(
+            name=name,
+            scores=scores,
+            decisions=scores >= (self._thresholds(scores) if thresholds is None else thresholds),
+            num_members=len(groups[0]),
+            fitted_on=fitted_on,
+            auc=auc,
+            auc_interval=(float(lower), float(upper)),
+            advantage=_roc.advantage(_roc.count_above(*groups)),
+            epsilon_interval=estimate_epsilon(scores, self.is_member, self.halves, self.delta),
+            p_value=min(1.0, p_value / share),
+        )
 
-def choose_best(
-    attacks: Mapping[str, MembershipAttack], rng: np.random.Generator
-) -> MembershipAttack:
-    """Scores each fifth of the records by the attack that does best on the other four.
+    def choose_best(
+        self, attacks: Mapping[str, MembershipAttack], rng: np.random.Generator
+    ) -> MembershipAttack:
+        """Scores each fifth of the records by the attack that does best on the other four.
 
-    Best is by `log_auc`: an attack with the highest AUC may find next to nobody with confidence.
-    If the fifths agree, that is one of `attacks`. If not, the scores are a mix of the chosen
-    attacks' percentiles, under the name that was chosen most often.
-    """
-    first = next(iter(attacks.values()))
-    size, num_members = len(first.scores), first.num_members
-    is_member = np.arange(size) < num_members
-    dealt = np.concatenate([rng.permutation(num_members), rng.permutation(size - num_members)])
-    folds = dealt % _FOLDS
+        Best is by `log_auc`: an attack with the highest AUC may find next to nobody with
+        confidence. If the fifths agree, that is one of `attacks`. If not, the scores are a mix of
+        the chosen attacks' percentiles, under the name that was chosen most often.
+        """
+        is_member, folds = self.is_member, deal_folds(rng, self.is_member, _FOLDS)
 
-    def choose(rows: np.ndarray) -> str:
-        def merit_fn(name: str) -> float:
-            scores = attacks[name].scores
-            return _roc.log_auc(scores[rows & is_member], scores[rows & ~is_member])
+        def choose(rows: np.ndarray) -> str:
+            def merit_fn(name: str) -> float:
+                scores = attacks[name].scores
+                return _roc.log_auc(scores[rows & is_member], scores[rows & ~is_member])
 
-        # A tie goes to the later attack, which is the finer one.
-        return max(reversed(list(attacks)), key=merit_fn)
+            return max(reversed(list(attacks)), key=merit_fn)
 
-    names = [choose(folds != fold) for fold in range(folds.max() + 1)]
-    if len(set(names)) == 1:
-        return attacks[names[0]]
-    ranks = np.stack([_roc.share_below(attacks[n].scores, attacks[n].scores) for n in names])
-    return measure(max(names, key=names.count), ranks[folds, np.arange(size)], num_members)
+        names = [choose(folds != fold) for fold in range(folds.max() + 1)]
+        if len(set(names)) == 1:
+            return attacks[names[0]]
+        ranks = np.stack([_roc.share_below(attacks[n].scores, attacks[n].scores) for n in names])
+        mixed = self.measure(max(names, key=names.count), ranks[folds, np.arange(len(folds))])
+        return dataclasses.replace(mixed, p_value=min(attacks[name].p_value for name in names))
+
+    def _thresholds(self, scores: _roc.Scores) -> _roc.Scores:
+        others = self.halves != 0, self.halves != 1
+        found = [best_threshold(scores[rows], self.is_member[rows]) for rows in others]
+        return np.array(found)[self.halves]
 
 
 def _check_rate(fpr: float) -> float:

@@ -1,51 +1,53 @@
 """What could make a membership result mislead, each as a sentence for its notes."""
 
-import hashlib
-
 import numpy as np
 
 from jaxtrust.core import warn
-from jaxtrust.core.data import Dataset
-from jaxtrust.models import Network
 from jaxtrust.privacy._evidence import auc_p_value
-from jaxtrust.privacy._shadows import Shadows
-from jaxtrust.privacy._signals import Signals
-from jaxtrust.train import Recipe
+from jaxtrust.privacy._records import Keys, find_keys
+from jaxtrust.privacy._references import References
+from jaxtrust.privacy._shadows import Shadows, pool_of
+from jaxtrust.privacy._signals import Answers, Mask
 
 _FALSE_WARNINGS = 1e-3
 _FALSE_NOTES = 0.05
 _FEW_RECORDS = 100
 _ACCURACY_GAP = 0.1
 _LOG_ODDS_GAP = 2.0
-_TRAINING_OPS = {"batch_norm": "batch norm", "dropout": "dropout"}
 
 
-def on_groups(members: Dataset, non_members: Dataset) -> list[str]:
-    """Warns of records in both groups, and notes groups too small to show much."""
-    notes = []
-    if shared := int(_found_in(non_members, members).sum()):
-        message = (
-            f"{shared:,} of the {len(non_members):,} non-members are also among the members. No "
-            "attack can tell those apart, so the leak will look smaller than it is. Give "
-            "non-members that the model was never trained on."
-        )
-        notes.append(warn(message))
-    if min(len(members), len(non_members)) < _FEW_RECORDS:
-        notes.append(
-            f"With fewer than {_FEW_RECORDS} records in a group, only a large leak can be found. "
-            "Give 1,000 or more of each."
-        )
-    return notes
+def on_overlap(keys: Keys, is_member: Mask) -> list[str]:
+    """Warns of records in both groups."""
+    if not (shared := int((find_keys(keys[~is_member], keys[is_member]) >= 0).sum())):
+        return []
+    message = (
+        f"{shared:,} of the {(~is_member).sum():,} non-members are also among the members. No "
+        "attack can tell those apart, so the leak will look smaller than it is. Give "
+        "non-members that the model was never trained on."
+    )
+    return [warn(message)]
 
 
-def without_audited(
-    population: Dataset | None, records: Dataset
-) -> tuple[Dataset | None, list[str]]:
-    """Drops the population's copies of audited records, which shadows would learn unnoticed."""
-    if population is None or not (copies := _found_in(population, records)).any():
-        return population, []
-    note = f"Left out {copies.sum():,} records of `population` that are in one of the two groups."
-    return population.take(~copies), [note]
+def on_size(is_member: Mask) -> list[str]:
+    """Notes groups that are too small to show much."""
+    if min(is_member.sum(), (~is_member).sum()) >= _FEW_RECORDS:
+        return []
+    return [
+        f"With fewer than {_FEW_RECORDS} records in a group, only a large leak can be found. "
+        "Give 1,000 or more of each."
+    ]
+
+
+def on_distribution(p_value: float, words: str) -> list[str]:
+    """Warns if the groups clearly differ in `words`."""
+    if p_value >= _FALSE_WARNINGS:
+        return []
+    message = (
+        f"The members and non-members differ in distribution: in {words} (p = {p_value:.1g}). That "
+        "can pass for a leak or hide one. Draw both at random from one source, and preprocess "
+        "them alike."
+    )
+    return [warn(message)]
 
 
 def is_reversed(log_odds: np.ndarray, num_members: int) -> bool:
@@ -54,7 +56,7 @@ def is_reversed(log_odds: np.ndarray, num_members: int) -> bool:
     return auc_p_value(non_members, members) < _FALSE_WARNINGS
 
 
-def on_order(target: Signals, num_members: int) -> list[str]:
+def on_order(target: Answers, num_members: int) -> list[str]:
     """Warns if the model is surer of the non-members, which plain training would not cause."""
     if not is_reversed(target.log_odds, num_members):
         return []
@@ -66,36 +68,16 @@ def on_order(target: Signals, num_members: int) -> list[str]:
     return [warn(message)]
 
 
-def on_guess(recipe: Recipe) -> str:
-    """Says that the recipe is a guess."""
-    return (
-        f"No recipe was given, so the shadow models' training is a guess: Adam at 0.001, "
-        f"{recipe.epochs} epochs, batches of {recipe.batch_size}. An attacker who knows the real "
-        "recipe may find more."
-    )
-
-
-def on_export(model: Network) -> list[str]:
-    """Says which training layers the file lacks, since exports often remove them."""
-    present = {node.op for node in model.graph.nodes}
-    absent = " or ".join(words for op, words in _TRAINING_OPS.items() if op not in present)
-    if not absent or model.fitting:
-        return []
-    return [
-        f"The shadow models copy the model's layers, which include no {absent}. If its export "
-        "folded batch norm or dropped dropout, they train unlike the original and may find less."
-    ]
-
-
-def on_fit(target: Signals, shadows: Shadows, num_members: int) -> list[str]:
+def on_fit(target: Answers, is_member: Mask, shadows: Shadows) -> list[str]:
     """Says if the shadows fit their own records, or unseen ones, much unlike the target."""
-    is_member = np.arange(len(target.correct)) < num_members
+    pool = pool_of(shadows)
     sides = {
-        "their training records": (is_member, shadows.trained_on),
-        "unseen records": (~is_member, ~shadows.trained_on),
+        "their training records": (is_member, pool.inside),
+        "unseen records": (~is_member, pool.outside),
     }
     for words, (ours, theirs) in sides.items():
-        if contrast := _contrast(_select(target, ours), _select(shadows.signals, theirs)):
+        own = target.take(ours)
+        if contrast := _contrast(own, shadows.correct[theirs], shadows.log_odds[theirs]):
             return [
                 f"The shadow models fit {words} much {contrast}. The attacks that use them may "
                 "miss a leak; a `recipe` closer to the real training would help."
@@ -103,11 +85,11 @@ def on_fit(target: Signals, shadows: Shadows, num_members: int) -> list[str]:
     return []
 
 
-def on_difficulty(shadows: Shadows, num_members: int) -> list[str]:
+def on_difficulty(shadows: References, num_members: int) -> list[str]:
     """Notes, or warns if it is clear, that one group is easier for shadows that never saw it."""
-    unseen = ~shadows.trained_on
+    unseen = shadows.outside
     seen_by_all = ~unseen.any(axis=0)
-    ease = shadows.signals.log_odds.sum(axis=0, where=unseen) / np.maximum(unseen.sum(axis=0), 1)
+    ease = shadows.log_odds.sum(axis=0, where=unseen) / np.maximum(unseen.sum(axis=0), 1)
     ease[seen_by_all] = np.median(ease)
     groups = np.split(ease, [num_members])
     easier, harder = auc_p_value(*groups), auc_p_value(*groups[::-1])
@@ -123,29 +105,14 @@ def on_difficulty(shadows: Shadows, num_members: int) -> list[str]:
     return [warn(message) if p_value < _FALSE_WARNINGS else message]
 
 
-def _select(signals: Signals, mask: np.ndarray) -> Signals:
-    return Signals(signals.log_odds[mask], signals.correct[mask])
-
-
-def _contrast(target: Signals, shadows: Signals) -> str | None:
-    theirs, ours = shadows.correct.mean(), target.correct.mean()
+def _contrast(target: Answers, correct: Mask, log_odds: np.ndarray) -> str | None:
+    theirs, ours = correct.mean(), target.correct.mean()
     luck = 1.5 / np.sqrt(len(target.correct))  # three standard errors at the most
     if abs(theirs - ours) > max(_ACCURACY_GAP, luck):
         figures = f"accuracy {theirs:.0%} against {ours:.0%}"
     else:
-        theirs, ours = np.median(shadows.log_odds), np.median(target.log_odds)
+        theirs, ours = np.median(log_odds), np.median(target.log_odds)
         if abs(theirs - ours) <= max(_LOG_ODDS_GAP, 0.4 * max(abs(theirs), abs(ours))):
             return None
         figures = f"median log-odds of the true class {theirs:.1f} against {ours:.1f}"
     return f"{'better' if theirs > ours else 'worse'} than the model does ({figures})"
-
-
-def _found_in(data: Dataset, other: Dataset) -> np.ndarray:
-    known = set(_fingerprints(other))
-    return np.array([each in known for each in _fingerprints(data)], bool)
-
-
-def _fingerprints(data: Dataset) -> list[tuple[bytes, int]]:
-    # Adding zero turns -0.0 into 0.0.
-    hashes = (hashlib.sha256((row + 0).tobytes()).digest() for row in data.x)
-    return list(zip(hashes, data.y.tolist(), strict=True))

@@ -1,26 +1,24 @@
-"""`membership`: checks the input, runs the attacks and builds the result."""
+"""`membership`: checks the input, gathers what an attacker sees, and has it evaluated."""
 
-import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxtrust.core import InputError, check_count, check_seed, digest, provenance
-from jaxtrust.core.data import (
-    Dataset,
-    as_dataset,
-    check_same_columns,
-    example_batch,
-    warn_if_near_chance,
-)
-from jaxtrust.models import Classifier, Network, as_classifier, as_model, black_box_of
+from jaxtrust.core import provenance
 from jaxtrust.privacy import _caveats
-from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
+from jaxtrust.privacy._callables import class_names
+from jaxtrust.privacy._evaluation import Options, evaluate
+from jaxtrust.privacy._label_only import LabelOnly, Prober
+from jaxtrust.privacy._methods import METHODS, View
+from jaxtrust.privacy._records import Case, keys_of
+from jaxtrust.privacy._references import References
 from jaxtrust.privacy._result import MembershipResult
-from jaxtrust.privacy._scores import risk_scores, score_all
-from jaxtrust.privacy._shadows import FEWEST_SHADOWS, guess_recipe, train_shadows
-from jaxtrust.privacy._signals import Signals, gives_probabilities, logits_of, read_signals
-from jaxtrust.train import Recipe, as_recipe, recipe_settings, recorded_recipe
+from jaxtrust.privacy._shadow_training import Order, build_shadows, can_copy
+from jaxtrust.privacy._shadows import Shadows, check_fits, known_of, pool_of, references_for
+from jaxtrust.privacy._shift import find_difference
+from jaxtrust.privacy._slices import read_groups
+from jaxtrust.train import Recipe
 
 
 def membership(
@@ -29,8 +27,17 @@ def membership(
     members: Any,
     non_members: Any,
     population: Any = None,
-    shadows: int = 16,
+    shadows: int | Shadows = 16,
     recipe: Recipe | None = None,
+    train_size: int | None = None,
+    max_epochs: int | None = None,
+    attacks: str | Iterable[str] | None = None,
+    fit_on: str | None = None,
+    per_class: bool = True,
+    label_only: LabelOnly | None = None,
+    slices: Any = None,
+    delta: float = 1e-5,
+    num_bins: int = 15,
     seed: int = 0,
 ) -> MembershipResult:
     """Measures how well an attacker can tell which records a model was trained on.
@@ -39,24 +46,38 @@ def membership(
     source. Finding none proves nothing: a stronger attack may exist.
 
     Args:
-        model: A `Network` or anything that `jaxtrust.convert` takes. With `shadows=0`, any JAX
-            function from a batch to its logits or probabilities.
+        model: A `Network`, a `Forest`, anything that `jaxtrust.convert` takes, or any function from
+            a batch to its logits, probabilities or labels.
         members: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
             DataLoader.
         non_members: Records that it never saw, from the same source and preprocessed alike.
         population: More records from that source. They fill up the shadows' training sets when
             half of the two groups is less than the model was trained on.
-        shadows: How many copies of the model to train for the `"lira"` and `"rmia"` attacks. With
-            0, only `"rule"` and `"loss"` run.
+        shadows: How many copies of the model to train, or those from `train_shadows` or
+            `load_shadows`. With 0, or a model without layers, LiRA and RMIA do not run.
         recipe: How the model was trained. Without one, the settings that its source recorded
-            are used, or else a guess; the notes say which.
+            are used, or else the best match of a small grid; the notes say which.
+        train_size: The size of the model's training set, if `members` holds only a part of it.
+        max_epochs: The longest training to try when there is no `recipe`.
+        attacks: Names, or `"all"`. By default all that need no attack model and no more queries;
+            without shadows also `"learned_rf"`, or `"augmentation"` if the model gives only labels.
+        fit_on: Where thresholds and attack models are fitted: on the `"shadows"`, as by default if
+            there are any, or on the `"target"`, each half of the records for the other.
+        per_class: Whether the confidence and entropy attacks have a threshold for each class.
+        label_only: Settings of the `"augmentation"` and `"boundary"` attacks.
+        slices: The user's own groups: a list of columns, or a mapping from names to a column, a
+            function of the records, or a pair of arrays for the members and the non-members. A mask
+            makes one slice, and other values make one each.
+        delta: That of the empirical epsilon.
+        num_bins: Of the risk scores' histograms.
         seed: The same seed gives the same result.
 
     Returns:
         Each attack's scores and metrics, the best of them, and whether a leak was found.
 
     Raises:
-        InputError: The data does not fit the model, or its outputs are not numbers.
+        InputError: The data does not fit the model, its outputs are not numbers, or an attack that
+            was named cannot run on it.
 
     >>> import numpy as np
     >>> rng = np.random.default_rng(0)
@@ -68,144 +89,101 @@ def membership(
     ...     members=(x[:200], y[:200]),
     ...     non_members=(x[200:], y[200:]),
     ...     shadows=0,
+    ...     attacks="loss",
     ... )
     >>> result.leak_found, result.best.name
     (True, 'loss')
     """
-    num_shadows, seed = _check_shadows(shadows), check_seed(seed)
-    recipe = None if recipe is None else as_recipe(recipe)
-    # Shadows are copies of the model's layers, so for them even a bare function is converted.
-    intake_fn = as_model if num_shadows else as_classifier
-    classifier = intake_fn(model, lambda: example_batch(members))
-    groups = _read_groups(classifier, members, non_members, population)
-    check_same_columns(groups)
-    records, num_members = _joined(groups["members"], groups["non_members"]), len(groups["members"])
-    train_size = _train_size(recipe, num_members)
-    notes = [*classifier.notes, *(note for group in groups.values() for note in group.notes)]
-    notes += _caveats.on_groups(groups["members"], groups["non_members"])
-    target, probabilities, remarks = _observe(classifier, records, num_members)
-    notes += remarks
-    refits = black_box_of(classifier) is not None and recipe is None
-    if num_shadows and not refits and getattr(classifier, "num_parameters", 0) == 0:
-        num_shadows = 0
-        notes.append("The model shows no trainable weights, so no shadow models were trained.")
-
-    shadow_rng, fold_rng = np.random.default_rng(seed).spawn(2)
-    trained, groups_differ = None, None
-    if num_shadows and isinstance(classifier, Network):
-        if recipe is None and not refits:
-            guess = guess_recipe(train_size)
-            recipe, note = recorded_recipe(classifier, train_size) or (
-                guess,
-                _caveats.on_guess(guess),
-            )
-            notes.append(note)
-        spare, copies = _caveats.without_audited(groups.get("population"), records)
-        trained, remarks = train_shadows(
-            classifier,
-            records,
-            spare,
-            num_shadows=num_shadows,
-            train_size=train_size,
-            recipe=recipe,
-            probabilities=probabilities,
-            rng=shadow_rng,
-        )
-        notes += copies + remarks
-        if trained is not None:
-            differences = _caveats.on_difficulty(trained, num_members)
-            groups_differ = bool(differences)
-            notes += differences + _caveats.on_fit(target, trained, num_members)
-            notes += [] if refits else _caveats.on_export(classifier)
-
-    scores = score_all(target, trained)
-    attacks = {name: measure(name, each, num_members) for name, each in scores.items()}
-    used = recipe_settings(recipe) if num_shadows and recipe else None
-    return MembershipResult(
+    options = Options(
         attacks=attacks,
-        best=choose_best(attacks, fold_rng),
-        p_value=combined_p_value(attacks),
-        risk_scores=risk_scores(target.loss, num_members),
-        train_accuracy=float(target.correct[:num_members].mean()),
-        test_accuracy=float(target.correct[num_members:].mean()),
-        num_shadows=0 if trained is None else len(trained.trained_on),
-        groups_differ=groups_differ,
-        notes=tuple(dict.fromkeys(notes)),
+        fit_on=fit_on,
+        per_class=per_class,
+        delta=delta,
+        num_bins=num_bins,
+        seed=seed,
+    )
+    count = 0 if isinstance(shadows, Shadows) else shadows
+    order = Order(count=count, recipe=recipe, train_size=train_size, max_epochs=max_epochs)
+    given = shadows if isinstance(shadows, Shadows) else None
+    case = Case.checked(model, members, non_members, population, layers=bool(given or order.count))
+    records, is_member, seed = case.records, case.is_member, options.seed
+    groups = read_groups(slices, case.groups["members"], case.groups["non_members"])
+    prober = Prober.checked(case.model, records.x, label_only, case.answers.probabilities, seed)
+    expected = bool(given) or (order.count > 0 and can_copy(case.model, order.recipe))
+    options.check_possible(_available(expected, expected), has_shadows=expected)
+    notes = [*case.notes, *_caveats.on_overlap(keys_of(records.x, records.y), is_member)]
+    rng = np.random.default_rng([seed, 2])
+    differences = _caveats.on_distribution(*find_difference(records, is_member, rng))
+
+    trained, remarks = _shadows_for(case, given, order, options)
+    references, online = None, False
+    if trained is not None:
+        own, online = _references(trained, case)
+        references = own, pool_of(trained)
+        differences += _caveats.on_difficulty(own, int(is_member.sum()))
+        remarks += _caveats.on_fit(case.answers, is_member, trained)
+        if given and not online:
+            options.check_possible(_available(True, False), has_shadows=True)
+            remarks.append(
+                "The shadows were not trained on these records: LiRA and RMIA ran offline."
+            )
+
+    view = View(case.answers, references, (prober, records.x))
+    names = options.names(_available(trained is not None, online), view)
+    if "boundary" in names and (obstacle := prober.obstacle(named="boundary" in options.attacks)):
+        names.remove("boundary")
+        remarks.append(obstacle)
+    settings = {"shadows": len(trained or ()), "recipe": trained.origin.recipe if trained else None}
+    if any(METHODS[name].needs == "queries" for name in names):
+        settings["label_only"] = prober.options.settings()
+    return evaluate(
+        names,
+        view,
+        is_member,
+        shadows=known_of(trained) if trained else None,
+        options=options,
+        class_names=class_names(case.model, records),
+        groups=groups,
+        num_shadows=len(trained or ()),
+        groups_differ=bool(differences),
+        notes=[*notes, *remarks, *differences],
         provenance=provenance(
-            model_hash=classifier.fingerprint(),
-            data_hash=digest(*(group.digest() for group in groups.values())),
-            settings={"shadows": num_shadows, "recipe": used},
+            model_hash=case.model.fingerprint(),
+            data_hash=case.digest(),
+            settings=settings | options.settings(names),
             seed=seed,
         ),
     )
 
 
-def _check_shadows(shadows: Any) -> int:
-    count = check_count("shadows", shadows, minimum=0)
-    if 0 < count < FEWEST_SHADOWS:
-        raise InputError(
-            f"`shadows` must be 0, or at least {FEWEST_SHADOWS} so that each record is in one and "
-            f"out of another; got {count}."
-        )
-    return count
+def _available(offline: bool, online: bool) -> list[str]:
+    return ["outputs", "queries", *["offline"] * offline, *["online"] * online]
 
 
-def _read_groups(
-    model: Classifier, members: Any, non_members: Any, population: Any
-) -> dict[str, Dataset]:
-    groups = {}
-    for name, data in {"members": members, "non_members": non_members}.items():
-        groups[name] = as_dataset(data, None, model, name=name)
-        if len(groups[name]) < 2:
-            raise InputError(f"`{name}` holds a single record. Give 1,000 or more if you can.")
-    if population is not None:
-        groups["population"] = as_dataset(population, None, model, name="population")
-    if len({group.classes for group in groups.values()} - {None}) > 1:
-        raise InputError(
-            "The groups name their classes differently, so their labels cannot be compared. Give "
-            "labels as class indices from 0."
-        )
-    return groups
+def _shadows_for(
+    case: Case, given: Shadows | None, order: Order, options: Options
+) -> tuple[Shadows | None, list[str]]:
+    if given is not None:
+        check_fits(given, case.model.num_classes)
+        unused = ["The shadows were trained already, so `recipe` was not used."]
+        return given, [*given.origin.notes, *(unused if order.recipe else ())]
+    named = [METHODS.get(name) for name in options.attacks or ["all"]]
+    is_taught = options.fit_on != "target"
+    if not order.count or not any(
+        each is None
+        or each.needs in ("online", "offline")
+        or (is_taught and (each.by_class or each.learn_fn or options.fit_on))
+        for each in named
+    ):
+        return None, []
+    return build_shadows(case, order, options.seed)
 
 
-def _joined(first: Dataset, second: Dataset) -> Dataset:
-    x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
-    return dataclasses.replace(first, x=x, y=y, unrounded=None, frame=None)
-
-
-def _train_size(recipe: Recipe | None, num_members: int) -> int:
-    size = recipe.train_size if recipe and recipe.train_size else num_members
-    if size < num_members:
-        raise InputError(
-            f"The recipe says that the model was trained on {size:,} records, but `members` holds "
-            f"{num_members:,}. Correct `train_size`, or leave it out."
-        )
-    return size
-
-
-def _observe(
-    model: Classifier, records: Dataset, num_members: int
-) -> tuple[Signals, bool, list[str]]:
-    """Gives the target's signals, whether it outputs probabilities, and notes."""
-    outputs = model.host_scores(records.x)
-    probabilities = gives_probabilities(model, outputs)
-    logits = logits_of(outputs) if probabilities else outputs
-    signals = read_signals(logits, records.y)
-    if len(broken := np.flatnonzero(~np.isfinite(signals.log_odds))):
-        first = int(broken[0])
-        name, row = (
-            ("members", first) if first < num_members else ("non_members", first - num_members)
-        )
-        raise InputError(
-            f"The model's outputs are NaN or infinite for {len(broken):,} records, first for "
-            f"`{name}` at index {row}. Check its weights and the data's preprocessing."
-        )
-    # On members alone: a model that only memorised is at chance on the rest, and that is a leak.
-    members, predictions = records.take(slice(num_members)), logits[:num_members].argmax(axis=1)
-    notes = [*warn_if_near_chance(members, predictions, model.num_classes)]
-    if probabilities:
-        notes.append(
-            "The model's outputs look like probabilities and were read as such. Rounding hides "
-            "differences between the surest records, so its logits may give away more."
-        )
-    return signals, probabilities, notes + _caveats.on_order(signals, num_members)
+def _references(shadows: Shadows, case: Case) -> tuple[References, bool]:
+    """Gives the shadows' log-odds for the audited records, and whether they were dealt them all."""
+    found, is_own = references_for(shadows, case.model, case.records.x, case.records.y)
+    if is_own.all():
+        return found, True
+    # Every record is judged by equally many shadows, or the groups could differ by that alone.
+    fewest = max(1, found.outside.sum(axis=0).min())
+    return found._replace(outside=found.outside & (found.outside.cumsum(axis=0) <= fewest)), False

@@ -1,38 +1,32 @@
-"""`MembershipResult`: the attacks' outcome in figures, words and a plot."""
+"""`MembershipResult`: the attacks' outcome in figures. Words and plots are made elsewhere."""
 
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar
+import functools
+import html
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import COLOURS, Result, new_axes
-from jaxtrust.privacy._attack import MembershipAttack
+from jaxtrust.core import Result, check_choice, check_count
+from jaxtrust.privacy import _plots, _risk, _roc, _wording
+from jaxtrust.privacy._attack import ALPHA, MembershipAttack
 from jaxtrust.privacy._caveats import is_reversed
-from jaxtrust.privacy._roc import chance_advantage
-from jaxtrust.privacy._scores import ATTACKS
+from jaxtrust.privacy._signals import loss_of
+from jaxtrust.privacy._slices import Slice, masks_of, measure_slice
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
-
-_ALPHA = 0.05
-_LOW_FPR = 0.01
-_DOUBT = " But the two groups seem to differ in kind, which puts this verdict in doubt."
-_REVERSED = (
-    " But the model is clearly less sure of the members, which does tell the groups apart: unless "
-    "they are swapped or differ in kind, that is a leak."
-)
-_LINES = {
-    "rule": ("other", "o"),
-    "loss": ("unknown", "-"),
-    "lira": ("attack", "-"),
-    "rmia": ("proof", "-."),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MembershipResult(Result):
     """What membership attacks found. It shows how much a model leaks at least, never at most.
+
+    Every array has one entry a record, members first and in the order given.
 
     Attributes:
         attacks: Each attack that ran, by name.
@@ -41,15 +35,20 @@ class MembershipResult(Result):
             choice cannot flatter it. If the fifths disagree, its scores mix the chosen attacks'
             percentiles, and its name is the most frequent choice.
         p_value: At most the chance of results this strong from a model that leaks nothing,
-            allowing for every attack and threshold tried.
-        risk_scores: For each record, members first: the chance, from even odds, that a record
-            with about its loss is a member. They describe these very records, so with few of
-            them they stray from 0.5 by luck.
-        train_accuracy: The model's accuracy on the members.
-        test_accuracy: Its accuracy on the non-members.
+            allowing for every attack, threshold and slice tried.
+        leaking_slices: The slices that show a leak by themselves, the clearest first.
+        labels: The index of each record's class.
+        correct: Whether the model gets it right.
+        log_odds: Those that the model gives its true class.
+        shadow_risk_scores: The risk scores as read off the shadows' modified entropy in each class,
+            without a look at who the members are. None without shadows.
+        class_names: The name of each class.
+        groups: The records of each of the user's slices.
+        num_bins: Of the risk scores' histograms.
+        delta: That of the empirical epsilon.
         num_shadows: The shadow models that the attacks used, without any that diverged.
-        groups_differ: Whether shadow models that never saw the records found one group easier, at
-            a 5% error rate. That can pass for a leak or hide one. None without shadows.
+        groups_differ: Whether the groups differ in distribution, or shadow models that never saw
+            the records found one group easier. That can pass for a leak or hide one.
     """
 
     kind: ClassVar[str] = "membership"
@@ -57,33 +56,51 @@ class MembershipResult(Result):
         "auc",
         "advantage",
         "tpr_at_1_percent_fpr",
+        "epsilon",
+        "attack_accuracy",
         "train_accuracy",
         "test_accuracy",
+        "train_test_gap",
         "leak_found",
     )
 
     attacks: dict[str, MembershipAttack]
     best: MembershipAttack
     p_value: float
-    risk_scores: Float[np.ndarray, " records"]
-    train_accuracy: float
-    test_accuracy: float
+    leaking_slices: tuple[str, ...]
+    labels: Int[np.ndarray, " records"]
+    correct: Bool[np.ndarray, " records"]
+    log_odds: Float[np.ndarray, " records"]
+    shadow_risk_scores: Float[np.ndarray, " records"] | None
+    class_names: tuple[str, ...]
+    groups: dict[str, Bool[np.ndarray, " records"]]
+    num_bins: int
+    delta: float
     num_shadows: int
-    groups_differ: bool | None
+    groups_differ: bool
+
+    def __post_init__(self) -> None:
+        arrays = [self.labels, self.correct, self.log_odds, *self.groups.values()]
+        arrays += [attack.scores for attack in self.attacks.values()]
+        if any(each.shape != self.best.scores.shape for each in arrays):
+            raise ValueError("every array must have one entry a record")
+        if self.num_bins < 1 or not 0 <= self.labels.min() <= self.labels.max() < len(
+            self.class_names
+        ):
+            raise ValueError("`labels` or `num_bins` is out of range")
 
     @property
     def leak_found(self) -> bool:
-        """Whether any attack beat guessing, overall or on a few records, at a 5% error rate.
+        """Whether any attack beat guessing, overall, on a few records or in a slice.
 
-        False does not mean that the model is private.
+        The error rate is 5%. False does not mean that the model is private.
         """
-        return self.p_value <= _ALPHA
+        return self.p_value <= ALPHA
 
     @property
     def groups_reversed(self) -> bool:
         """Whether the model is clearly surer of the non-members, as if the groups were swapped."""
-        loss = self.attacks.get("loss")
-        return bool(loss and is_reversed(loss.scores, loss.num_members))
+        return is_reversed(self.log_odds, self.num_members)
 
     @property
     def auc(self) -> float:
@@ -98,7 +115,42 @@ class MembershipResult(Result):
     @property
     def tpr_at_1_percent_fpr(self) -> float | None:
         """The best attack's `tpr_at(0.01)`; None with fewer than 100 non-members."""
-        return self.best.tpr_at(_LOW_FPR)
+        return self.best.tpr_at(0.01)
+
+    @property
+    def epsilon(self) -> float:
+        """The best attack's empirical epsilon: an estimate from below, not a guarantee."""
+        return self.best.epsilon
+
+    @property
+    def attack_accuracy(self) -> float:
+        """The best attack's balanced accuracy."""
+        return self.best.accuracy
+
+    @property
+    def train_accuracy(self) -> float:
+        """The model's accuracy on the members."""
+        return float(self.correct[: self.num_members].mean())
+
+    @property
+    def test_accuracy(self) -> float:
+        """Its accuracy on the non-members."""
+        return float(self.correct[self.num_members :].mean())
+
+    @property
+    def train_test_gap(self) -> float:
+        """The first minus the second."""
+        return self.train_accuracy - self.test_accuracy
+
+    @property
+    def train_test_gap_interval(self) -> tuple[float, float]:
+        """Its 95% interval."""
+        return _roc.difference_interval(*np.split(self.correct, [self.num_members]))
+
+    @property
+    def train_test_ratio(self) -> float | None:
+        """The first divided by the second; None if no non-member is classified correctly."""
+        return self.train_accuracy / self.test_accuracy if self.test_accuracy else None
 
     @property
     def num_members(self) -> int:
@@ -108,86 +160,124 @@ class MembershipResult(Result):
     @property
     def num_non_members(self) -> int:
         """The number of non-members."""
-        return len(self.best.scores) - self.best.num_members
+        return len(self.labels) - self.num_members
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws each attack's ROC on logarithmic axes, where a leak of few records shows."""
-        ax = new_axes(ax)
-        lowest = 10.0 ** -np.ceil(np.log10(min(max(self.num_members, self.num_non_members), 1e5)))
-        for name, attack in reversed(self.attacks.items()):
-            colour, style = _LINES.get(name, ("chance", "-"))
-            label = f"{_title(name)} (AUC {attack.auc:.2f})"
-            fpr, tpr = (np.maximum(rate, lowest / 10) for rate in attack.roc)
-            if style == "o":  # a yes-or-no attack has one threshold
-                ax.plot(fpr[1], tpr[1], style, color=COLOURS[colour], label=label, zorder=3)
-            else:
-                # Steps, as `tpr_at` reads them: a slope would claim rates that no threshold gives.
-                ax.step(fpr, tpr, style, where="post", color=COLOURS[colour], lw=2, label=label)
-        ax.plot([lowest, 1], [lowest, 1], "--", color=COLOURS["chance"], lw=1.2, label="guessing")
-        ax.set(xscale="log", yscale="log", xlim=(lowest, 1.2), ylim=(lowest, 1.2))
-        for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-        ax.minorticks_off()
-        ax.tick_params(labelsize=12)
-        ax.set_xlabel("Non-members wrongly accused (FPR)", fontsize=12)
-        ax.set_ylabel("Members found (TPR)", fontsize=12)
-        ax.legend(loc="lower right", fontsize=11, edgecolor="none", labelspacing=0.25)
-        return ax
+    @functools.cached_property
+    def risk_scores(self) -> Float[np.ndarray, " records"]:
+        """The chance, from even odds, that a record with about this one's loss is a member.
+
+        They describe these very records, so with few of them they stray from 0.5 by luck.
+        """
+        losses = loss_of(self.log_odds)
+        return _risk.risk_scores(losses, losses, self._is_member, self.num_bins)
+
+    @functools.cached_property
+    def class_risk_scores(self) -> Float[np.ndarray, " records"]:
+        """As `risk_scores`, but among the records of the same class."""
+        known = loss_of(self.log_odds), self.labels
+        return _risk.risk_scores_by_class(*known, *known, self._is_member, self.num_bins)
+
+    @functools.cached_property
+    def slices(self) -> dict[str, Slice]:
+        """The best attack on all records, the right, the wrong, each group and each class."""
+        return self._slices(self.best)
+
+    def slices_of(self, attack: str) -> dict[str, Slice]:
+        """Gives `slices` for another of `attacks`."""
+        return self._slices(self.attacks[check_choice("attack", attack, self.attacks)])
+
+    def riskiest(self, count: int = 10) -> "pd.DataFrame":
+        """Gives the members with the highest risk scores. The best attack's scores break ties.
+
+        The columns are `member`, the position in `members`; `label`; `risk`; and `attack_score`.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._riskiest(count))
+
+    def to_dict(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """Gives everything as strict JSON values, or only the entries that `keys` names."""
+        whole = super().to_dict()
+        wanted = whole if keys is None else [keys] if isinstance(keys, str) else keys
+        return {name: whole[name] for name in (check_choice("keys", key, whole) for key in wanted)}
+
+    def to_json(self, keys: Iterable[str] | None = None) -> str:
+        """Gives `to_dict` as text."""
+        return json.dumps(self.to_dict(keys), allow_nan=False)
+
+    def plot(self, ax: "Axes | None" = None, *, attacks: Iterable[str] | None = None) -> "Axes":
+        """Draws ROCs on logarithmic axes, where a leak of few records shows.
+
+        By default they are those of the rule and of the strongest attack of each kind.
+        """
+        return _plots.plot_rocs(self, ax, attacks)
+
+    def plot_risk_scores(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws histograms of the members' and the non-members' risk scores."""
+        return _plots.plot_risk_scores(self, ax)
+
+    def plot_riskiest(
+        self, ax: "Axes | None" = None, *, count: int = 10, relative: bool = False
+    ) -> "Axes":
+        """Draws the classes of the `count` riskiest members, or their `relative` share of each."""
+        return _plots.plot_riskiest(self, ax, count, relative)
+
+    def plot_slices(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the advantage in each slice, beside what chance would reach."""
+        return _plots.plot_slices(self, ax)
+
+    def plot_slice_risks(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the mean risk score of each slice's members and non-members."""
+        return _plots.plot_slice_risks(self, ax)
+
+    @property
+    def _is_member(self) -> Bool[np.ndarray, " records"]:
+        return np.arange(len(self.labels)) < self.num_members
+
+    def _slices(self, attack: MembershipAttack) -> dict[str, Slice]:
+        masks = masks_of(self.correct, self.labels, self.class_names, self.groups)
+        shared = attack, self.risk_scores, self.provenance.seed
+        return {name: measure_slice(name, mask, *shared) for name, mask in masks.items()}
+
+    def _riskiest(self, count: int) -> list[dict[str, Any]]:
+        risks, scores = self.risk_scores[: self.num_members], self.best.scores[: self.num_members]
+        return [
+            {
+                "member": int(row),
+                "label": self.class_names[self.labels[row]],
+                "risk": float(risks[row]),
+                "attack_score": float(scores[row]),
+            }
+            for row in np.lexsort([-scores, -risks])[: check_count("count", count)]
+        ]
+
+    def _details(self) -> dict[str, object]:
+        slices = map(vars, self.slices.values())
+        return {
+            "train_test_gap_interval": self.train_test_gap_interval,
+            "train_test_ratio": self.train_test_ratio,
+            "best": {"name": self.best.name, **self.best.figures()},
+            "attacks": {name: attack.figures() for name, attack in self.attacks.items()},
+            "slices": [{k: v for k, v in each.items() if k != "indices"} for each in slices],
+            "riskiest": self._riskiest(10),
+            "risk_scores": self.risk_scores.tolist(),
+        }
+
+    def _sentences(self) -> list[str]:
+        return _wording.sentences(self)
+
+    def _tables(self) -> list[list[list[str]]]:
+        return [_wording.attack_table(self), _wording.slice_table(self)]
 
     def _describe(self) -> str:
-        each = "; ".join(map(_brief, self.attacks.values()))
-        shadows = f"{self.num_shadows} shadow models" if self.num_shadows else "no shadow models"
-        lines = [
-            self._verdict() + (_DOUBT if self.groups_differ else ""),
-            self._ranking(),
-            self._at_low_fpr(),
-            f"The model is right on {self.train_accuracy:.1%} of {self.num_members:,} members and "
-            f"{self.test_accuracy:.1%} of {self.num_non_members:,} non-members.",
-            f"Attacks run, with {shadows}: {each}.",
-        ]
-        return "\n".join(lines)
+        return "\n\n".join(
+            ["\n".join(self._sentences()), *map(_wording.as_text, self._tables())]
+        ) + "\n" * bool(self.notes)
 
-    def _verdict(self) -> str:
-        if self.leak_found:
-            return (
-                "Leak found: the model's outputs help to tell the records it was trained on "
-                f"(members) from others. This test gives a false alarm at most {_ALPHA:.0%} of the "
-                "time, allowing for all the attacks tried, if both groups come from one source."
-            )
-        weaker = "" if self.num_shadows else " The strongest need shadow models and did not run."
-        doubt = _REVERSED if self.groups_reversed else ""
-        return (
-            f"No leak found: at a {_ALPHA:.0%} error rate, no attack told the records that the "
-            "model was trained on (members) from others better than guessing. That is not a proof "
-            f"of privacy: other attacks or more records may show a leak.{doubt}{weaker}"
-        )
+    def _repr_html_(self) -> str:
+        def row(cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in cells) + "</tr>"
 
-    def _ranking(self) -> str:
-        best, (lower, upper) = self.best, self.best.auc_interval
-        alone = np.array_equal(best.scores, self.attacks.get(best.name, best).scores)
-        name = _title(best.name) if alone else f"a mix led by {_title(best.name)}"
-        luck = chance_advantage(self.num_members, self.num_non_members)
-        return (
-            f"The best attack ({name}) ranks a member above a non-member {best.auc:.1%} of the "
-            f"time (AUC; 95% interval {lower:.1%} to {upper:.1%}; guessing gets 50%). Its "
-            f"advantage is {best.advantage:.2f} (luck alone gives about {luck:.2f})."
-        )
-
-    def _at_low_fpr(self) -> str:
-        tpr, interval = self.tpr_at_1_percent_fpr, self.best.tpr_interval(_LOW_FPR)
-        if tpr is None or interval is None:
-            return "Measuring it at 1% of non-members wrongly accused needs at least 100 of them."
-        return (
-            f"It finds {tpr:.1%} of the members while wrongly accusing at most 1% of the "
-            f"non-members (95% interval {interval[0]:.1%} to {interval[1]:.1%}; guessing finds 1%)."
-        )
-
-
-def _title(name: str) -> str:
-    return ATTACKS[name].title if name in ATTACKS else name
-
-
-def _brief(attack: MembershipAttack) -> str:
-    tpr = attack.tpr_at(_LOW_FPR)
-    found = "" if tpr is None else f", {tpr:.1%} found at 1%"
-    return f"{_title(attack.name)} (AUC {attack.auc:.3f}{found})"
+        lines = [*self._sentences(), *(f"Note: {note}" for note in self.notes)]
+        tables = (f"<table>{''.join(map(row, table))}</table>" for table in self._tables())
+        return "".join([*(f"<p>{html.escape(line)}</p>" for line in lines), *tables])

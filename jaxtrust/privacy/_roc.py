@@ -10,10 +10,15 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import optimize, special
 
+from jaxtrust.core import clopper_pearson
+
 Scores = Float[np.ndarray, " records"]
 
 _TAIL = 0.025
 _PSEUDO_RECORDS = 2
+_KOLMOGOROV_95 = 1.358
+_NUM_SHUFFLES = 400
+_MOST_RECORDS_TO_SHUFFLE = 1000
 
 
 class Counts(NamedTuple):
@@ -79,6 +84,59 @@ def chance_advantage(num_members: int, num_non_members: int) -> float:
     """Gives about the mean advantage of random scores: that of Kolmogorov's distribution."""
     size = num_members * num_non_members / (num_members + num_non_members)
     return math.sqrt(math.pi / 2) * math.log(2) / math.sqrt(size) - 1 / (4 * size)
+
+
+def advantage_interval(value: float, num_members: int, num_non_members: int) -> tuple[float, float]:
+    """Gives a cautious 95% interval. It reaches further down, since the best gap flatters."""
+    scale = math.sqrt(1 / num_members + 1 / num_non_members)
+    return max(value - _KOLMOGOROV_95 * scale, 0.0), min(value + scale, 1.0)
+
+
+def luck(scores: Scores, num_members: int, rng: np.random.Generator) -> tuple[float, float]:
+    """Gives the mean advantage of `scores` dealt to the groups at random, and its 95% limit."""
+    num_non_members = len(scores) - num_members
+    if min(num_members, num_non_members) > _MOST_RECORDS_TO_SHUFFLE / 2:
+        limit = _KOLMOGOROV_95 * math.sqrt(1 / num_members + 1 / num_non_members)
+        return chance_advantage(num_members, num_non_members), limit
+    # Only the smaller group is dealt. The gap is largest just before or after one of its records.
+    few, many = sorted([num_members, num_non_members])
+    ordered = np.sort(scores)
+    places = np.sort(_deal(rng, len(scores), few))
+    offsets = len(scores) * np.arange(_NUM_SHUFFLES)[:, None]
+    gaps = []
+    for ends in (np.searchsorted(ordered, ordered), np.searchsorted(ordered, ordered, "right")):
+        passed = ends[places]
+        own = np.searchsorted((places + offsets).ravel(), passed + offsets)
+        own -= few * np.arange(_NUM_SHUFFLES)[:, None]
+        gaps.append(abs(own / few - (passed - own) / many).max(axis=1))
+    found = np.maximum(*gaps)
+    return float(found.mean()), float(np.quantile(found, 0.95, method="higher"))
+
+
+def balanced_accuracy(members: np.ndarray, non_members: np.ndarray) -> float:
+    """Gives the mean of both groups' shares of right decisions, with a single rounding."""
+    hits, cleared = int(members.sum()), int((~non_members).sum())
+    return (hits * len(non_members) + cleared * len(members)) / (
+        2 * members.size * non_members.size
+    )
+
+
+def _deal(rng: np.random.Generator, total: int, few: int) -> Int[np.ndarray, "shuffles few"]:
+    if total <= _MOST_RECORDS_TO_SHUFFLE:
+        return rng.permuted(np.tile(np.arange(total), (_NUM_SHUFFLES, 1)), axis=1)[:, :few]
+    return np.stack([rng.choice(total, few, replace=False) for _ in range(_NUM_SHUFFLES)])
+
+
+def difference_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
+    """Gives a 95% interval of the difference between two shares, from masks, as Newcombe does."""
+    (low, high), (other_low, other_high) = (
+        clopper_pearson(mask.sum(), len(mask)) for mask in (first, second)
+    )
+    share, other = first.mean(), second.mean()
+    return (
+        float(share - other - np.hypot(share - low, other_high - other)),
+        float(share - other + np.hypot(high - share, other - other_low)),
+    )
 
 
 def tpr_at(counts: Counts, fpr: float) -> float | None:

@@ -1,170 +1,203 @@
-"""Shadow models: copies of the target, each trained on a known part of the audited records."""
+"""`Shadows`: trained copies of a model, as the attacks need them, and their file."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import io
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
-from scipy import special
+from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import progress, warn
-from jaxtrust.core.data import Dataset
-from jaxtrust.models import Network, black_box_of
-from jaxtrust.privacy._signals import Signals, logits_of, read_signals
-from jaxtrust.train import Recipe, train_many
+from jaxtrust.core import InputError, decode, digest, precision_scope, write_atomically
+from jaxtrust.core.data import read_arrays
+from jaxtrust.models import Classifier, Network
+from jaxtrust.privacy._records import KEY_BYTES, Keys, find_keys, keys_of
+from jaxtrust.privacy._references import References
+from jaxtrust.privacy._signals import Answers, Known
 
 FEWEST_SHADOWS = 2
 
-_SIZE_TOLERANCE = 0.1
-# In multiples of the loss of a model that ignores its input.
-_EXPLODED = 10
-_STUCK = 0.95
-_LEARNT = 0.5
+_FORMAT = "jaxtrust-shadows"
+_VERSION = 1
+_ARRAYS = ("keys", "trained_on", "labels", "log_odds", "correct", "outputs")
 
 
-class Shadows(NamedTuple):
-    """The shadows' signals on the audited records, and which of them each was trained on."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Origin:
+    """How shadows came about.
 
-    signals: Signals
-    trained_on: Bool[np.ndarray, "shadows records"]
+    Attributes:
+        architecture: The hash of the graph that their weights belong to.
+        probabilities: Whether their outputs are probabilities.
+        recipe: Its settings, unless a black box trained copies of itself.
+        notes: What results that use them must say.
+    """
+
+    architecture: str
+    probabilities: bool
+    recipe: dict[str, Any] | None
+    notes: tuple[str, ...]
 
 
-def guess_recipe(train_size: int) -> Recipe:
-    """Gives the default recipe, in smaller batches if it would take too few steps to learn."""
-    default = Recipe()
-    return dataclasses.replace(
-        default, batch_size=min(default.batch_size, max(16, train_size // 20))
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Shadows:
+    """A set of shadow models. Get one from `train_shadows` or `load_shadows`.
+
+    It serves every attack, on any model that was trained alike. It holds hashes of the records
+    and not their values, but the models have learnt those: guard it as you would the data.
+    `len()` counts the models. The fields are internal.
+    """
+
+    keys: Keys
+    """Of the records that were measured, and then of any others that were trained on."""
+    trained_on: Bool[np.ndarray, "shadows keys"]
+    labels: Int[np.ndarray, " records"]
+    log_odds: Float[np.ndarray, "shadows records"]
+    correct: Bool[np.ndarray, "shadows records"]
+    outputs: Float[np.ndarray, "leading records classes"]
+    """Of the first few shadows only, so that memory does not grow with the classes."""
+    weights: tuple[np.ndarray, ...]
+    """Stacked, or empty if the models were dropped once they were measured."""
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(self.log_odds)
+
+    def __repr__(self) -> str:
+        return f"Shadows({len(self)} models, measured on {len(self.labels):,} records)"
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes a versioned `.npz` file with no pickle, which `load_shadows` opens."""
+        header = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self.origin)}
+        arrays: dict[str, Any] = {name: getattr(self, name) for name in _ARRAYS}
+        arrays |= {f"weight_{slot}": each for slot, each in enumerate(self.weights)}
+        buffer = io.BytesIO()
+        np.savez(buffer, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+        return write_atomically(path, buffer.getvalue())
+
+
+def load_shadows(path: str | PathLike[str]) -> Shadows:
+    """Opens what `Shadows.save` wrote. Nothing in the file is executed.
+
+    Raises:
+        InputError: The file holds no shadow models, is damaged, or comes from a newer jaxtrust.
+    """
+    arrays: Any = read_arrays(Path(path))
+    try:
+        header = json.loads(arrays["header"].tobytes())
+        is_ours = header["format"] == _FORMAT
+    except (LookupError, TypeError, ValueError, RecursionError):
+        is_ours = False
+    if not is_ours:
+        raise InputError(f"{path} holds no shadow models. Name a file from `Shadows.save`.")
+    if header.get("version") != _VERSION:
+        raise InputError(
+            f"{path} has format version {header.get('version')!r}, and this jaxtrust reads version "
+            f"{_VERSION}. Upgrade jaxtrust."
+        )
+    try:
+        num_weights = sum(name.startswith("weight_") for name in arrays)
+        weights = tuple(arrays[f"weight_{slot}"] for slot in range(num_weights))
+        fields = {name: arrays[name] for name in _ARRAYS}
+        return _checked(Shadows(weights=weights, origin=decode(Origin, header), **fields))
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is a damaged file of shadows ({error!r}). Save it again."
+        ) from None
+
+
+def architecture_of(model: Classifier) -> str:
+    """Gives a hash that is equal for networks that can take each other's weights."""
+    nodes = model.graph.nodes if isinstance(model, Network) else ()
+    trainings = ("init", "source")
+    kept = ([(k, v) for k, v in node.settings if k not in trainings] for node in nodes)
+    return digest(
+        repr([(node.op, node.inputs, node.shape, node.dtype) for node in nodes]), *map(repr, kept)
     )
 
 
-def train_shadows(
-    model: Network,
-    records: Dataset,
-    population: Dataset | None,
-    *,
-    num_shadows: int,
-    train_size: int,
-    recipe: Recipe | None,
-    probabilities: bool,
-    rng: np.random.Generator,
-) -> tuple[Shadows | None, list[str]]:
-    """Gives the shadows that trained well, or None if too few did, and notes on them.
-
-    A black box has no `recipe`: its source trains copies of itself.
-    """
-    num_spare = 0 if population is None else len(population)
-    rows = deal_rows(rng, len(records), num_spare, num_shadows=num_shadows, train_size=train_size)
-    x, y = records.x, records.y
-    notes = _size_notes(rows.shape[1], train_size)
-    if population is not None and rows.max() >= len(records):
-        x, y = np.concatenate([x, population.x]), np.concatenate([y, population.y])
-    elif num_spare:
-        notes.append("`population` was not needed: the two groups fill the shadows' training sets.")
-
-    def signals_of(outputs: np.ndarray) -> Signals:
-        return read_signals(logits_of(outputs) if probabilities else outputs, records.y)
-
-    seed, description = int(rng.integers(2**32)), f"Training {num_shadows} shadow models"
-    if recipe is None:
-        try:
-            measured = list(map(signals_of, _refitted(model, x, y, rows, records, description)))
-        except Exception as error:  # from the source's own code
-            return None, [warn(f"No shadow models: the source could not refit itself ({error!r}).")]
-    else:
-        if probabilities and recipe.loss_fn is None:
-            recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
-
-        def measure_fn(shadow: Network) -> Signals:
-            return signals_of(shadow.host_scores(records.x))
-
-        options: dict[str, Any] = {"recipe": recipe, "seed": seed, "description": description}
-        measured = train_many(model, x, y, rows, measure_fn=measure_fn, **options)
-    trained_on = np.stack([np.isin(np.arange(len(records)), line) for line in rows])
-    shadows = Shadows(Signals(*map(np.stack, zip(*measured, strict=True))), trained_on)
-    kept, warnings = drop_diverged(shadows, records.y, model.num_classes)
-    return kept, [*notes, *warnings]
+def pool_of(shadows: Shadows) -> References:
+    """Gives the shadows' log-odds for their own records."""
+    inside = shadows.trained_on[:, : len(shadows.labels)]
+    return References(shadows.log_odds, inside, ~inside)
 
 
-def deal_rows(
-    rng: np.random.Generator, num_records: int, num_spare: int, *, num_shadows: int, train_size: int
-) -> Int[np.ndarray, "shadows size"]:
-    """Gives each shadow's training rows; the spare population's follow the audited records'.
-
-    Each shadow takes the records that have been used least, so all are used equally often, and
-    shadows that take half come in complementary pairs.
-    """
-    taken = _audited_share(num_records, num_spare, num_shadows, train_size)
-    spare = min(num_spare, max(train_size - taken, 0))
-    uses, lines = np.zeros(num_records), []
-    for _ in range(num_shadows):
-        chosen = np.argsort(uses + rng.random(num_records))[:taken]
-        uses[chosen] += 1
-        lines.append(np.append(chosen, num_records + rng.permutation(num_spare)[:spare]))
-    return np.stack(lines)
+def known_of(shadows: Shadows) -> Known | None:
+    """Gives the leading shadows' outputs one after the other, to fit attacks on."""
+    count, _, num_classes = shadows.outputs.shape
+    outputs, y = shadows.outputs.reshape(-1, num_classes), np.tile(shadows.labels, count)
+    answers = Answers(outputs, y, shadows.origin.probabilities)
+    return Known(answers, pool_of(shadows).inside[:count].ravel()) if count else None
 
 
-def drop_diverged(
-    shadows: Shadows, y: Int[np.ndarray, " records"], num_classes: int
-) -> tuple[Shadows | None, list[str]]:
-    """Leaves out shadows whose loss blew up, or that learnt nothing while most others did."""
-    finite = np.isfinite(shadows.signals.log_odds).all(axis=1)
-    losses = np.where(finite[:, None], shadows.signals.loss, np.inf)
-    losses = losses.mean(axis=1, where=shadows.trained_on)
-    blind_loss = special.entr(np.bincount(y) / len(y)).sum()
-    stuck = (losses > _STUCK * blind_loss) & (np.median(losses) < _LEARNT * blind_loss)
-    kept = (losses < _EXPLODED * math.log(num_classes)) & ~stuck
-    if kept.all():
-        return shadows, []
-    enough = kept.sum() >= FEWEST_SHADOWS
-    outcome = "" if enough else " Too few remain, so the strongest attacks did not run."
-    message = (
-        f"{(~kept).sum()} of {len(kept)} shadow models diverged in training and were left out."
-        f"{outcome} Give a `recipe` with a lower learning rate."
-    )
-    signals = Signals(*(part[kept] for part in shadows.signals))
-    return Shadows(signals, shadows.trained_on[kept]) if enough else None, [warn(message)]
+def check_fits(shadows: Shadows, num_classes: int) -> None:
+    """Refuses shadows of a model with other classes."""
+    if shadows.outputs.shape[2] != num_classes:
+        raise InputError(
+            f"The shadow models have {shadows.outputs.shape[2]} classes and the model has "
+            f"{num_classes}. Train shadows of this model."
+        )
 
 
-def _refitted(
-    model: Network, x: np.ndarray, y: np.ndarray, rows: np.ndarray, records: Dataset, title: str
-) -> Iterator[np.ndarray]:
-    """Yields the scores for `records` of a copy of a black box, trained on each line of `rows`."""
-    box: Any = black_box_of(model)
-    with progress(title, len(rows)) as advance:
-        for line in rows:
-            outputs = box.refit_fn(x[line], y[line])(records.x)
-            yield np.pad(outputs, ((0, 0), (model.num_classes - outputs.shape[1], 0)))
-            advance(1)
+def references_for(
+    shadows: Shadows, model: Classifier, x: np.ndarray, y: np.ndarray
+) -> tuple[References, np.ndarray]:
+    """Gives the shadows' log-odds for any records, and marks those that they were measured on."""
+    keys, size = keys_of(x, y), len(shadows.labels)
+    if np.array_equal(keys, shadows.keys[:size]):
+        return pool_of(shadows), np.ones(size, bool)
+    places = find_keys(keys, shadows.keys)
+    is_own = (places >= 0) & (places < size)
+    log_odds = shadows.log_odds[:, np.where(is_own, places, 0)]
+    if not is_own.all():
+        log_odds[:, ~is_own] = _evaluate(shadows, model, x[~is_own], y[~is_own])
+    inside = shadows.trained_on[:, places] & (places >= 0)[None]
+    return References(log_odds, inside, ~inside), is_own
 
 
-def _audited_share(num_records: int, num_spare: int, num_shadows: int, train_size: int) -> int:
-    """Gives the audited records a shadow: half, unless the training size calls for another share.
+def _evaluate(shadows: Shadows, model: Classifier, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    shapes = [each.shape for each in getattr(model, "weights", ())]
+    fits = shapes == [each.shape[1:] for each in shadows.weights] != []
+    if not (
+        isinstance(model, Network)
+        and fits
+        and architecture_of(model) == shadows.origin.architecture
+    ):
+        raise InputError(
+            f"{len(x):,} records are new to the shadow models, which cannot be run on them: their "
+            "weights were not kept, or do not fit this model. Use `train_shadows` with this model."
+        )
+    found = []
+    for index in range(len(shadows)):
+        with precision_scope(model.dtype):
+            shadow = model.with_weights(jax.device_put([each[index] for each in shadows.weights]))
+        found.append(Answers(shadow.host_scores(x), y, shadows.origin.probabilities).log_odds)
+    if not np.isfinite(found).all():
+        raise InputError("A shadow model's outputs are NaN or infinite. Check the records' scale.")
+    return np.stack(found)
 
-    Where there are shadows enough, every record stays in at least two and out of at least two.
-    """
-    half = num_records // 2
-    wanted = min(train_size, max(half, train_size - num_spare))
-    fewest = min(half, math.ceil(2 * num_records / num_shadows))
-    return min(max(wanted, fewest), num_records - fewest)
 
-
-def _size_notes(size: int, train_size: int) -> list[str]:
-    if abs(size - train_size) <= _SIZE_TOLERANCE * train_size:
-        return []
-    remedy = "more records as `population`" if size < train_size else "more shadows or members"
-    return [
-        f"Each shadow model was trained on {size:,} records and the model on {train_size:,}, "
-        f"which weakens the attacks that use them. Give {remedy}."
-    ]
-
-
-def _loss_of_probabilities(
-    outputs: Float[Array, "batch classes"], y: Int[Array, " batch"]
-) -> Float[Array, " batch"]:
-    # With two classes the first column may be padding, so it is worked out from the second.
-    binary = outputs.shape[1] == 2
-    p = jnp.stack([1 - outputs[:, 1], outputs[:, 1]], axis=1) if binary else outputs
-    return -jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], 1e-30))
+def _checked(shadows: Shadows) -> Shadows:
+    (count, size), (leading, _, num_classes) = shadows.log_odds.shape, shadows.outputs.shape
+    wanted = {
+        "keys": ("u", (max(size, len(shadows.keys)), KEY_BYTES)),
+        "trained_on": ("b", (count, len(shadows.keys))),
+        "labels": ("i", (size,)),
+        "log_odds": ("f", (max(count, FEWEST_SHADOWS), size)),
+        "correct": ("b", (count, size)),
+        "outputs": ("f", (min(leading, count), size, max(num_classes, 2))),
+    }
+    for name, form in wanted.items():
+        if (getattr(shadows, name).dtype.kind, getattr(shadows, name).shape) != form:
+            raise ValueError(f"`{name}` has the wrong shape or type")
+    if any(each.shape[:1] != (count,) or each.dtype.kind not in "biuf" for each in shadows.weights):
+        raise ValueError("the weights are not those of each shadow")
+    inside, labels = pool_of(shadows).inside, shadows.labels
+    is_split = (inside.any(axis=1) & ~inside.all(axis=1)).all()
+    are_numbers = np.isfinite(shadows.log_odds).all() and np.isfinite(shadows.outputs.max(2)).all()
+    if not (is_split and are_numbers and 0 <= labels.min() <= labels.max() < num_classes):
+        raise ValueError("some values are out of range")
+    return shadows

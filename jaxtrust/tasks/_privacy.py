@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._data import DataTask
@@ -11,33 +11,279 @@ from jaxtrust.tasks._task import Option, Task
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
+    from jaxtrust.privacy import MembershipResult
+
+_RECIPE_OPTIONS = ("optimizer", "learning_rate", "momentum", "weight_decay", "epochs", "batch_size")
+_LABEL_ONLY_OPTIONS = ("alteration", "strength", "num_copies", "norm", "num_rounds", "num_probes")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Privacy(DataTask):
-    """Measure how well an attacker can tell which records the model was trained on."""
+class _MembershipTask(Task):
+    """A job that runs membership attacks."""
 
     kind = "membership"
+
+    attacks: Annotated[
+        str | None,
+        Option(
+            "Which to run: all, or of rule, loss, confidence, entropy, modified_entropy, "
+            "learned_nn, learned_rf, learned_gb, augmentation, boundary, lira, rmia, lira_offline "
+            "and rmia_offline.",
+            "A,B,...",
+        ),
+    ] = None
+    fit_on: Annotated[
+        str | None, Option("Where thresholds and attack models are fitted.", "shadows|target")
+    ] = None
+    one_threshold: Annotated[bool, Option("Use one threshold for all classes.")] = False
+    delta: Annotated[float, Option("That of the empirical epsilon.", "D")] = 1e-5
+    num_bins: Annotated[int, Option("Of the risk scores' histograms.", "N")] = 15
+    plots: Annotated[Path | None, Option("Draw all plots as PNG files in this folder.", "DIR")] = (
+        None
+    )
+    out: Out = None
+
+    def _shared(self) -> dict[str, Any]:
+        attacks = None if self.attacks is None else self.attacks.replace(",", " ").split()
+        options = {name: getattr(self, name) for name in ("fit_on", "delta", "num_bins", "seed")}
+        return {"attacks": attacks, "per_class": not self.one_threshold, **options}
+
+    def _check_targets(self, *paths: Path | None) -> None:
+        """Refuses, before the work, files that cannot be written or would replace others."""
+        from jaxtrust.core import check_writable
+
+        # A path that is both read and written is listed twice, and one of the two must remain.
+        inputs, targets = self.inputs(), [path for path in paths if path]
+        for path in targets:
+            inputs.remove(path)
+        for path in [*targets, *([self.plots / "roc.png"] if self.plots else [])]:
+            check_writable(path, inputs)
+        if len({path.resolve() for path in [*targets, *self.outputs()]}) < len(targets) + len(
+            self.outputs()
+        ):
+            raise jt.InputError("Two outputs of this job are the same file. Give each its own.")
+
+    def _with_plots(self, result: "MembershipResult") -> "MembershipResult":
+        from jaxtrust.privacy import save_plots
+
+        if self.plots is None:
+            return result
+        save_plots(result, self.plots)
+        return _noted(result, f"The plots are in {self.plots}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Privacy(_MembershipTask, DataTask):
+    """Measure how well an attacker can tell which records the model was trained on.
+
+    If no option says how the model was trained, a recipe is chosen for the shadow models.
+    """
 
     members: Annotated[Path, Option(f"Examples that it was trained on: {FORMATS}.", "DATA")]
     non_members: Annotated[Path, Option("Examples from the same source that it never saw.", "DATA")]
     population: Annotated[
         Path | None, Option("More examples from that source, for the shadow models.", "DATA")
     ] = None
-    shadows: Annotated[int, Option("How many copies of the model to train.", "N")] = 16
     train_labels_file: TrainLabels = None
-    out: Out = None
+    population_labels_file: Annotated[
+        Path | None, Option("The population's labels, if they are not in its file.", "FILE")
+    ] = None
+    slice: Annotated[
+        list[str] | None,
+        Option("Report each value of this column apart. Can be repeated.", "COLUMN"),
+    ] = None
+    shadows: Annotated[int, Option("How many copies of the model to train.", "N")] = 16
+    save_shadows: Annotated[Path | None, Option("Keep the shadow models.", "FILE")] = None
+    load_shadows: Annotated[Path | None, Option("Use those that were kept.", "FILE")] = None
+    offline: Annotated[bool, Option("Train the shadow models on --population alone.")] = False
+    train_size: Annotated[
+        int | None, Option("The size of the training set, if --members is a part of it.", "N")
+    ] = None
+    optimizer: Annotated[str | None, Option("That trained the model.", "adam|adamw|sgd")] = None
+    learning_rate: Annotated[float | None, Option("Its learning rate.", "R")] = None
+    momentum: Annotated[float | None, Option("Its momentum, for sgd.", "M")] = None
+    weight_decay: Annotated[float | None, Option("Its weight decay, as in PyTorch.", "W")] = None
+    epochs: Annotated[int | None, Option("The epochs of its training.", "N")] = None
+    batch_size: Annotated[int | None, Option("The records in each step.", "N")] = None
+    max_epochs: Annotated[
+        int | None, Option("The longest training to try when choosing a recipe.", "N")
+    ] = None
+    alteration: Annotated[
+        str | None, Option("For the augmentation attack.", "flip|noise|shift|rotation")
+    ] = None
+    strength: Annotated[float | None, Option("Of that alteration, up to 1.", "S")] = None
+    num_copies: Annotated[int | None, Option("Altered copies of each record.", "N")] = None
+    norm: Annotated[str | None, Option("For the boundary attack.", "l2|linf")] = None
+    num_rounds: Annotated[int | None, Option("Of its search.", "N")] = None
+    num_probes: Annotated[int | None, Option("Its queries in the first round.", "N")] = None
+    infer: Annotated[
+        Path | None, Option("New records, of each of which to say whether it is a member.", "DATA")
+    ] = None
+    unlabelled: Annotated[bool, Option("Those records come without labels.")] = False
+    infer_with: Annotated[
+        str | None, Option("The attack that answers for them; by default the best.", "ATTACK")
+    ] = None
+    answers: Annotated[Path | None, Option("The CSV file for those answers.", "FILE")] = None
 
     def _run(self) -> "Result":
+        self._check_options()
+        training = {"recipe": self._recipe(), **self._given("train_size", "max_epochs")}
+        label_only = jt.privacy.LabelOnly(**self._given(*_LABEL_ONLY_OPTIONS))
         model = self._load_for(self.non_members)
-        return jt.privacy.membership(
-            model,
-            members=self._read(self.members, model, "train", self.train_labels_file),
-            non_members=self._read(self.non_members, model, "test", self.labels_file),
-            population=self.population and self._read(self.population, model, "test", None),
-            shadows=self.shadows,
-            seed=self.seed,
+        groups = {
+            "members": self._read(self.members, model, "train", self.train_labels_file),
+            "non_members": self._read(self.non_members, model, "test", self.labels_file),
+        }
+        spare = self.population and self._read(
+            self.population, model, "test", self.population_labels_file
         )
+        new = self._new_records(model)
+        shadows = self._kept_shadows(model, population=spare, **groups, **training)
+        result = jt.privacy.membership(
+            model,
+            **groups,
+            population=spare,
+            **({"shadows": shadows} if shadows else {"shadows": self.shadows, **training}),
+            label_only=label_only,
+            slices=self.slice,
+            **self._shared(),
+        )
+        if self.save_shadows:
+            result = _noted(result, f"The shadow models are saved as {self.save_shadows}.")
+        if new is not None:
+            result = self._answer(
+                result, new, model, shadows=shadows, label_only=label_only, **groups
+            )
+        return self._with_plots(result)
+
+    def _check_options(self) -> None:
+        from jaxtrust.privacy import check_name, check_names
+
+        check_names(self._shared()["attacks"])
+        check_name(self.infer_with or "loss")
+        if (self.infer is None) != (self.answers is None) or (
+            self.infer is None and (self.unlabelled or self.infer_with)
+        ):
+            raise jt.InputError("Give the new records as --infer, and a file for their --answers.")
+        if self.load_shadows and (self.offline or self._given(*_RECIPE_OPTIONS, "save_shadows")):
+            raise jt.InputError("--load-shadows trains nothing. Leave out the options of training.")
+        self._check_targets(self.save_shadows, self.answers)
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def _recipe(self) -> Any:
+        from jaxtrust.train import named_recipe
+
+        given = self._given(*_RECIPE_OPTIONS)
+        return named_recipe(**given) if given else None
+
+    def _kept_shadows(self, model: Any, **options: Any) -> Any:
+        """Gives shadows with their weights, if anything needs those."""
+        if self.load_shadows:
+            return jt.privacy.load_shadows(self.load_shadows)
+        answers_need_them = self.infer and self.shadows and getattr(model, "num_parameters", 0)
+        if not (self.save_shadows or self.offline or answers_need_them):
+            return None
+        options |= {"shadows": self.shadows, "offline": self.offline, "seed": self.seed}
+        shadows = jt.privacy.train_shadows(model, **options)
+        if self.save_shadows:
+            shadows.save(self.save_shadows)
+        return shadows
+
+    def _new_records(self, model: Any) -> Any:
+        from jaxtrust.privacy import read_unlabelled
+
+        if self.infer is None:
+            return None
+        if not self.unlabelled:
+            return self._read(self.infer, model, "test", None)
+        options = {name: getattr(self, name) for name in ("header", "decimal", "scale", "layout")}
+        return read_unlabelled(self.infer, model, limit=self.limit, **options)
+
+    def _answer(
+        self, result: "MembershipResult", new: Any, model: Any, **options: Any
+    ) -> "MembershipResult":
+        from jaxtrust.core import write_atomically
+
+        best = "loss" if result.best.name == "rule" else result.best.name
+        options |= {"per_class": not self.one_threshold, "seed": self.seed}
+        fit_on = self.fit_on if self.fit_on == "target" else None
+        attack = jt.privacy.fit_attack(self.infer_with or best, model, fit_on=fit_on, **options)
+        chances = attack.probability(new)
+        lines = (f"{row},{int(each >= 0.5)},{each:.4f}\n" for row, each in enumerate(chances))
+        write_atomically(self.answers or "", "".join(["row,member,probability\n", *lines]))
+        note = (
+            f'The attack "{attack.name}" calls {(chances >= 0.5).sum():,} of {len(chances):,} new '
+            f"records members. Its answers are in {self.answers}."
+        )
+        return _noted(result, note)
 
 
-TASKS: dict[str, type[Task]] = {"privacy": Privacy}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacyOutputs(_MembershipTask):
+    """Run the membership attacks that need only a model's saved outputs.
+
+    Give a file of outputs and labels for each group, or one --file with the names of its --arrays.
+    """
+
+    members: Annotated[
+        Path | None, Option("Outputs and labels of training records: .npz, CSV or TSV.", "DATA")
+    ] = None
+    non_members: Annotated[Path | None, Option("Those of records that it never saw.", "DATA")] = (
+        None
+    )
+    shadow_members: Annotated[Path | None, Option("As --members, of a shadow model.", "DATA")] = (
+        None
+    )
+    shadow_non_members: Annotated[Path | None, Option("Goes with --shadow-members.", "DATA")] = None
+    file: Annotated[Path | None, Option("An .npz that holds all groups.", "FILE")] = None
+    arrays: Annotated[
+        str | None, Option("Its arrays of outputs, labels and who is a member.", "OUTPUTS,Y,MEMBER")
+    ] = None
+    shadow_arrays: Annotated[
+        str | None, Option("The same, of a shadow model.", "OUTPUTS,Y,MEMBER")
+    ] = None
+    outputs_are: Annotated[str | None, Option("Detected by default.", "logits|probabilities")] = (
+        None
+    )
+    label_column: Annotated[
+        str | None, Option("A table's column of labels, by name or by index from 0.", "COLUMN")
+    ] = None
+    header: Annotated[
+        bool | None, Option("Whether a table's first row names its columns; detected by default.")
+    ] = None
+    decimal: Annotated[str | None, Option("A table's decimal mark.", "point|comma")] = None
+    classes: Annotated[str | None, Option("The label of each output, in order.", "A,B,...")] = None
+    limit: Annotated[int | None, Option("Use only the first N rows of each group.", "N")] = None
+    max_size: Annotated[
+        str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
+    ] = None
+
+    def _run(self) -> "Result":
+        from jaxtrust.privacy import read_output_arrays, read_output_files
+
+        names = ("members", "non_members", "shadow_members", "shadow_non_members")
+        paths = {name: path for name in names if (path := getattr(self, name))}
+        classes = None if self.classes is None else [n.strip() for n in self.classes.split(",")]
+        self._check_targets()
+        if self.file and self.arrays and not paths:
+            groups = read_output_arrays(self.file, self.arrays, self.shadow_arrays, self.limit)
+        elif (
+            self.members
+            and self.non_members
+            and not (self.file or self.arrays or self.shadow_arrays)
+        ):
+            options = {n: getattr(self, n) for n in ("label_column", "header", "decimal", "limit")}
+            groups = read_output_files(paths, classes=classes, **options)
+        else:
+            raise jt.InputError("Give either --members and --non-members, or --file and --arrays.")
+        options = {"kind": self.outputs_are, "classes": classes, **self._shared()}
+        return self._with_plots(jt.privacy.membership_from_outputs(**groups, **options))
+
+
+def _noted(result: "MembershipResult", note: str) -> "MembershipResult":
+    return dataclasses.replace(result, notes=(*result.notes, note))
+
+
+TASKS: dict[str, type[Task]] = {"privacy": Privacy, "privacy-outputs": PrivacyOutputs}

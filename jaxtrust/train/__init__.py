@@ -1,11 +1,14 @@
 """How a model was trained, so that many more like it can be trained at once."""
 
 from jaxtrust.train._many import fit as fit
+from jaxtrust.train._many import train_in_stages as train_in_stages
 from jaxtrust.train._many import train_many as train_many
 from jaxtrust.train._many import train_on as train_on
+from jaxtrust.train._named import named_recipe as named_recipe
 from jaxtrust.train._recipe import Recipe
 from jaxtrust.train._recipe import as_recipe as as_recipe
 from jaxtrust.train._recipe import recipe_settings as recipe_settings
 from jaxtrust.train._recorded import recorded_recipe as recorded_recipe
+from jaxtrust.train._steps import Tuning as Tuning
 
 __all__ = ["Recipe"]

@@ -1,10 +1,10 @@
 """Trains many models of one architecture, each on its own rows of one data set."""
 
+import contextlib
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -23,8 +23,9 @@ from jaxtrust.core import (
 from jaxtrust.core.data import as_dataset
 from jaxtrust.models import Network, as_network
 from jaxtrust.train import _steps
-from jaxtrust.train._plan import Plan, batches, make_plan
+from jaxtrust.train._plan import Plan, Schedule, make_plan
 from jaxtrust.train._recipe import Recipe, as_recipe
+from jaxtrust.train._steps import Tuning
 
 Output = TypeVar("Output")
 
@@ -73,42 +74,66 @@ def train_many(
     *,
     recipe: Recipe,
     seed: int,
-    measure_fn: Callable[[Network], Output],
+    measure_fn: Callable[..., Output],
+    numbered: bool = False,
     description: str = "Training",
     fresh: bool = True,
+    tuning: Tuning | None = None,
 ) -> list[Output]:
     """Trains a fresh model on each line of `rows`, and gives `measure_fn` of each.
 
     A model is dropped once it is measured, so memory does not grow with their number. Its random
-    choices follow from `seed` and its position alone.
+    choices follow from `seed` and its position alone. Several threads call `measure_fn`, which is
+    given that position before the model if `numbered`.
 
     Raises:
         UnsupportedError: The model has no weights to train.
         InputError: A function in the recipe cannot be traced.
     """
-    if not model.num_parameters:
-        raise UnsupportedError("The model has no trainable weights, so no copy can be trained.")
-    workers, outputs = Workers(), list[Output]()
-    each = math.ceil(len(rows) / len(workers.devices))
-    plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=each)
-    with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
-        data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
-        method = _steps.Method.of(model, recipe, plan.batch_size)
-        job = _Job(model, method, plan, data, rows, seed, fresh, workers, advance)
-        for groups in _waves(len(rows), plan.width, len(workers.devices)):
-            for weights in itertools.chain.from_iterable(workers.map(job.train, groups)):
-                outputs.append(measure_fn(model.with_weights(jax.device_put(weights))))
-    return outputs
+    tunings = [tuning or Tuning()] * len(rows)
+    with _started(model, x, y, rows, recipe, tunings, seed, fresh, description) as job:
+
+        def finish(group: range) -> list[Output]:
+            models = itertools.chain.from_iterable(job.train(group, [recipe.epochs]))
+            pairs = zip(group, models, strict=False)
+            return [measure_fn(*pair) if numbered else measure_fn(pair[1]) for pair in pairs]
+
+        return list(itertools.chain.from_iterable(job.workers.map(finish, job.groups())))
 
 
-def _waves(num_models: int, width: int, num_workers: int) -> list[list[range]]:
-    """Deals the models into groups of at most `width`, one group a worker at a time."""
-    waves = []
-    for first in range(0, num_models, width * num_workers):
-        wave = range(first, min(first + width * num_workers, num_models))
-        size = math.ceil(len(wave) / num_workers)
-        waves.append([wave[start : start + size] for start in range(0, len(wave), size)])
-    return waves
+def train_in_stages(
+    model: Network,
+    x: Float[np.ndarray, " records *shape"],
+    y: Int[np.ndarray, " records"],
+    rows: Int[np.ndarray, "models size"],
+    *,
+    recipe: Recipe,
+    tunings: Sequence[Tuning],
+    epochs: Sequence[int],
+    seed: int,
+    measure_fn: Callable[[Network], Output],
+    is_done_fn: Callable[[list[Output]], bool],
+    description: str,
+) -> list[list[Output]]:
+    """Trains one model for each of `tunings`, and measures it after each of `epochs`.
+
+    A model's measurements end once `is_done_fn` says so of them.
+    """
+    longest = dataclasses.replace(recipe, epochs=epochs[-1])
+    with _started(model, x, y, rows, longest, tunings, seed, True, description) as job:
+
+        def follow(group: range) -> list[list[Output]]:
+            going = dict[int, list[Output]]({index: [] for index in group})
+            histories = list(going.values())
+            for models in job.train(group, epochs):
+                for index, history in going.items():
+                    history.append(measure_fn(models[group.index(index)]))
+                going = {index: each for index, each in going.items() if not is_done_fn(each)}
+                if not going:
+                    break
+            return histories
+
+        return list(itertools.chain.from_iterable(job.workers.map(follow, job.groups())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,40 +145,78 @@ class _Job:
     plan: Plan
     data: tuple[np.ndarray, np.ndarray]
     rows: Int[np.ndarray, "models size"]
+    tunings: Sequence[Tuning]
     seed: int
     fresh: bool
     workers: Workers
     advance: Callable[[float], None]
     data_by_device: dict[Any, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
 
-    def train(self, group: range) -> list[_steps.Weights]:
-        """Gives the trained weights of each model of `group`, on the host."""
+    def groups(self) -> list[range]:
+        """Deals the models into groups that fit one call and keep all workers busy."""
+        models = range(len(self.rows))
+        size = min(self.plan.width, math.ceil(len(models) / len(self.workers.devices)))
+        return [models[start : start + size] for start in range(0, len(models), size)]
+
+    def train(self, group: range, epochs: Sequence[int]) -> Iterator[list[Network]]:
+        """Yields the models of `group` after each number of `epochs`."""
         plan, (x, y) = self.plan, self._data_here()
         rngs = [np.random.default_rng([self.seed, index]) for index in group]
-        states = self._start(rngs)
-        batches_fn = functools.partial(batches, batch_size=plan.batch_size)
-        streams = list(map(batches_fn, rngs, self.rows[group]))
-        for first in range(0, plan.num_steps, plan.steps_per_call):
-            if self.workers.stopping.is_set():
-                return []
-            count = min(plan.steps_per_call, plan.num_steps - first)
-            schedules = np.zeros((plan.width, plan.steps_per_call, plan.batch_size), np.int32)
-            schedules[: len(group), :count] = [list(itertools.islice(s, count)) for s in streams]
-            counts = np.where(np.arange(plan.width) < len(group), count, 0).astype(np.int32)
-            states = _steps.advance(self.method, states, x, y, schedules, counts, wide=plan.wide)
-            states.step.block_until_ready()
-            self.advance(count * len(group))
-        stacked = jax.device_get(_steps.merge(self.model.graph, states.parameters, states.others))
-        return [tuple(weight[place] for weight in stacked) for place in range(len(group))]
+        states = self._start(group, rngs)
+        schedules = list(map(Schedule, rngs, self.rows[group], [plan.batch_size] * len(group)))
+        ends = [each * math.ceil(self.rows.shape[1] / plan.batch_size) for each in epochs]
+        for begin, end in itertools.pairwise([0, *ends]):
+            for first in range(begin, end, plan.steps_per_call):
+                if self.workers.stopping.is_set():
+                    return
+                count = min(plan.steps_per_call, end - first)
+                steps = np.zeros((plan.width, plan.steps_per_call, plan.batch_size), np.int32)
+                steps[: len(group), :count] = [each.take(count) for each in schedules]
+                counts = np.where(np.arange(plan.width) < len(group), count, 0).astype(np.int32)
+                states = _steps.advance(self.method, states, x, y, steps, counts, wide=plan.wide)
+                states.step.block_until_ready()
+                self.advance(count * len(group))
+            yield self._models(states, len(group))
 
-    def _start(self, rngs: Sequence[np.random.Generator]) -> _steps.State:
+    def _start(self, group: range, rngs: Sequence[np.random.Generator]) -> _steps.State:
         weights_fn = self.model.fresh_weights if self.fresh else lambda _: self.model.weights
-        drawn = [(weights_fn(rng), rng.integers(2**32, size=2, dtype=np.uint32)) for rng in rngs]
+        drawn = [
+            (weights_fn(rng), rng.integers(2**32, size=2, dtype=np.uint32), self.tunings[index])
+            for index, rng in zip(group, rngs, strict=True)
+        ]
         stacked = jax.tree.map(lambda *parts: pad_rows(np.stack(parts), self.plan.width), *drawn)
         return _steps.start(self.method, *stacked)
+
+    def _models(self, states: _steps.State, count: int) -> list[Network]:
+        stacked = jax.device_get(_steps.merge(self.model.graph, states.parameters, states.others))
+        each = [tuple(weight[place] for weight in stacked) for place in range(count)]
+        return list(map(self.model.with_weights, jax.device_put(each)))
 
     def _data_here(self) -> tuple[Array, Array]:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
         if device not in self.data_by_device:
             self.data_by_device[device] = jax.device_put(self.data)
         return self.data_by_device[device]
+
+
+@contextlib.contextmanager
+def _started(
+    model: Network,
+    x: np.ndarray,
+    y: np.ndarray,
+    rows: np.ndarray,
+    recipe: Recipe,
+    tunings: Sequence[Tuning],
+    seed: int,
+    fresh: bool,
+    description: str,
+) -> Iterator[_Job]:
+    if not model.num_parameters:
+        raise UnsupportedError("The model has no trainable weights, so no copy can be trained.")
+    workers = Workers()
+    each = math.ceil(len(rows) / len(workers.devices))
+    plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=each)
+    with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
+        data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
+        method = _steps.Method.of(model, recipe, plan.batch_size)
+        yield _Job(model, method, plan, data, rows, tunings, seed, fresh, workers, advance)

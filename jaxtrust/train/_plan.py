@@ -1,7 +1,6 @@
 """Cuts training into compiled calls, from the size of the model and never from a clock."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -59,10 +58,20 @@ def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: in
     return Plan(batch_size, num_steps, max(1, min(steps_per_call, _MOST_STEPS_A_CALL)), width, wide)
 
 
-def batches(
-    rng: np.random.Generator, rows: Int[np.ndarray, " size"], batch_size: int
-) -> Iterator[Int[np.ndarray, " batch"]]:
-    """Gives the rows of each step, epoch after epoch without end."""
-    shape = math.ceil(len(rows) / batch_size), batch_size
-    while True:
-        yield from np.resize(rng.permutation(rows), shape)
+class Schedule:
+    """The rows of each step of one model, epoch after epoch without end."""
+
+    def __init__(
+        self, rng: np.random.Generator, rows: Int[np.ndarray, " size"], batch_size: int
+    ) -> None:
+        self._rng, self._rows = rng, rows
+        self._shape = math.ceil(len(rows) / batch_size), batch_size
+        self._ahead = np.zeros((0, batch_size), rows.dtype)
+
+    def take(self, count: int) -> Int[np.ndarray, "steps batch"]:
+        """Gives the next `count` steps."""
+        num_epochs = math.ceil((count - len(self._ahead)) / self._shape[0])
+        drawn = (self._rng.permutation(self._rows) for _ in range(num_epochs))
+        steps = np.concatenate([self._ahead, *(np.resize(each, self._shape) for each in drawn)])
+        self._ahead = steps[count:]
+        return steps[:count]

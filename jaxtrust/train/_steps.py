@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,18 @@ class Method:
         return dataclasses.replace(method, functions=(method.functions, code))
 
 
+class Tuning(NamedTuple):
+    """A variation of a recipe that is data, so that all variations share one compilation.
+
+    Attributes:
+        rate: A factor on the optimizer's updates, and so on its learning rate.
+        decay: This times each weight is added to its gradient.
+    """
+
+    rate: Any = 1.0
+    decay: Any = 0.0
+
+
 class State(NamedTuple):
     """One model in training. The optimizer is never shown the `others`: statistics, constants."""
 
@@ -46,13 +58,16 @@ class State(NamedTuple):
     others: Weights
     optimizer_state: optax.OptState
     key_data: UInt32[Array, " 2"]
+    tuning: Tuning
     step: Int[Array, ""]
 
 
 @functools.partial(jax.jit, static_argnames="method")
-def start(method: Method, weights: Weights, key_data: UInt32[Array, "models 2"]) -> State:
+def start(
+    method: Method, weights: Weights, key_data: UInt32[Array, "models 2"], tunings: Tuning
+) -> State:
     """Gives the states of a group of models from their stacked initial weights."""
-    return jax.vmap(functools.partial(_start_one, method))(weights, key_data)
+    return jax.vmap(functools.partial(_start_one, method))(weights, key_data, tunings)
 
 
 @functools.partial(jax.jit, static_argnames=("method", "wide"))
@@ -90,18 +105,18 @@ def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:
     return tuple(next(sources[flag]) for flag in Network(graph, ()).trainable())
 
 
-def _start_one(method: Method, weights: Weights, key_data: Array) -> State:
+def _start_one(method: Method, weights: Weights, key_data: Array, tuning: Tuning) -> State:
     parameters, others = _split(method.graph, weights)
     with _blaming("optimizer", "an optax optimizer that takes a flat tuple of weights"):
         optimizer_state = method.recipe.optimizer.init(parameters)
-    return State(parameters, others, optimizer_state, key_data, jnp.zeros((), jnp.int32))
+    return State(parameters, others, optimizer_state, key_data, tuning, jnp.zeros((), jnp.int32))
 
 
 def _traced_code(method: Method, weights: Weights, batch_size: int) -> str:
     """Gives the hash of a step as it is now: a user's function may read what has since changed."""
 
     def first_step(weights: Weights, key_data: Array, x: Array, y: Array) -> State:
-        return _step(method, _start_one(method, weights, key_data), x, y)
+        return _step(method, _start_one(method, weights, key_data, Tuning()), x, y)
 
     example = method.graph.nodes[0]
     traced = jax.jit(first_step).trace(
@@ -134,12 +149,19 @@ def _step(method: Method, state: State, x: Array, y: Int[Array, " batch"]) -> St
         return _loss(recipe, logits, y), _split(graph, weights)[1]
 
     gradients, others = jax.grad(objective, has_aux=True)(state.parameters)
+    rate, decay = state.tuning
+    gradients = jax.tree.map(lambda g, w: g + _like(decay, w) * w, gradients, state.parameters)
     with _blaming("optimizer", "an optax optimizer that needs only gradients and weights"):
         updates, optimizer_state = recipe.optimizer.update(
             gradients, state.optimizer_state, state.parameters
         )
+    updates = jax.tree.map(lambda update: _like(rate, update) * update, updates)
     parameters = optax.apply_updates(state.parameters, updates)
-    return State(parameters, others, optimizer_state, state.key_data, state.step + 1)
+    return State(parameters, others, optimizer_state, state.key_data, state.tuning, state.step + 1)
+
+
+def _like(number: Any, array: Array) -> Array:
+    return jnp.asarray(number, array.dtype)
 
 
 def _augment(recipe: Recipe, key: PRNGKeyArray, x: Float[Array, " batch *shape"]) -> Array:

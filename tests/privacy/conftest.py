@@ -3,6 +3,7 @@ import optax
 import pytest
 
 from jaxtrust.models import GraphBuilder
+from jaxtrust.privacy import train_shadows
 from jaxtrust.train import Recipe, fit
 
 
@@ -27,3 +28,13 @@ def target(groups, recipe):
     hidden = builder.op("relu", builder.dense(builder.input, np.zeros((20, 64)), np.zeros(64)))
     model = builder.build(builder.dense(hidden, np.zeros((64, 4)), np.zeros(4)))
     return fit(model, *groups[0], recipe=recipe, seed=100)
+
+
+@pytest.fixture(scope="session")
+def audited(groups):
+    return {"members": groups[0], "non_members": groups[1]}
+
+
+@pytest.fixture(scope="session")
+def shadows(target, audited, recipe):
+    return train_shadows(target, **audited, recipe=recipe, shadows=8)

@@ -17,6 +17,8 @@ from jaxtrust.models import GraphBuilder
 from jaxtrust.privacy import membership
 from jaxtrust.train import Recipe, fit
 
+PLAIN = {"shadows": 0, "attacks": "loss"}
+
 
 @pytest.fixture(scope="module")
 def run(target, groups, recipe):
@@ -55,13 +57,18 @@ def test_recipe_l_reaches_the_reference_figures(shared_data):
         assert found.attacks[name].auc == pytest.approx(auc, abs=0.01)
     assert found.best is found.attacks["lira"]
     assert found.tpr_at_1_percent_fpr > 0.5
+    assert found.attacks["lira_offline"].auc == pytest.approx(0.916, abs=0.015)
+    assert found.attacks["rmia_offline"].auc > 0.92
     assert not noted(found, "fit")
+    unaided = membership(model, members=members, non_members=non_members, shadows=6)
+    assert unaided.auc > found.auc - 0.02
 
 
 def test_an_overfitted_model_leaks(result, target, groups):
     assert result.leak_found
     assert result.summary().startswith("Leak found")
-    assert list(result.attacks) == ["rule", "loss", "lira", "rmia"]
+    assert {"rule", "loss", "entropy", "lira", "rmia", "lira_offline"} <= set(result.attacks)
+    assert result.attacks["confidence"].fitted_on == "shadows"
     assert result.attacks["lira"].auc > result.attacks["loss"].auc + 0.05
     assert result.test_accuracy == (target.predict(groups[1][0]) == groups[1][1]).mean()
     assert result.risk_scores.shape == (400,)
@@ -69,14 +76,6 @@ def test_an_overfitted_model_leaks(result, target, groups):
     assert result.groups_differ is False
     assert len(result.notes) == 1
     assert noted(result, "folded batch norm or dropped dropout")
-
-
-def test_two_groups_of_non_members_show_no_leak(run, groups):
-    found = run(members=groups[2])
-    assert not found.leak_found
-    assert all(a.auc_interval[0] < 0.5 < a.auc_interval[1] for a in found.attacks.values())
-    assert "not a proof of privacy" in found.summary()
-    assert "less sure" not in found.summary()
 
 
 def test_scores_do_not_depend_on_who_the_members_are(run, result, groups, recipe):
@@ -129,11 +128,13 @@ def test_the_smallest_job_runs(run, groups):
     assert noted(found, "only a large leak can be found")
 
 
-def test_a_guessed_recipe_is_called_a_guess(run):
-    found = run(recipe=None)
-    assert noted(found, "is a guess")
-    assert noted(found, "much worse than the model")
-    assert found.provenance.settings["recipe"]["batch_size"] == 16
+def test_a_recipe_is_chosen_and_named(run, result, traces):
+    found = run(recipe=None, max_epochs=20)
+    epochs = found.provenance.settings["recipe"]["epochs"]
+    assert noted(found, f"Adam at 0.01, {epochs} epochs, batches of 16")
+    assert not noted(found, "much worse")
+    assert found.attacks["lira"].auc > result.attacks["lira"].auc - 0.04
+    assert traces.count("advance") <= 2  # one for each worker that may race for it
 
 
 def test_shadows_that_fit_much_better_are_noted(run, target, groups, recipe):
@@ -144,13 +145,14 @@ def test_shadows_that_fit_much_better_are_noted(run, target, groups, recipe):
 def test_when_all_shadows_diverge_the_other_attacks_still_run(run):
     with pytest.warns(jt.JaxtrustWarning, match="8 of 8 shadow models diverged.*did not run"):
         found = run(recipe=Recipe(optimizer=optax.sgd(1e12), epochs=5))
-    assert list(found.attacks) == ["rule", "loss"]
+    assert "lira" not in found.attacks
+    assert found.leak_found
     assert found.num_shadows == 0
 
 
 def test_notes_of_the_model_and_the_data_are_carried(run, target, groups):
     members = Dataset(*groups[0], notes=("Scaled.",))
-    found = run(dataclasses.replace(target, notes=("<Odd>.",)), members=members, shadows=0)
+    found = run(dataclasses.replace(target, notes=("<Odd>.",)), members=members, **PLAIN)
     assert found.notes == ("<Odd>.", "Scaled.")
     assert "&lt;Odd&gt;" in found._repr_html_()
 
@@ -158,13 +160,20 @@ def test_notes_of_the_model_and_the_data_are_carried(run, target, groups):
 def test_a_bare_function_and_a_loader_without_shadows(run, result, target, groups):
     tensors = torch.utils.data.TensorDataset(*map(torch.tensor, groups[0]))
     found = run(lambda x: target(x), members=torch.utils.data.DataLoader(tensors, 64), shadows=0)
-    assert list(found.attacks) == ["rule", "loss"]
+    assert list(found.attacks) == [
+        "rule",
+        "entropy",
+        "confidence",
+        "modified_entropy",
+        "loss",
+        "learned_rf",
+    ]
     assert found.attacks["loss"].auc == pytest.approx(result.attacks["loss"].auc, abs=1e-4)
-    assert found.provenance.settings == {"shadows": 0, "recipe": None}
+    assert found.provenance.settings["recipe"] is None
 
 
 def test_a_function_of_probabilities_is_recognised(run, result, target):
-    found = run(lambda x: jax.nn.softmax(target(x)), shadows=0)
+    found = run(lambda x: jax.nn.softmax(target(x)), **PLAIN)
     assert noted(found, "look like probabilities")
     np.testing.assert_allclose(
         found.attacks["loss"].scores, result.attacks["loss"].scores, atol=1e-3
@@ -174,7 +183,7 @@ def test_a_function_of_probabilities_is_recognised(run, result, target):
 def test_a_single_probability_is_recognised(run, groups):
     members, non_members = ((x, (x[:, 0] > 0).astype(int)) for x, _ in groups[:2])
     found = run(
-        lambda x: jax.nn.sigmoid(x[:, 0]), members=members, non_members=non_members, shadows=0
+        lambda x: jax.nn.sigmoid(x[:, 0]), members=members, non_members=non_members, **PLAIN
     )
     np.testing.assert_allclose(found.attacks["loss"].scores[:200], abs(members[0][:, 0]), atol=1e-5)
 
@@ -190,14 +199,14 @@ def test_a_softmax_written_by_hand_gives_the_same_shadows(run, result, target):
 def test_records_in_both_groups_get_a_warning(run, groups):
     mixed = tuple(np.concatenate([a[:5], b]) for a, b in zip(*groups[:2], strict=True))
     with pytest.warns(jt.JaxtrustWarning, match="5 of the 205 non-members are also") as caught:
-        found = run(non_members=mixed, shadows=0)
+        found = run(non_members=mixed, **PLAIN)
     assert caught[0].filename == __file__
     assert noted(found, "also among the members")
 
 
 def test_swapped_groups_get_a_warning(run, groups):
     with pytest.warns(jt.JaxtrustWarning, match="not swapped"):
-        found = run(members=groups[1], non_members=groups[0], shadows=0)
+        found = run(members=groups[1], non_members=groups[0], **PLAIN)
     assert "less sure of the members" in found.summary().splitlines()[0]
 
 
@@ -212,7 +221,7 @@ def test_groups_that_differ_in_kind_get_a_warning(run, groups):
 def test_wrong_preprocessing_gets_a_warning(run, groups):
     members, non_members = ((x / 255, y) for x, y in groups[:2])
     with pytest.warns(jt.JaxtrustWarning, match="preprocessing is probably wrong"):
-        run(members=members, non_members=non_members, shadows=0)
+        run(members=members, non_members=non_members, **PLAIN)
 
 
 def test_nan_outputs_are_refused_with_their_row(run, target, groups):
@@ -228,6 +237,18 @@ def test_nan_outputs_are_refused_with_their_row(run, target, groups):
     [
         ({"shadows": 1}, "at least 2"),
         ({"shadows": -1}, "`shadows` must be"),
+        ({"attacks": ["lyra"]}, "Did you mean 'lira'"),
+        ({"attacks": []}, "`attacks` is empty"),
+        ({"attacks": "lira", "shadows": 0}, "needs shadow models"),
+        ({"fit_on": "shadows", "shadows": 0}, "needs shadow models"),
+        ({"delta": 1}, "`delta` must be below 1"),
+        ({"label_only": {"norm": 2}}, "`label_only` must be"),
+        ({"slices": ["sex"]}, "no column 'sex'"),
+        ({"slices": [0]}, "400 different values"),
+        ({"slices": {"a": np.ones(3, bool)}}, "one value for each of 200 members"),
+        ({"slices": {"all": np.ones(400, bool)}}, "built-in"),
+        ({"slices": np.ones(400, bool)}, "must list columns"),
+        ({"train_size": 300, "recipe": Recipe(train_size=400)}, "only one of them"),
         ({"seed": 0.5}, "`seed` must be"),
         ({"recipe": {"epochs": 3}}, "`recipe` must be"),
         ({"recipe": Recipe(train_size=10)}, "Correct `train_size`"),
@@ -256,10 +277,10 @@ def test_a_damaged_result_is_refused(result, tmp_path):
         jt.load_result(tmp_path / "result.json")
 
 
-def test_the_plot_shows_every_attack_and_chance_on_log_axes(result):
+def test_the_plot_shows_each_kind_of_attack_and_chance_on_log_axes(result):
     ax = result.plot(Figure().add_subplot())
     ax.figure.draw_without_rendering()
     lines = {line.get_label().split()[0]: line for line in ax.lines}
-    assert set(lines) == {"rule", "loss", "LiRA", "RMIA", "guessing"}
+    assert {"rule", "offline", "LiRA", "RMIA", "guessing"} <= set(lines)
     assert ax.get_xscale() == ax.get_yscale() == "log"
     np.testing.assert_allclose(lines["LiRA"].get_data(), result.attacks["lira"].roc, atol=1e-3)

@@ -1,5 +1,6 @@
 """Metrics against scikit-learn and SciPy, and error rates against simulation."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -11,13 +12,21 @@ from sklearn import metrics
 
 import jaxtrust as jt
 from jaxtrust.privacy import _evidence, _roc
-from jaxtrust.privacy._attack import choose_best, combined_p_value, measure
+from jaxtrust.privacy._attack import Examiner
+from jaxtrust.privacy._epsilon import epsilon_interval
+from jaxtrust.privacy._thresholds import best_threshold, deal_folds
 
-tied_scores = st.lists(st.integers(-5, 5) | st.floats(-5, 5), min_size=1, max_size=60)
+tied_scores = st.lists(st.integers(-5, 5) | st.floats(-5, 5), min_size=2, max_size=60)
 
 
-def attack(members, non_members, name="loss"):
-    return measure(name, np.concatenate([members, non_members]).astype(float), len(members))
+def examiner(num_members, size):
+    is_member = np.arange(size) < num_members
+    return Examiner(is_member, deal_folds(np.random.default_rng(0), is_member, 2), 1e-5)
+
+
+def attack(members, non_members, name="loss", **options):
+    scores = np.concatenate([members, non_members]).astype(float)
+    return examiner(len(members), len(scores)).measure(name, scores, **options)
 
 
 @given(tied_scores, tied_scores, st.floats(0.01, 1))
@@ -39,15 +48,16 @@ def test_the_roc_and_its_figures_match_scikit_learn(members, non_members, limit)
 def test_a_rate_that_is_a_whole_number_of_records_is_not_rounded_down():
     ours = attack(np.arange(100) + 0.5, np.arange(100))
     assert [ours.tpr_at(count / 100) for count in range(1, 100)] == list(np.arange(2, 101) / 100)
-    assert attack([1.0], np.zeros(99)).tpr_at(0.01) is None
+    assert attack([1.0, 1.0], np.zeros(99)).tpr_at(0.01) is None
 
 
 @pytest.mark.parametrize("fpr", [0, -0.1, 5, "1%", float("nan")])
 def test_a_rate_must_be_a_fraction(fpr):
     with pytest.raises(jt.InputError, match="`fpr` must be"):
-        attack([1.0], [0.0]).tpr_at(fpr)
+        attack([1.0, 1.0], [0.0, 0.0]).tpr_at(fpr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sizes", "shift"), [((300, 300), 0), ((40, 400), 2), ((25, 100), 4)])
 def test_intervals_cover_the_truth_without_being_loose(sizes, shift):
     # True coverage of 95% falls below 90% of 300 trials less than once in 5,000.
@@ -62,6 +72,9 @@ def test_intervals_cover_the_truth_without_being_loose(sizes, shift):
             [(a.tpr_at(0.05), *a.tpr_interval(0.05)) for a in trials],
         ),
     ]
+    lower, upper = np.transpose([a.advantage_interval for a in trials])
+    largest_gap = 2 * stats.norm.cdf(shift / 2) - 1
+    assert ((lower <= largest_gap) & (largest_gap <= upper)).mean() >= 0.9
     for truth, found in cases:
         estimate, lower, upper = np.transpose(found)
         assert ((lower <= truth) & (truth <= upper)).mean() >= 0.9
@@ -75,6 +88,49 @@ def test_few_records_that_are_fully_apart_leave_doubt():
 @pytest.mark.parametrize(("size", "mean"), [(10, 0.34), (30, 0.21), (100, 0.12), (1000, 0.04)])
 def test_the_advantage_of_luck(size, mean):
     assert _roc.chance_advantage(size, size) == pytest.approx(mean, abs=0.006)
+    found, limit = _roc.luck(np.arange(2.0 * size), size, np.random.default_rng(0))
+    assert found == pytest.approx(mean, rel=0.06)
+    assert limit == pytest.approx(1.36 * np.sqrt(2 / size), abs=1.2 / size + 0.001)
+
+
+@pytest.mark.parametrize("num_members", [2, 7])
+def test_luck_with_ties_matches_every_way_to_deal_the_scores(num_members):
+    scores = np.array([0, 0, 0, 0, 1, 2, 2, 3, 3, 3.0])
+    deals = map(list, itertools.combinations(range(10), num_members))
+    each = [stats.ks_2samp(scores[d], np.delete(scores, d), method="asymp")[0] for d in deals]
+    found, _ = _roc.luck(scores, num_members, np.random.default_rng(0))
+    assert found == pytest.approx(np.mean(each), abs=4 * np.std(each) / 20)
+
+
+@given(tied_scores, tied_scores)
+def test_the_threshold_is_the_first_with_the_best_balanced_accuracy(members, non_members):
+    def merit(t):
+        return sum(m >= t for m in members) * len(non_members) + sum(
+            n < t for n in non_members
+        ) * len(members)
+
+    scores = np.array(members + non_members, float)
+    assert best_threshold(scores, np.arange(len(scores)) < len(members)) == max(scores, key=merit)
+
+
+def test_epsilon_matches_the_reference_values():
+    assert epsilon_interval(900, 1000, 10, 1000, 1e-5)[0] == pytest.approx(3.87196, abs=1e-5)
+    perfect = attack(np.ones(1000), np.zeros(1000))
+    assert perfect.epsilon_interval == (pytest.approx(5.60058, abs=1e-5), np.inf)
+
+
+@pytest.mark.parametrize("truth", [0.0, 1.0])
+def test_epsilon_stays_below_that_of_the_laplace_mechanism(truth):
+    # Each estimate exceeds the truth at most 5% of the time: 6 of 30 do so once in 300.
+    rng = np.random.default_rng(0)
+    found = [attack(*rng.laplace([[truth], [0]], size=(2, 1000))).epsilon for _ in range(30)]
+    assert (np.array(found) > truth).sum() < 6
+    assert np.median(found) >= 0.7 * truth
+
+
+def test_the_interval_of_a_gap_covers_newcombes_example():
+    lower, upper = _roc.difference_interval(np.arange(70) < 56, np.arange(80) < 48)
+    assert 0.035 < lower <= 0.0524 < 0.3339 <= upper < 0.35
 
 
 def test_the_auc_test_matches_scipy():
@@ -100,8 +156,7 @@ def test_several_attacks_on_noise_rarely_find_a_leak(num_members):
 
     def trial():
         scores = [rng.random(600) < 0.98, *rng.normal(size=(3, 600))]
-        attacks = {i: measure("loss", s.astype(float), num_members) for i, s in enumerate(scores)}
-        return combined_p_value(attacks)
+        return 4 * min(_evidence.p_value(*np.split(s * 1.0, [num_members])) for s in scores)
 
     assert sum(trial() <= 0.05 for _ in range(250)) <= 25
 
@@ -114,17 +169,19 @@ def test_a_leak_of_a_few_records_is_found_though_the_auc_is_at_chance(end):
         attack(members, non_members) if end == "members on top" else attack(-non_members, -members)
     )
     assert few.auc_interval[0] < 0.5 < few.auc_interval[1]
-    assert combined_p_value(dict.fromkeys("abcd", few)) < 0.01
+    assert 4 * few.p_value < 0.01
 
 
 def test_the_best_of_many_useless_attacks_is_not_flattered():
     rng, chosen, highest = np.random.default_rng(0), [], []
-    for _ in range(200):
-        attacks = {name: measure(name, rng.normal(size=100), 50) for name in "abcdef"}
-        chosen.append(choose_best(attacks, rng).auc)
-        highest.append(max(each.auc for each in attacks.values()))
+    template = attack(*rng.normal(size=(2, 50)))
+    for _ in range(100):
+        attacks = {n: dataclasses.replace(template, scores=rng.normal(size=100)) for n in "abcdef"}
+        areas = {name: _roc.auc(*np.split(each.scores, 2)) for name, each in attacks.items()}
+        chosen.append(_roc.auc(*np.split(examiner(50, 100).choose_best(attacks, rng).scores, 2)))
+        highest.append(max(areas.values()))
     assert np.mean(highest) > 0.56
-    assert np.mean(chosen) == pytest.approx(0.5, abs=0.02)  # 3.5 standard errors
+    assert np.mean(chosen) == pytest.approx(0.5, abs=0.028)  # 3.5 standard errors
 
 
 def test_a_clear_winner_is_the_best():
@@ -133,7 +190,7 @@ def test_a_clear_winner_is_the_best():
     attacks = {
         n: attack(rng.normal(s, size=50), rng.normal(size=500), n) for n, s in shifts.items()
     }
-    assert choose_best(attacks, rng) is attacks["b"]
+    assert examiner(50, 550).choose_best(attacks, rng) is attacks["b"]
 
 
 def test_finding_members_with_confidence_beats_a_slightly_higher_auc():
@@ -144,4 +201,4 @@ def test_finding_members_with_confidence_beats_a_slightly_higher_auc():
         "blunt": attack(rng.uniform(0.4, 1, 1000), rng.random(1000), "blunt"),
     }
     assert attacks["blunt"].auc > attacks["sharp"].auc
-    assert choose_best(attacks, rng) is attacks["sharp"]
+    assert examiner(1000, 2000).choose_best(attacks, rng) is attacks["sharp"]

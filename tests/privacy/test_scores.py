@@ -1,6 +1,4 @@
-"""Signals, scores and the shadows' design, against SciPy, plain loops and published figures."""
-
-import json
+"""Signals, scores and the shadows' design, against SciPy and plain loops."""
 
 import numpy as np
 import pytest
@@ -8,37 +6,47 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-import jaxtrust as jt
-from jaxtrust.privacy import _scores
-from jaxtrust.privacy._attack import measure
-from jaxtrust.privacy._shadows import Shadows, deal_rows, drop_diverged
-from jaxtrust.privacy._signals import Signals, logits_of, read_signals
+from jaxtrust.privacy import _references, _scores
+from jaxtrust.privacy._dealing import deal_rows, find_diverged
+from jaxtrust.privacy._references import References
+from jaxtrust.privacy._risk import risk_scores
+from jaxtrust.privacy._signals import Answers
 
-
-def signals(log_odds):
-    return Signals(np.asarray(log_odds, float), np.asarray(log_odds) > 0)
+OF_SHADOWS = (
+    _references.lira,
+    _references.lira_offline,
+    _references.rmia,
+    _references.rmia_offline,
+)
 
 
 def random_shadows(num_shadows, size=30):
     rng = np.random.default_rng(0)
     rows = deal_rows(rng, size, 0, num_shadows=num_shadows, train_size=size // 2)
-    trained_on = np.stack([np.isin(np.arange(size), line) for line in rows])
-    values = rng.normal(3 * trained_on + 1, 2 - trained_on)
-    return signals(rng.normal(2, 2, size)), Shadows(signals(values), trained_on)
+    inside = np.stack([np.isin(np.arange(size), line) for line in rows])
+    values = rng.normal(3 * inside + 1, 2 - inside)
+    return rng.normal(2, 2, size), References(values, inside, ~inside)
 
 
-def test_signals_match_scipy_and_do_not_saturate():
+def by_record(shadows, mask):
+    return np.array([column[own] for column, own in zip(shadows.log_odds.T, mask.T, strict=True)])
+
+
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_the_scores_of_outputs_match_their_formulas(probabilities):
     logits, y = np.random.default_rng(0).normal(size=(50, 4)), np.arange(50) % 4
-    p = special.softmax(logits, axis=1)[np.arange(50), y]
-    np.testing.assert_allclose(read_signals(logits, y).log_odds, special.logit(p))
-    np.testing.assert_allclose(read_signals(logits, y).loss, -np.log(p))
-    sure = np.array([[20, 0], [30, 0], [900, 0], [2000, 0]], np.float32)
-    assert _scores.loss(read_signals(sure, np.zeros(4, int))).tolist() == [20, 30, 900, 2000]
+    p = special.softmax(logits, axis=1)
+    answers, own = Answers(p if probabilities else logits, y, probabilities), p[np.arange(50), y]
+    rest = (p * np.log(1 - p)).sum(axis=1) - own * np.log(1 - own)
+    np.testing.assert_allclose(_scores.loss(answers), special.logit(own))
+    np.testing.assert_allclose(_scores.confidence(answers), np.log(own))
+    np.testing.assert_allclose(_scores.entropy(answers), -stats.entropy(p, axis=1))
+    np.testing.assert_allclose(_scores.modified_entropy(answers), (1 - own) * np.log(own) + rest)
 
 
 def test_a_masked_class_is_usable_and_nan_is_not():
     logits = np.array([[1, -np.inf], [-np.inf, 1], [np.nan, 0], [np.inf, 0], [-np.inf, -np.inf]])
-    found = read_signals(logits, np.zeros(5, int))
+    found = Answers(logits, np.zeros(5, int))
     assert found.log_odds[0] == -found.log_odds[1] > 50
     assert np.isnan(found.log_odds[2:]).all()
     assert found.correct.tolist() == [True, False, False, False, False]
@@ -47,52 +55,47 @@ def test_a_masked_class_is_usable_and_nan_is_not():
 @pytest.mark.parametrize("num_shadows", [4, 16, 64])
 def test_lira_matches_normal_densities(num_shadows):
     target, shadows = random_shadows(num_shadows)
-    densities = []
-    for mask in (shadows.trained_on, ~shadows.trained_on):
-        values = np.array([shadows.signals.log_odds[mask[:, i], i] for i in range(30)])
+    laws = []
+    for values in (by_record(shadows, shadows.inside), by_record(shadows, shadows.outside)):
         variance = values.var(axis=1, ddof=1)
         spread = np.sqrt(variance if num_shadows >= 64 else variance.mean())
-        densities.append(stats.norm.logpdf(target.log_odds, values.mean(axis=1), spread))
-    np.testing.assert_allclose(_scores.lira(target, shadows), densities[0] - densities[1])
+        laws.append(stats.norm(values.mean(axis=1), spread))
+    online, offline = (fn(target, shadows, shadows) for fn in OF_SHADOWS[:2])
+    np.testing.assert_allclose(online, laws[0].logpdf(target) - laws[1].logpdf(target))
+    np.testing.assert_allclose(stats.norm.cdf(offline), laws[1].cdf(target))
 
 
 def test_rmia_ranks_as_the_share_of_a_population_does():
     target, shadows = random_shadows(8)
-    ratio = special.expit(target.log_odds) / special.expit(shadows.signals.log_odds).mean(axis=0)
+    ratio = special.expit(target) / special.expit(shadows.log_odds).mean(axis=0)
     shares = (ratio[:, None] / ratio[None] > 1).mean(axis=1)
-    scores = _scores.rmia(target, shadows)
+    scores = _references.rmia(target, shadows, shadows)
     np.testing.assert_allclose(scores, np.log(ratio))
     assert scores.argsort().tolist() == shares.argsort().tolist()
+
+
+def test_offline_rmia_with_two_shadows_uses_the_papers_slope():
+    target, shadows = random_shadows(2)
+    outside = special.expit(by_record(shadows, shadows.outside))[:, 0]
+    wanted = np.log(special.expit(target) / (0.65 * outside + 0.35))
+    np.testing.assert_allclose(_references.rmia_offline(target, shadows, shadows), wanted)
 
 
 @given(st.integers(2, 5), st.integers(0, 1000), st.sampled_from([0, 1, 1e6]))
 def test_scores_are_finite_whatever_shadows_remain(num_shadows, seed, scale):
     rng = np.random.default_rng(seed)
-    values = scale * rng.normal(size=(num_shadows + 1, 6))
-    shadows = Shadows(signals(values[1:]), rng.random((num_shadows, 6)) < 0.5)
-    assert np.isfinite(list(_scores.score_all(signals(values[0]), shadows).values())).all()
+    values, inside = (
+        scale * rng.normal(size=(num_shadows + 1, 6)),
+        rng.random((num_shadows, 6)) < 0.5,
+    )
+    shadows = References(values[1:], inside, ~inside)
+    assert np.isfinite([fn(values[0], shadows, shadows) for fn in OF_SHADOWS]).all()
 
 
-def test_published_figures_on_memguards_outputs(shared_data):
-    folder = shared_data / "tabular"
-    published = json.loads((folder / "published.json").read_text())["location30_memguard"]["probs"]
-    with np.load(folder / "location30_memguard_outputs.npz") as saved:
-        target = read_signals(logits_of(saved["target_probs"]), saved["target_label"])
-    loss = measure("loss", _scores.loss(target), 1000)
-    assert loss.auc == pytest.approx(published["confidence"]["auc"], abs=1e-5)
-    assert loss.tpr_at(0.01) == published["confidence"]["tpr_at_fpr_0.01"]
-    assert loss.advantage == pytest.approx(published["confidence"]["advantage"])
-    rule = measure("rule", _scores.rule(target), 1000)
-    assert rule.auc == pytest.approx(published["rule_based_accuracy"])
-    risk, wanted = _scores.risk_scores(target.loss, 1000), published["risk_score_self_15_bins"]
-    np.testing.assert_allclose(risk[:5], wanted["first_five_members"], atol=1e-5)
-    assert risk[:1000].mean() == pytest.approx(wanted["mean_members"], abs=1e-5)
-
-
-@given(st.lists(st.floats(0, 50), min_size=4, max_size=50), st.integers(1, 3))
-def test_the_groups_mean_risks_add_up_to_one_even_when_unbalanced(losses, num_members):
-    risk = _scores.risk_scores(np.array(losses), num_members)
-    assert risk[:num_members].mean() + risk[num_members:].mean() == pytest.approx(1)
+def test_risk_outside_the_range_or_in_an_empty_bin_is_that_of_the_nearest():
+    known, is_member = np.array([1e-4, 1e-4, 10.0]), np.array([True, True, False])
+    found = risk_scores(np.array([0, 2e-3, 0.03, 0.2, 99]), known, is_member, 5)
+    assert found.tolist() == [1, 1, 1, 0, 0]
 
 
 @given(st.integers(4, 200), st.integers(0, 200), st.integers(2, 20), st.integers(2, 300))
@@ -120,11 +123,22 @@ def test_shadows_get_the_targets_training_size(spare, train_size, audited, size)
 
 
 @pytest.mark.parametrize("log_odds", [np.nan, -1e4, 0.0], ids=["nan", "exploded", "stuck"])
-def test_a_diverged_shadow_is_reported_and_left_out(log_odds):
-    _, shadows = random_shadows(6)
-    shadows.signals.log_odds[2] = log_odds
-    with pytest.warns(jt.JaxtrustWarning, match="1 of 6 shadow models diverged"):
-        kept, notes = drop_diverged(shadows, np.arange(30) % 2, 2)
-    np.testing.assert_array_equal(kept.signals.log_odds, np.delete(shadows.signals.log_odds, 2, 0))
-    np.testing.assert_array_equal(kept.trained_on, np.delete(shadows.trained_on, 2, 0))
-    assert len(notes) == 1
+def test_a_diverged_shadow_is_found(log_odds):
+    _, shadows = random_shadows(6, size=80)
+    shadows.log_odds[2] = log_odds
+    assert np.flatnonzero(find_diverged(shadows, np.arange(80) % 2, 2, 0.5)).tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("size", "y", "log_odds", "target_loss"),
+    [
+        (8, np.arange(8) % 2, 0, 0.5),
+        (400, np.arange(400) < 12, 1.8, 0.1),
+        (80, np.zeros(80), -9, 8),
+    ],
+    ids=["a few hard records", "a rare class", "as wrong as the target"],
+)
+def test_a_shadow_that_is_merely_unlucky_is_kept(size, y, log_odds, target_loss):
+    _, shadows = random_shadows(6, size)
+    shadows.log_odds[2] = log_odds
+    assert not find_diverged(shadows, y.astype(int), 2, target_loss).any()

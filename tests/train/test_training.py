@@ -1,7 +1,6 @@
 """Training against PyTorch and closed forms, and its independence of how work is cut up."""
 
 import dataclasses
-import itertools
 import os
 import signal
 import subprocess
@@ -161,8 +160,8 @@ def test_noise_is_fresh_for_every_example_and_step(noise):
 
 
 def test_every_epoch_shows_every_record_in_a_new_order():
-    stream = _plan.batches(np.random.default_rng(0), np.arange(100, 123), 5)
-    first, second = (np.concatenate(list(itertools.islice(stream, 5))) for _ in range(2))
+    schedule = _plan.Schedule(np.random.default_rng(0), np.arange(100, 123), 5)
+    first, second = np.concatenate([schedule.take(count) for count in (2, 1, 7)]).reshape(2, -1)
     assert set(first) == set(second) == set(range(100, 123))
     assert first.tolist() != second.tolist()
 

@@ -1,0 +1,192 @@
+"""`membership_from_outputs`: the attacks that need neither the model nor the records."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtrust.core import InputError, check_choice, digest, provenance
+from jaxtrust.core.data import Dataset, Label, as_dataset, to_numpy, warn_if_near_chance
+from jaxtrust.privacy import _caveats, _records, _shift, _slices
+from jaxtrust.privacy._evaluation import Options, evaluate
+from jaxtrust.privacy._methods import View
+from jaxtrust.privacy._result import MembershipResult
+from jaxtrust.privacy._signals import Answers, Known, Outputs, are_probabilities
+
+_SHADOW_GROUPS = ("shadow_members", "shadow_non_members")
+
+
+class Reader(NamedTuple):
+    """Stands in for a model whose outputs were saved: data is fitted to it, and is the answer."""
+
+    width: int
+    classes: tuple[Label, ...] | None = None
+    dtype: np.dtype = np.dtype(np.float64)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one record's outputs."""
+        return (self.width,)
+
+    @property
+    def num_classes(self) -> int:
+        """The number of outputs, or 2 for a single one."""
+        return max(2, self.width)
+
+    def host_scores(self, outputs: Outputs) -> Outputs:
+        """Gives one output a class."""
+        return np.pad(outputs, ((0, 0), (self.num_classes - self.width, 0)))
+
+
+def membership_from_outputs(
+    *,
+    members: Any,
+    non_members: Any,
+    shadow_members: Any = None,
+    shadow_non_members: Any = None,
+    kind: str | None = None,
+    classes: Sequence[Label] | None = None,
+    attacks: str | Iterable[str] | None = None,
+    fit_on: str | None = None,
+    per_class: bool = True,
+    slices: Any = None,
+    delta: float = 1e-5,
+    num_bins: int = 15,
+    seed: int = 0,
+) -> MembershipResult:
+    """Does as `membership` from a model's saved outputs, with the attacks that need no more.
+
+    Args:
+        members: `(outputs, y)` for records that the model was trained on. There is one output a
+            class, or a single one for the second of two classes.
+        non_members: The same for records that it never saw.
+        shadow_members: The same from a shadow model, to fit thresholds and attack models on.
+        shadow_non_members: Goes with `shadow_members`.
+        kind: `"logits"` or `"probabilities"`. By default, outputs that lie in [0, 1] and add up to
+            1 are probabilities.
+        classes: The label of each output, if labels are not indices.
+
+    The other arguments, the result and the errors are as for `membership`.
+
+    >>> sure, unsure = [[0.99, 0.01]] * 30, [[0.6, 0.4]] * 30
+    >>> result = membership_from_outputs(
+    ...     members=(sure, [0] * 30), non_members=(unsure, [0] * 30), attacks="confidence"
+    ... )
+    >>> result.leak_found, result.best.accuracy
+    (True, 1.0)
+    """
+    options = Options(
+        attacks=attacks,
+        fit_on=fit_on,
+        per_class=per_class,
+        delta=delta,
+        num_bins=num_bins,
+        seed=seed,
+    )
+    if (shadow_members is None) != (shadow_non_members is None):
+        raise InputError("`shadow_members` and `shadow_non_members` go together. Give both.")
+    options.check_possible(["outputs"], has_shadows=shadow_members is not None)
+    given = {"members": members, "non_members": non_members}
+    given |= dict(zip(_SHADOW_GROUPS, (shadow_members, shadow_non_members), strict=True))
+    reader, groups = read_saved(
+        {k: v for k, v in given.items() if k in list(given)[:2] or v is not None}, classes
+    )
+    answers, is_member = known_from(reader, groups["members"], groups["non_members"], kind)
+    shadows = None
+    if shadow_members is not None:
+        shadows = known_from(reader, groups["shadow_members"], groups["shadow_non_members"], kind)
+    kind = "probabilities" if answers.probabilities else "logits"
+    notes = [note for group in groups.values() for note in group.notes]
+    notes += [f"The outputs were read as {kind}.", *_on_overlap(answers, is_member)]
+    notes += warn_if_near_chance(
+        groups["members"], answers.predictions[is_member], reader.num_classes
+    )
+    p_value = _shift.by_class(answers.y, is_member)
+    differences = _caveats.on_distribution(p_value, "the shares of their classes")
+    names = options.names(["outputs"], View(answers))
+    return evaluate(
+        names,
+        View(answers),
+        is_member,
+        shadows=shadows,
+        options=options,
+        class_names=groups["members"].classes,
+        groups=_slices.read_groups(slices, groups["members"], groups["non_members"]),
+        num_shadows=int(shadows is not None),
+        groups_differ=bool(differences),
+        notes=[*notes, *differences],
+        provenance=provenance(
+            model_hash=None,
+            data_hash=digest(*(group.digest() for group in groups.values())),
+            settings={"kind": kind} | options.settings(names),
+            seed=options.seed,
+        ),
+    )
+
+
+def read_saved(
+    given: dict[str, Any], classes: Sequence[Label] | None
+) -> tuple[Reader, dict[str, Dataset]]:
+    """Checks pairs of outputs and labels. Labels are read together, as a group may lack a class."""
+    pairs = {
+        name: _as_pair(each, name) for name, each in given.items() if not isinstance(each, Dataset)
+    }
+    widths = {x.shape[1] for x, _ in pairs.values()}
+    widths |= {each.x.shape[1] for each in given.values() if isinstance(each, Dataset)}
+    if len(widths) > 1:
+        raise InputError(
+            f"The groups have {sorted(widths)} outputs a record. Give those of one model."
+        )
+    reader = Reader(widths.pop(), None if classes is None else tuple(to_numpy(classes).tolist()))
+    if reader.classes and len(reader.classes) != reader.num_classes:
+        raise InputError(f"`classes` must name {reader.num_classes} classes, one for each output.")
+    labels = [y for _, y in pairs.values() if y.ndim == 1 and y.dtype.kind in "OSUT"]
+    if labels and classes is None:
+        every = np.concatenate([each.astype(object) for each in labels])
+        named = as_dataset(np.zeros((len(every), reader.width)), every, reader, name="the groups")
+        groups = _records.read_groups(
+            reader._replace(classes=named.classes), given | pairs, optional=()
+        )
+        groups["members"] = dataclasses.replace(groups["members"], notes=named.notes)
+        return reader._replace(classes=named.classes), groups
+    return reader, _records.read_groups(reader, given | pairs, optional=())
+
+
+def known_from(reader: Reader, members: Dataset, non_members: Dataset, kind: str | None) -> Known:
+    """Joins one model's outputs for both groups, which are of one `kind`."""
+    records = _records.joined(members, non_members)
+    outputs = reader.host_scores(records.x)
+    probabilities = are_probabilities(outputs)
+    if kind is not None:
+        probabilities = check_choice("kind", kind, ("logits", "probabilities")) == "probabilities"
+    if probabilities and not 0 <= outputs.min() <= outputs.max() <= 1.001:
+        raise InputError('Some outputs lie outside [0, 1]. Are they of `kind="logits"`?')
+    is_member = np.arange(len(records)) < len(members)
+    return Known(Answers(outputs, records.y, probabilities), is_member)
+
+
+def as_outputs(given: Any, name: str) -> Outputs:
+    """Gives saved outputs as rows. The logarithm of a probability of 0 becomes a finite one."""
+    outputs = to_numpy(given)
+    if outputs.ndim not in (1, 2) or outputs.size == 0:
+        raise InputError(
+            f"`{name}` must hold a row of outputs a record, got shape {outputs.shape}."
+        )
+    if outputs.dtype.kind == "f":
+        lowest = outputs[np.isfinite(outputs)].min(initial=0)
+        outputs = np.where(np.isneginf(outputs), min(lowest, np.log(1e-30)), outputs)
+    return outputs.reshape(len(outputs), -1)
+
+
+def _as_pair(given: Any, name: str) -> tuple[Outputs, np.ndarray]:
+    if not (isinstance(given, tuple | list) and len(given) == 2):
+        raise InputError(f"`{name}` must be a pair `(outputs, labels)`. Give both.")
+    return as_outputs(given[0], name), to_numpy(given[1])
+
+
+def _on_overlap(answers: Answers, is_member: np.ndarray) -> list[str]:
+    """Equal outputs mean equal records only if outputs otherwise never repeat."""
+    keys = _records.keys_of(answers.outputs, answers.y)
+    repeats = any(len(np.unique(keys[m], axis=0)) < 0.99 * m.sum() for m in (is_member, ~is_member))
+    return [] if repeats else _caveats.on_overlap(keys, is_member)

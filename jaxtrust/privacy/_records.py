@@ -1,0 +1,130 @@
+"""Takes the user's model and groups of records, and asks the model about them."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from jaxtrust.core import InputError, digest
+from jaxtrust.core.data import (
+    Dataset,
+    as_dataset,
+    check_same_columns,
+    warn_if_near_chance,
+)
+from jaxtrust.models import Classifier
+from jaxtrust.privacy._callables import take_model
+from jaxtrust.privacy._signals import Answers, Mask, are_labels, gives_probabilities
+
+Keys = UInt8[np.ndarray, "records 16"]
+
+KEY_BYTES = 16
+
+
+class Unlabelled(Dataset):
+    """Records whose `y` only holds the labels' place."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A model with the records to audit.
+
+    Attributes:
+        model: The target.
+        groups: `members`, `non_members` and any `population`.
+        records: The first two, joined.
+        answers: The target's outputs for those.
+        notes: What was adapted or looks wrong.
+    """
+
+    model: Classifier
+    groups: dict[str, Dataset]
+    records: Dataset
+    answers: Answers
+    notes: tuple[str, ...]
+
+    @classmethod
+    def checked(
+        cls, model: Any, members: Any, non_members: Any, population: Any, *, layers: bool
+    ) -> "Case":
+        """Converts and checks. With `layers`, a bare function is converted too if it can be."""
+        classifier, notes = take_model(model, [members, non_members], layers=layers)
+        given = {"members": members, "non_members": non_members, "population": population}
+        groups = read_groups(classifier, given, optional=("population",))
+        records = joined(groups["members"], groups["non_members"])
+        notes += [*classifier.notes, *(note for group in groups.values() for note in group.notes)]
+        outputs, size = classifier.host_scores(records.x), len(groups["members"])
+        answers = Answers(outputs, records.y, gives_probabilities(classifier, outputs))
+        check_finite(answers, size)
+        # On members alone: a model that only memorised is at chance on the rest, which is a leak.
+        predictions = answers.predictions[:size]
+        notes += warn_if_near_chance(groups["members"], predictions, classifier.num_classes)
+        if answers.probabilities and not are_labels(answers):
+            notes.append(
+                "The model's outputs look like probabilities and were read as such. Rounding hides "
+                "differences between the surest records, so its logits may give away more."
+            )
+        return cls(classifier, groups, records, answers, tuple(notes))
+
+    @property
+    def is_member(self) -> Mask:
+        """Marks the members, which come first."""
+        return np.arange(len(self.records)) < len(self.groups["members"])
+
+    def digest(self) -> str:
+        """Gives the SHA-256 of all groups."""
+        return digest(*(group.digest() for group in self.groups.values()))
+
+
+def read_groups(
+    model: Any, given: dict[str, Any], *, optional: tuple[str, ...]
+) -> dict[str, Dataset]:
+    """Fits each group to the model, and refuses groups that do not go together."""
+    groups = {}
+    for name, data in given.items():
+        if data is None and name in optional:
+            continue
+        groups[name] = as_dataset(data, None, model, name=name)
+        if len(groups[name]) < 2 and name != "population":
+            raise InputError(f"`{name}` holds a single record. Give 1,000 or more if you can.")
+    if len({group.classes for group in groups.values()} - {None}) > 1:
+        raise InputError(
+            "The groups name their classes differently, so their labels cannot be compared. Give "
+            "labels as class indices from 0."
+        )
+    check_same_columns(groups)
+    return groups
+
+
+def joined(first: Dataset, second: Dataset) -> Dataset:
+    """Gives the records of both."""
+    x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
+    classes = first.classes or second.classes
+    return dataclasses.replace(first, x=x, y=y, classes=classes, unrounded=None, frame=None)
+
+
+def check_finite(answers: Answers, num_members: int, names: str = "members non_members") -> None:
+    """Refuses outputs that are NaN or infinite, and names the first such record."""
+    if len(broken := np.flatnonzero(~np.isfinite(answers.log_odds))):
+        second = int(broken[0] >= num_members)
+        raise InputError(
+            f"The model's outputs are NaN or infinite for {len(broken):,} records, first for "
+            f"`{names.split()[second]}` at index {broken[0] - second * num_members}. Check its "
+            "weights and the data's preprocessing."
+        )
+
+
+def keys_of(x: np.ndarray, y: np.ndarray) -> Keys:
+    """Gives a hash of each record with its label, by which it is known again."""
+    # Adding zero turns -0.0 into 0.0.
+    rows = ((row + 0).tobytes() + b"%d" % label for row, label in zip(x, y.tolist(), strict=True))
+    hashes = b"".join(hashlib.sha256(row).digest()[:KEY_BYTES] for row in rows)
+    return np.frombuffer(hashes, np.uint8).reshape(-1, KEY_BYTES)
+
+
+def find_keys(keys: Keys, among: Keys) -> np.ndarray:
+    """Gives the first place of each key `among` others, or -1."""
+    places = {key.tobytes(): at for at, key in reversed(list(enumerate(among)))}
+    return np.array([places.get(key.tobytes(), -1) for key in keys], int)

@@ -1,0 +1,300 @@
+"""Trains shadow models: copies of the target, each on a known part of the audited records."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxtrust.core import InputError, check_count, check_seed, progress, warn
+from jaxtrust.core.data import Dataset
+from jaxtrust.models import Classifier, Network, black_box_of
+from jaxtrust.privacy._dealing import deal_rows, find_diverged, size_notes
+from jaxtrust.privacy._recipes import base_recipe, choose_recipe
+from jaxtrust.privacy._records import Case, find_keys, joined, keys_of
+from jaxtrust.privacy._references import References
+from jaxtrust.privacy._shadows import FEWEST_SHADOWS, Origin, Shadows, architecture_of
+from jaxtrust.privacy._signals import Answers
+from jaxtrust.train import Recipe, as_recipe, recipe_settings, recorded_recipe, train_many
+
+_FEWEST_WHOLE_OUTPUTS = 4
+_ROWS_OF_WHOLE_OUTPUTS = 8000
+_TRAINING_OPS = {"batch_norm": "batch norm", "dropout": "dropout"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asked of the shadows, checked before any work is done."""
+
+    count: int
+    recipe: Recipe | None
+    train_size: int | None
+    max_epochs: int | None
+    offline: bool = False
+    keep_weights: bool = False
+
+    def __post_init__(self) -> None:
+        if 0 < check_count("shadows", self.count, minimum=0) < FEWEST_SHADOWS:
+            raise InputError(
+                f"`shadows` must be 0, or at least {FEWEST_SHADOWS} so that each record is in one "
+                f"and out of another; got {self.count}."
+            )
+        for name in ("count", "train_size", "max_epochs"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_count(name, value, minimum=name != "count"))
+        in_recipe = self.recipe is not None and as_recipe(self.recipe).train_size
+        if in_recipe and self.train_size not in (None, in_recipe):
+            raise InputError("`train_size` differs from that in the recipe. Give only one of them.")
+        object.__setattr__(self, "train_size", in_recipe or self.train_size)
+
+
+class _Measured(NamedTuple):
+    log_odds: np.ndarray
+    correct: np.ndarray
+    outputs: np.ndarray | None
+    weights: tuple[np.ndarray, ...]
+
+
+def train_shadows(
+    model: Any,
+    *,
+    members: Any,
+    non_members: Any,
+    population: Any = None,
+    shadows: int = 16,
+    recipe: Recipe | None = None,
+    train_size: int | None = None,
+    max_epochs: int | None = None,
+    offline: bool = False,
+    seed: int = 0,
+) -> Shadows:
+    """Trains the shadow models that `membership` would, and keeps them with their weights.
+
+    Pass the result as `shadows=` to `membership` or `fit_attack`, for this model or for another
+    that was trained alike, or `save` it.
+
+    Args:
+        model: As for `membership`, which also describes the other arguments.
+        offline: Train on `population` alone, as an attacker without the audited records would.
+            Such shadows serve every attack but the online `"lira"` and `"rmia"`.
+
+    Raises:
+        InputError: The data does not fit the model, or the model cannot be copied and trained.
+    """
+    order = Order(
+        count=check_count("shadows", shadows, minimum=FEWEST_SHADOWS),
+        recipe=recipe,
+        train_size=train_size,
+        max_epochs=max_epochs,
+        offline=offline,
+        keep_weights=True,
+    )
+    case = Case.checked(model, members, non_members, population, layers=True)
+    trained, notes = build_shadows(case, order, check_seed(seed))
+    if trained is None:
+        raise InputError(notes[-1])
+    return trained
+
+
+def can_copy(model: Classifier, recipe: Recipe | None) -> bool:
+    """Whether copies of `model` can be trained, by us or by its source."""
+    return bool(getattr(model, "num_parameters", 0)) or _refits(model, recipe)
+
+
+def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, list[str]]:
+    """Gives the shadows that trained well, or None if too few did, and notes on them."""
+    model, rng = case.model, np.random.default_rng([seed, 0])
+    if not (isinstance(model, Network) and can_copy(model, order.recipe)):
+        return None, ["The model has no layers that can be trained, so there are no shadow models."]
+    train_size = _train_size(order, len(case.groups["members"]))
+    records, spare, notes = _sources(case, order)
+    num_spare = len(spare) if spare else 0
+    rows = deal_rows(rng, len(records), num_spare, num_shadows=order.count, train_size=train_size)
+    notes += size_notes(rows.shape[1], train_size)
+    if spare and rows.max() < len(records):
+        notes.append("`population` was not needed: the two groups fill the shadows' training sets.")
+    pool = joined(records, spare) if spare and rows.max() >= len(records) else records
+    num_whole = max(_FEWEST_WHOLE_OUTPUTS, _ROWS_OF_WHOLE_OUTPUTS // len(records))
+
+    def measure(index: int, outputs: np.ndarray, weights: Any = ()) -> _Measured:
+        answers = Answers(outputs, records.y, case.answers.probabilities)
+        kept = jax.device_get(weights) if order.keep_weights else ()
+        whole = outputs if index < num_whole else None
+        return _Measured(answers.log_odds, answers.correct, whole, kept)
+
+    settings = None
+    if _refits(model, order.recipe):
+        try:
+            measured = [measure(*each) for each in enumerate(_refitted(model, pool, rows, records))]
+        except Exception as error:  # from the source's own code
+            return None, [warn(f"No shadow models: the source could not refit itself ({error!r}).")]
+    else:
+        options, settings, remarks = _training(case, model, order, pool, rows, rng)
+        notes += remarks
+        measured = train_many(
+            model,
+            pool.x,
+            pool.y,
+            rows,
+            seed=int(rng.integers(2**32)),
+            measure_fn=lambda index, each: measure(
+                index, each.host_scores(records.x), each.weights
+            ),
+            numbered=True,
+            description=f"Training {order.count} shadow models",
+            **options,
+        )
+    origin = Origin(
+        architecture=architecture_of(model),
+        probabilities=case.answers.probabilities,
+        recipe=settings,
+        notes=tuple(notes),
+    )
+    return _gather(case, measured, pool, rows, origin)
+
+
+def _refits(model: Classifier, recipe: Recipe | None) -> bool:
+    return recipe is None and getattr(black_box_of(model), "refit_fn", None) is not None
+
+
+def _train_size(order: Order, num_members: int) -> int:
+    if (order.train_size or num_members) < num_members:
+        raise InputError(
+            f"The model is said to be trained on {order.train_size:,} records, but `members` holds "
+            f"{num_members:,}. Correct `train_size`, or leave it out."
+        )
+    return order.train_size or num_members
+
+
+def _sources(case: Case, order: Order) -> tuple[Dataset, Dataset | None, list[str]]:
+    """Gives the records to deal out and measure, and spare ones that only fill up."""
+    spare, notes = case.groups.get("population"), []
+    if spare:
+        # Shadows would learn the population's copies of audited records unnoticed.
+        copies = find_keys(keys_of(spare.x, spare.y), keys_of(case.records.x, case.records.y)) >= 0
+        if copies.any():
+            spare = spare.take(~copies)
+            notes.append(
+                f"Left out {copies.sum():,} records of `population` that are also audited."
+            )
+    if not order.offline:
+        return case.records, spare, notes
+    if not spare or len(spare) < 2 * FEWEST_SHADOWS:
+        raise InputError("Offline shadows train on `population`. Give records outside both groups.")
+    return spare, None, notes
+
+
+def _training(
+    case: Case,
+    model: Network,
+    order: Order,
+    pool: Dataset,
+    rows: Int[np.ndarray, "shadows size"],
+    rng: np.random.Generator,
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Gives `train_many`'s options, the recipe's settings, and notes on where it comes from."""
+    size, notes = order.train_size or len(case.groups["members"]), _on_export(model)
+    recorded = None if order.recipe else recorded_recipe(model, size)
+    if recorded and recorded[0].epochs > (order.max_epochs or recorded[0].epochs):
+        notes.append(f"The model's own {recorded[0].epochs:,} epochs are more than were allowed.")
+        recorded = None
+    recipe = order.recipe or (recorded[0] if recorded else base_recipe(rows.shape[1]))
+    if case.answers.probabilities and recipe.loss_fn is None:
+        recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
+    if order.recipe or recorded:
+        return {"recipe": recipe}, recipe_settings(recipe), [*(recorded or ())[1:], *notes]
+    choice = choose_recipe(
+        model,
+        pool.x,
+        pool.y,
+        rows[0],
+        base=recipe,
+        target=case.answers,
+        member_share=float(case.is_member.mean()),
+        max_epochs=order.max_epochs,
+        rng=rng,
+    )
+    options = {"recipe": choice.base, "tuning": choice.tuning}
+    return options, recipe_settings(choice.recipe), [choice.note, *notes]
+
+
+def _gather(
+    case: Case, measured: list[_Measured], pool: Dataset, rows: np.ndarray, origin: Origin
+) -> tuple[Shadows | None, list[str]]:
+    """Leaves out the shadows that diverged, and stacks the rest."""
+    trained_on = np.zeros((len(rows), len(pool)), bool)
+    np.put_along_axis(trained_on, rows, True, axis=1)
+    log_odds = np.stack([each.log_odds for each in measured])
+    size, num_classes = log_odds.shape[1], case.model.num_classes
+    own = References(log_odds, trained_on[:, :size], ~trained_on[:, :size])
+    kept = ~find_diverged(own, pool.y[:size], num_classes, float(case.answers.loss.mean()))
+    notes, enough = list(origin.notes), kept.sum() >= FEWEST_SHADOWS
+    if not kept.all():
+        outcome = "" if enough else " Too few remain, so the strongest attacks did not run."
+        message = (
+            f"{(~kept).sum()} of {len(kept)} shadow models diverged in training and were left out."
+            f"{outcome} Give a `recipe` with a lower learning rate."
+        )
+        notes.append(warn(message))
+    if not enough:
+        return None, notes
+    measured = [each for each, is_kept in zip(measured, kept, strict=True) if is_kept]
+    whole = [each.outputs for each in measured if each.outputs is not None]
+    shadows = Shadows(
+        keys=keys_of(pool.x, pool.y),
+        trained_on=trained_on[kept],
+        labels=pool.y[:size],
+        log_odds=log_odds[kept],
+        correct=np.stack([each.correct for each in measured]),
+        outputs=np.array(whole).reshape(len(whole), size, num_classes),
+        weights=tuple(map(np.stack, zip(*(each.weights for each in measured), strict=True))),
+        origin=dataclasses.replace(origin, notes=tuple(notes)),
+    )
+    return shadows, notes
+
+
+def _refitted(
+    model: Network, pool: Dataset, rows: np.ndarray, records: Dataset
+) -> Iterator[np.ndarray]:
+    """Yields the scores for `records` of a copy of a black box, trained on each line of `rows`."""
+    box: Any = black_box_of(model)
+    with progress(f"Training {len(rows)} shadow models", len(rows)) as advance:
+        for line in rows:
+            outputs = box.refit_fn(pool.x[line], pool.y[line])(records.x)
+            yield _with_all_classes(outputs, np.unique(pool.y[line]), model.num_classes)
+            advance(1)
+
+
+def _with_all_classes(outputs: np.ndarray, present: np.ndarray, num_classes: int) -> np.ndarray:
+    """A copy may answer only for the classes in its own data, or with a single output."""
+    if outputs.shape[1] == num_classes:
+        return outputs
+    is_chance = ((outputs >= 0) & (outputs <= 1)).all()
+    is_single = outputs.shape[1] != len(present)
+    full = np.full((len(outputs), num_classes), 0.0 if is_chance or is_single else -np.inf)
+    full[:, [1] if is_single else present] = outputs
+    return full
+
+
+def _on_export(model: Network) -> list[str]:
+    """Says which training layers the file lacks, since exports often remove them."""
+    present = {node.op for node in model.graph.nodes}
+    absent = " or ".join(words for op, words in _TRAINING_OPS.items() if op not in present)
+    if not absent or model.fitting:
+        return []
+    return [
+        f"The shadow models copy the model's layers, which include no {absent}. If its export "
+        "folded batch norm or dropped dropout, they train unlike the original and may find less."
+    ]
+
+
+def _loss_of_probabilities(
+    outputs: Float[Array, "batch classes"], y: Int[Array, " batch"]
+) -> Float[Array, " batch"]:
+    # With two classes the first column may be padding, so it is worked out from the second.
+    binary = outputs.shape[1] == 2
+    p = jnp.stack([1 - outputs[:, 1], outputs[:, 1]], axis=1) if binary else outputs
+    return -jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], 1e-30))
