@@ -1,29 +1,50 @@
-"""`audit`: the checks on its options, and the way from a mechanism to a result."""
+"""`audit` and `assert_private`: the checks on their options, and the way to a result."""
 
+import contextlib
+import dataclasses
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxtrust.core import InputError, check_count, check_number, check_seed, progress, provenance
-from jaxtrust.dp._neighbours import Neighbours, add_or_remove, check_bounds
+from jaxtrust.core import (
+    InputError,
+    check_choice,
+    check_count,
+    check_number,
+    check_seed,
+    digest,
+    num_cores,
+    provenance,
+)
+from jaxtrust.dp._calling import Mechanism
+from jaxtrust.dp._compiled import CompiledSampler
+from jaxtrust.dp._neighbours import KINDS, Domain, Neighbours, check_bounds, generate, own_pairs
+from jaxtrust.dp._plain import PlainSampler
 from jaxtrust.dp._programs import (
-    Mechanism,
-    Program,
-    check_outputs,
+    NotVectorisable,
+    Programs,
     check_repeatable,
     describe_error,
-    trace,
+    signature,
+    trace_all,
 )
 from jaxtrust.dp._result import DPResult
 from jaxtrust.dp._sampling import Sampler
 from jaxtrust.dp._stages import Finding, Search
+from jaxtrust.dp._subjects import name_of, sampling
 from jaxtrust.dp._witness import Witness
 
 _FEWEST_SAMPLES = 10_000
-# A stream numbers its draws in 32 bits, and the longest gets an eighth of them.
 _MOST_SAMPLES = 30_000_000_000
+_COMPILED_SAMPLES = 20_000_000
+_COMPILED_VALUES = 200_000_000
+_PLAIN_SAMPLES = 2_000_000
+_PLAIN_SECONDS = 60.0
+_LONGEST = 100_000
 
 
 def audit(
@@ -32,74 +53,165 @@ def audit(
     epsilon: float,
     delta: float = 0.0,
     bounds: tuple[float, float] = (0.0, 1.0),
-    alpha: float = 0.05,
-    num_samples: int = 20_000_000,
+    neighbours: str = "add_remove",
+    max_records: int = 4,
+    num_queries: int | None = None,
+    pairs: Iterable[tuple[ArrayLike, ArrayLike]] | None = None,
     nan_records: bool = False,
+    bit_patterns: bool = False,
+    alpha: float = 0.05,
+    num_samples: int | None = None,
     seed: int = 0,
 ) -> DPResult:
     """Searches for evidence that a mechanism breaks its claim of (epsilon, delta)-privacy.
 
-    Data sets hold 0 to 4 records, and neighbours add or remove one. The search picks a pair and an
-    event, and fresh draws then give a Clopper-Pearson bound, so its width adds no false alarms.
-    Finding no violation proves nothing: one may lie in larger data sets or rarer events.
+    The search picks a pair of neighbours and an event. Fresh draws then give a Clopper-Pearson
+    bound, so the search's width adds no false alarms. Finding no violation proves nothing: one may
+    lie in other data sets or rarer events.
 
     Args:
-        mechanism: `mechanism(key, records)`, a JAX function of a random key and a 1-D float array.
-            It returns up to 256 numbers, as a scalar, an array or a pytree.
+        mechanism: `mechanism(key, records)`, where `records` is a 1-D float array. A JAX function
+            is vectorised. Any other is called as it is, with a `numpy.random.Generator` for a key,
+            or as `mechanism(records)`. It may return numbers, texts, arrays and containers of them.
         epsilon: The claimed epsilon.
         delta: The claimed delta.
         bounds: The lowest and highest value of a record.
-        alpha: The most often that a mechanism which keeps its claim may be accused.
-        num_samples: The number of draws in all stages together.
+        neighbours: `"add_remove"` or `"replace"` for one record. For a vector of query answers,
+            `"one_query"` if one of them moves by 1, and `"all_queries"` if all may.
+        max_records: The size of the largest data set.
+        num_queries: The length of the vector of query answers.
+        pairs: Your own neighbours, arrays of any shape, to try in place of those above.
         nan_records: Whether to try records that are NaN too.
+        bit_patterns: Whether to look at the low-order bits of floats too. Textbook noise fails.
+        alpha: The most often that a mechanism which keeps its claim may be accused.
+        num_samples: The number of draws in all stages together. By default 20 million for JAX and
+            2 million for plain Python, and fewer for wide outputs or slow calls.
         seed: The seed of all draws.
 
     Returns:
         The verdict, a lower bound on the true epsilon, and a witness that can be replayed.
 
     Raises:
-        InputError: An option is out of range, or the mechanism cannot be traced, always fails, or
-            has randomness besides its key.
+        InputError: An option is out of range, or the mechanism always fails.
 
     >>> def too_little_noise(key, records):
     ...     return records.sum() + 0.5 * jax.random.laplace(key)
-    >>> result = audit(too_little_noise, epsilon=1.0, num_samples=1_000_000)
+    >>> result = audit(too_little_noise, epsilon=1.0, max_records=1, num_samples=200_000)
     >>> result.violated, 1.8 < result.epsilon_lower_bound <= 2
     (True, True)
     """
-    if not callable(mechanism):
-        raise InputError(f"`mechanism` must be a function of (key, records), got {mechanism!r}.")
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
     claim: dict[str, Any] = {
         "epsilon": check_number("epsilon", epsilon),
         "delta": _check_chance("delta", delta, positive=False),
         "alpha": _check_chance("alpha", alpha, positive=True),
     }
-    bounds, num_samples, seed = (
-        check_bounds(bounds, dtype),
-        _check_size(num_samples),
-        check_seed(seed),
-    )
-    neighbours = add_or_remove(bounds, dtype, nan_records=nan_records)
-    with progress("Sampling the mechanism", num_samples) as advance:
-        examples = {len(records): records for records in neighbours.datasets}
-        programs = {length: trace(mechanism, records) for length, records in examples.items()}
-        finding = _compare_forms(programs, neighbours, seed)
-        if finding is None:
-            check_outputs(programs[1])
-            sampler = Sampler(programs, advance)
-            finding = Search(sampler, neighbours, num_samples=num_samples, seed=seed, **claim).run()
-            if finding.epsilon_lower_bound > claim["epsilon"]:
-                check_repeatable(mechanism, finding.witness.pair)
+    kind = check_choice("neighbours", str(neighbours).replace("-", "_"), KINDS)
+    domain = _check_domain(kind, bounds, max_records, num_queries, nan_records, pairs is not None)
+    pairs = list(pairs) if isinstance(pairs, Iterable) else pairs
+
+    def neighbours_fn(dtype_fn: Callable[[Any], np.dtype]) -> Neighbours:
+        if pairs is not None:
+            return own_pairs(pairs, dtype_fn)
+        return generate(kind, domain, dtype_fn(np.float64))
+
+    if num_samples is not None:
+        num_samples = _check_size("num_samples", num_samples, _FEWEST_SAMPLES, _MOST_SAMPLES)
+    seed, exact = check_seed(seed), neighbours_fn(np.dtype)
+    job = _Job(mechanism, claim, bool(bit_patterns), num_samples, seed)
+    finding = None
+    with contextlib.suppress(NotVectorisable):
+        programs = trace_all(mechanism, exact.datasets)
+        finding = job.run_compiled(programs, neighbours_fn(jax.dtypes.canonicalize_dtype))
+    finding = finding or job.run_plain(exact)
     settings = {
-        "mechanism": getattr(mechanism, "__qualname__", type(mechanism).__qualname__),
+        "mechanism": name_of(mechanism),
         **claim,
-        "bounds": list(bounds),
-        "num_samples": num_samples,
-        "nan_records": bool(nan_records),
+        "neighbours": kind if pairs is None else "pairs",
+        **domain._asdict(),
+        "bounds": list(domain.bounds),
+        "bit_patterns": job.bit_patterns,
+        "num_samples": job.num_samples,
     }
-    origin = provenance(model_hash=None, data_hash=None, settings=settings, seed=seed)
+    data_hash = None if pairs is None else digest(*exact.datasets)
+    origin = provenance(model_hash=None, data_hash=data_hash, settings=settings, seed=seed)
     return DPResult(provenance=origin, **claim, **finding._asdict())
+
+
+def assert_private(
+    mechanism: Mechanism, *, epsilon: float, alpha: float = 1e-6, **options: Any
+) -> DPResult:
+    """Fails a test if `audit` refutes the claim. Passing does not prove it.
+
+    Args:
+        mechanism: As for `audit`.
+        epsilon: The claimed epsilon.
+        alpha: The most often that a mechanism which keeps its claim fails: once in a million runs.
+        **options: Any others of `audit`.
+
+    Returns:
+        The audit's result, if it found no violation.
+
+    Raises:
+        AssertionError: The claim is refuted. The message holds the witness.
+        InputError: As for `audit`.
+
+    >>> from jaxtrust.dp import mechanisms
+    >>> _ = assert_private(mechanisms.count(1.0), epsilon=1.0, max_records=1, num_samples=100_000)
+    """
+    __tracebackhide__ = True  # pytest then shows the user's own line
+    result = audit(mechanism, epsilon=epsilon, alpha=alpha, **options)
+    if result.violated:
+        raise AssertionError(result.summary())
+    return result
+
+
+@dataclasses.dataclass
+class _Job:
+    """An audit's settings, and its two ways to run."""
+
+    mechanism: Mechanism
+    claim: dict[str, float]
+    bit_patterns: bool
+    num_samples: int | None
+    seed: int
+
+    def run_compiled(self, programs: Programs, neighbours: Neighbours) -> Finding:
+        if finding := _compare_forms(programs, neighbours, self.seed):
+            return finding
+        if not all(program.names for program in programs.values()):
+            raise NotVectorisable
+        sampler = CompiledSampler(programs)
+        size = self.num_samples or min(_COMPILED_SAMPLES, _COMPILED_VALUES // sampler.width)
+        finding = self._search(sampler, neighbours, size)
+        if finding.epsilon_lower_bound > self.claim["epsilon"]:
+            check_repeatable(self.mechanism, finding.witness.pair)
+        self.num_samples = size
+        return finding
+
+    def run_plain(self, neighbours: Neighbours) -> Finding:
+        sampler = PlainSampler(self.mechanism, neighbours.datasets)
+        if error := sampler.trial.error if not sampler.trial.answered else None:
+            raise InputError(
+                f"The mechanism failed on every data set tried ({describe_error(error)}). It is "
+                "called as `mechanism(key, records)` or `mechanism(records)`, with an array of "
+                "floats. If it needs more records, raise `max_records`."
+            ) from error
+        if self.num_samples is None:
+            seconds = _PLAIN_SAMPLES * sampler.seconds / num_cores()
+            halvings = max(0, math.ceil(math.log2(seconds / _PLAIN_SECONDS)))
+            self.num_samples = max(_FEWEST_SAMPLES, _PLAIN_SAMPLES >> halvings)
+            if halvings:
+                sampler.notes += (
+                    f"A call takes about {1e3 * sampler.seconds:.2g} ms, so the audit planned only "
+                    f"{self.num_samples:,} draws. Set `num_samples` to fix or raise that number.",
+                )
+        return self._search(sampler, neighbours, self.num_samples)
+
+    def _search(self, sampler: Sampler, neighbours: Neighbours, size: int) -> Finding:
+        options: dict[str, Any] = {"seed": self.seed, "bit_patterns": self.bit_patterns}
+        with sampling(sampler, "Sampling the mechanism", size):
+            finding = Search(sampler, neighbours, num_samples=size, **options | self.claim).run()
+        return finding._replace(notes=finding.notes + sampler.notes)
 
 
 def _check_chance(name: str, value: Any, *, positive: bool) -> float:
@@ -108,20 +220,40 @@ def _check_chance(name: str, value: Any, *, positive: bool) -> float:
     return float(value)
 
 
-def _check_size(num_samples: Any) -> int:
-    if check_count("num_samples", num_samples, minimum=_FEWEST_SAMPLES) > _MOST_SAMPLES:
-        raise InputError(f"`num_samples` must be at most {_MOST_SAMPLES:,}, got {num_samples:,}.")
-    return int(num_samples)
+def _check_size(name: str, value: Any, fewest: int, most: int) -> int:
+    if check_count(name, value, minimum=fewest) > most:
+        raise InputError(f"`{name}` must be at most {most:,}, got {value:,}.")
+    return int(value)
 
 
-def _compare_forms(
-    programs: dict[int, Program], neighbours: Neighbours, seed: int
-) -> Finding | None:
+def _check_domain(
+    kind: str, bounds: Any, max_records: Any, num_queries: Any, nan_records: Any, own: bool
+) -> Domain:
+    of_queries = kind in ("one_query", "all_queries")
+    if own and (kind != "add_remove" or num_queries is not None or nan_records):
+        raise InputError(
+            "`pairs` are tried as they are, so leave out `neighbours`, `num_queries` and "
+            "`nan_records`."
+        )
+    if of_queries != (num_queries is not None) or (of_queries and nan_records):
+        raise InputError(
+            "`neighbours` of one_query or all_queries need `num_queries`, the vector's length, and "
+            f"no `nan_records`. Other kinds take no `num_queries`. Got {kind} and {num_queries}."
+        )
+    return Domain(
+        check_bounds(bounds, np.dtype(np.float64)),
+        _check_size("max_records", max_records, 1, _LONGEST),
+        _check_size("num_queries", num_queries, 1, _LONGEST) if of_queries else 0,
+        bool(nan_records),
+    )
+
+
+def _compare_forms(programs: Programs, neighbours: Neighbours, seed: int) -> Finding | None:
     """Finds neighbours that the output's shape, or an exception, tells apart without any draws."""
     for places in neighbours.pairs:
-        longer, shorter = (neighbours.datasets[place] for place in places)
-        pair = (shorter, longer) if programs[len(shorter)].failure else (longer, shorter)
-        first, second = (programs[len(records)] for records in pair)
+        one, other = (neighbours.datasets[place] for place in places)
+        pair = (one, other) if programs[signature(one)].failure else (other, one)
+        first, second = (programs[signature(records)] for records in pair)
         if first.form != second.form:
             note = "The output's shape depends on the number of records. Give it one fixed shape."
             if first.failure:
@@ -129,7 +261,6 @@ def _compare_forms(
                     f"The exception is {describe_error(first.failure)}. Give a noisy answer for "
                     "any number of records, none included."
                 )
-            return Finding(
-                math.inf, Witness(pair, first.form, (1, 0), 1, 0.0, seed, None), 0, (note,)
-            )
+            witness = Witness(pair, first.form, (1, 0), 1, 0.0, seed, None)
+            return Finding(math.inf, witness, 0, (note,))
     return None

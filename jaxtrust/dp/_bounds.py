@@ -10,7 +10,8 @@ from jaxtrust.core import clopper_pearson
 # No number of draws could show more, and larger values would overflow.
 _LARGEST_EPSILON = 50.0
 
-Counts = Int[np.ndarray, " events"]
+Counts = Int[np.ndarray, "pairs events"]
+Totals = Int[np.ndarray, "pairs 1"]
 
 
 def epsilon_lower_bound(
@@ -29,8 +30,8 @@ def epsilon_lower_bound(
 
 
 def excess(
-    counts: Counts, others: Counts, totals: tuple[int, int], *, epsilon: float, delta: float
-) -> Float[np.ndarray, " events"]:
+    counts: Counts, others: Counts, totals: tuple[Totals, Totals], *, epsilon: float, delta: float
+) -> Float[np.ndarray, "pairs events"]:
     """Gives the standard errors by which each event breaks the claim. For ranking only."""
     factor = math.exp(min(epsilon, _LARGEST_EPSILON))
     p, q = counts / totals[0], others / totals[1]
@@ -39,17 +40,22 @@ def excess(
 
 
 def cautious_ratio(
-    counts: Counts, others: Counts, totals: tuple[int, int], *, delta: float, margin: np.ndarray
-) -> Float[np.ndarray, " events"]:
+    counts: Counts,
+    others: Counts,
+    totals: tuple[Totals, Totals],
+    *,
+    delta: float,
+    margin: np.ndarray,
+) -> Float[np.ndarray, "pairs events"]:
     """Gives Wilson's bound on exp(epsilon), `margin` standard errors down. For ranking only."""
     return (_wilson(counts, totals[0], -margin) - delta) / _wilson(others, totals[1], margin)
 
 
-def _variance(share: np.ndarray, total: int) -> np.ndarray:
+def _variance(share: np.ndarray, total: Totals) -> np.ndarray:
     return (share * (1 - share) + 1 / total) / total  # a count of 0 is not certain
 
 
-def _wilson(counts: Counts, total: int, z: np.ndarray) -> np.ndarray:
+def _wilson(counts: Counts, total: Totals, z: np.ndarray) -> np.ndarray:
     square = z * z
     spread = z * np.sqrt(counts * (1 - counts / total) + square / 4)
     return (counts + square / 2 + spread) / (total + square)

@@ -1,78 +1,133 @@
-"""Sets of outputs: how they are tested and worded."""
+"""Numbers computed from an output, and events about them. Both can be stored as JSON."""
 
 import dataclasses
-import math
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
+
+from jaxtrust.dp._draws import Column, Draws
+
+_SIGNIFICAND = 53
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statistic:
+    """A number computed from one output alone.
+
+    Attributes:
+        kind: How: a key of `_RULES`.
+        names: The entries of the output that it reads.
+        weights: One for each name of a sum, or for each part.
+        parts: For a score or a pattern, the events whose weights are added up when they happen.
+    """
+
+    kind: str
+    names: tuple[str, ...] = ()
+    weights: tuple[float, ...] = ()
+    parts: tuple["Event", ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.kind not in _RULES:
+            raise ValueError(f"unknown kind of statistic {self.kind!r}")
+
+    def of(self, draws: Draws) -> Column:
+        """Gives its value for each draw."""
+        if self not in draws.known:
+            with np.errstate(all="ignore"):
+                draws.known[self] = _RULES[self.kind](self, draws)
+        return draws.known[self]
+
+    def entries(self) -> set[str]:
+        """Names all the numbers of the output that it depends on."""
+        own = set() if self.kind == "label" else set(self.names)
+        return own.union(*(part.statistic.entries() for part in self.parts))
 
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """A weighted sum of the outputs lies in an interval, or `outside` it, as NaN always does.
+    """A statistic lies in an interval, or `outside` it, as NaN always does.
 
     Attributes:
-        weights: One for each value of the flattened output. Values with weight 0 are ignored.
+        statistic: The statistic.
         lower: The interval's lower end.
         upper: Its upper end.
         closed: Whether each end belongs to the interval.
         outside: Whether the event is the complement.
+        text: What the code of a label stands for.
     """
 
-    weights: tuple[float, ...]
+    statistic: Statistic
     lower: float
     upper: float
-    closed: tuple[bool, bool]
-    outside: bool
+    closed: tuple[bool, bool] = (True, True)
+    outside: bool = False
+    text: str = ""
 
-    def holds(self, outputs: Float[np.ndarray, "draws outputs"]) -> Bool[np.ndarray, " draws"]:
-        """Says of each row of flattened outputs whether it is in the event."""
-        with np.errstate(all="ignore"):
-            terms = (weight * outputs[:, at] for at, weight in enumerate(self.weights) if weight)
-            value = sum(terms, start=np.zeros(len(outputs)))
-        above = value >= self.lower if self.closed[0] else value > self.lower
-        below = value <= self.upper if self.closed[1] else value < self.upper
-        return (above & below) != self.outside
+    def holds(self, draws: Draws) -> Bool[np.ndarray, " draws"]:
+        """Says of each draw whether it is in the event."""
+        values = self.statistic.of(draws)
+        lower, upper = (_exactly(end, values.dtype) for end in (self.lower, self.upper))
+        if self.lower == self.upper and all(self.closed):
+            inside = values == lower
+        else:
+            inside = values >= lower if self.closed[0] else values > lower
+            inside &= values <= upper if self.closed[1] else values < upper
+        return ~inside if self.outside else inside
 
-    def __str__(self) -> str:
-        return f"{self._subject()} is {self._predicate()}"
-
-    def _subject(self) -> str:
-        if len(self.weights) == 1:
-            return "the output"
-        terms = [
-            f"output[{at}]" if weight == 1 else f"{weight:g} * output[{at}]"
-            for at, weight in enumerate(self.weights)
-            if weight
-        ]
-        return " + ".join(terms).replace("+ -", "- ")
-
-    def _predicate(self) -> str:
-        if self.lower == self.upper:
-            return f"{'not' if self.outside else 'exactly'} {show_number(self.lower)}"
-        words = _OUTSIDE if self.outside else _INSIDE
-        ends = zip((self.lower, self.upper), self.closed, (-math.inf, math.inf), words, strict=True)
-        limits = [
-            f"{word[closed]} {show_number(end)}"
-            for end, closed, furthest, word in ends
-            if not (closed and end == furthest)
-        ]
-        if self.outside:
-            return ", ".join(limits) + " or NaN" if limits else "NaN"
-        return " and ".join(limits) or "not NaN"
+    def negated(self) -> "Event":
+        """Gives the complement."""
+        return dataclasses.replace(self, outside=not self.outside)
 
 
-# For the lower end and the upper, when it is open and when it is closed.
-_INSIDE = (("above", "at least"), ("below", "at most"))
-_OUTSIDE = (("at most", "below"), ("at least", "above"))
+def _exactly(end: float, dtype: np.dtype) -> np.floating:
+    """Spares narrow values a conversion, unless their dtype would round the end."""
+    narrow = dtype == np.float32 and abs(end) < 1e38 and float(np.float32(end)) == end
+    return np.float32(end) if narrow or np.isinf(end) else np.float64(end)
 
 
-def show_number(value: float) -> str:
-    """Gives the fewest digits that identify `value` in the narrowest float that holds it.
+def _doubles(statistic: Statistic, draws: Draws) -> list[Column]:
+    return [draws.value(name).astype(np.float64, copy=False) for name in statistic.names]
 
-    >>> show_number(float(np.float32(0.1))), show_number(2.0)
-    ('0.1', '2')
-    """
-    with np.errstate(over="ignore"):
-        single = np.float32(value)
-    return str(single if float(single) == value else float(value)).removesuffix(".0")
+
+def _weighted_sum(statistic: Statistic, draws: Draws) -> Column:
+    total = np.zeros(draws.size)
+    for weight, name in zip(statistic.weights, statistic.names, strict=True):
+        total += np.float64(weight) * draws.value(name)
+    return total
+
+
+def _points(statistic: Statistic, draws: Draws) -> Column:
+    most = int(sum(statistic.weights))
+    total = np.zeros(draws.size, np.min_scalar_type(most))
+    for weight, part in zip(statistic.weights, statistic.parts, strict=True):
+        total += part.holds(draws) * total.dtype.type(weight)
+    return total.astype(np.float32 if most < 2**24 else np.float64)
+
+
+def _lowest_bit(statistic: Statistic, draws: Draws) -> Column:
+    """Gives the largest k for which a value is a multiple of 2**k: inf for 0, and -inf for -0."""
+    (values,) = _doubles(statistic, draws)
+    fractions, exponents = np.frexp(values)
+    digits = np.ldexp(fractions, _SIGNIFICAND).astype(np.int64)
+    lowest = np.frexp(digits & -digits)[1] - 1 + exponents - _SIGNIFICAND
+    lowest = np.where(values == 0, np.copysign(np.inf, values), lowest)
+    return np.where(np.isfinite(values), lowest, np.nan).astype(np.float32)
+
+
+def _significant_bits(statistic: Statistic, draws: Draws) -> Column:
+    exponents = np.frexp(_doubles(statistic, draws)[0])[1]
+    return np.maximum(0, exponents - np.nan_to_num(_lowest_bit(statistic, draws), neginf=0))
+
+
+_RULES: dict[str, Callable[[Statistic, Draws], Column]] = {
+    "value": lambda statistic, draws: draws.value(statistic.names[0]),
+    "label": lambda statistic, draws: draws.label(statistic.names[0]),
+    "sum": _weighted_sum,
+    "product": lambda statistic, draws: np.multiply(*_doubles(statistic, draws)),
+    "ratio": lambda statistic, draws: np.divide(*_doubles(statistic, draws)),
+    "score": _points,
+    "pattern": _points,
+    "lowest bit": _lowest_bit,
+    "significant bits": _significant_bits,
+}

@@ -1,27 +1,39 @@
-"""The data sets to try, and which of them differ by one record."""
+"""The data sets to try, and which of them are neighbours."""
 
 import itertools
 import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Shaped
 
 from jaxtrust.core import InputError
 
-MOST_RECORDS = 4
-
+# Up to this size every mix of the two bounds is tried.
+_SMALL = 4
 # The first point of the three-dimensional Halton sequence whose coordinates ascend.
 _INTERIOR = (1 / 8, 4 / 9, 4 / 5)
+_MOST_EXAMPLES = 12
 
-Records = Float[np.ndarray, " records"]
+Records = Shaped[np.ndarray, " records ..."]
+_Values = tuple[float, ...]
 
 
 class Neighbours(NamedTuple):
-    """Data sets, shortest first, and the places of those that are neighbours, each pair once."""
+    """Data sets, and the places of those that are neighbours, each pair once."""
 
     datasets: list[Records]
     pairs: list[tuple[int, int]]
+
+
+class Domain(NamedTuple):
+    """What is known of the mechanism's input."""
+
+    bounds: tuple[float, float]
+    max_records: int
+    num_queries: int
+    nan_records: bool
 
 
 def check_bounds(bounds: Any, dtype: np.dtype) -> tuple[float, float]:
@@ -43,32 +55,120 @@ def check_bounds(bounds: Any, dtype: np.dtype) -> tuple[float, float]:
     return low, high
 
 
-def add_or_remove(bounds: tuple[float, float], dtype: np.dtype, *, nan_records: bool) -> Neighbours:
-    """Gives small data sets at and between the bounds, with all that removing records leaves."""
+def generate(kind: str, domain: Domain, dtype: np.dtype) -> Neighbours:
+    """Gives the neighbours of one kind in `KINDS`."""
+    pairs = KINDS[kind](domain, dtype)
+    return _numbered((np.array(one, dtype), np.array(other, dtype)) for one, other in pairs)
+
+
+def own_pairs(pairs: Any, dtype_fn: Callable[[np.dtype], np.dtype]) -> Neighbours:
+    """Gives the user's pairs, with each dtype passed through `dtype_fn`. Lists become floats."""
+    try:
+        arrays = [(as_records(one, float), as_records(other, float)) for one, other in pairs]
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "`pairs` must list pairs of arrays of numbers, such as [([0, 1], [0, 1, 1])]; "
+            f"reading it gave: {error}"
+        ) from error
+    with np.errstate(over="ignore"):
+        found = _numbered([each.astype(dtype_fn(each.dtype)) for each in pair] for pair in arrays)
+    if not found.pairs:
+        raise InputError("`pairs` holds no two data sets that differ. List at least one such pair.")
+    return found
+
+
+def as_records(values: Any, dtype: Any = None) -> Records:
+    """Gives an array of numbers. What has no dtype of its own gets `dtype`."""
+    records = np.array(sorted(values) if isinstance(values, set | frozenset) else values)
+    if records.dtype.kind not in "biuf" or records.ndim == 0:
+        raise ValueError(f"{values!r} is not an array of numbers")
+    return records if dtype is None or hasattr(values, "dtype") else records.astype(dtype)
+
+
+def examples(datasets: Sequence[Records]) -> list[Records]:
+    """Picks a few data sets to try a mechanism on: the first and last of each shape."""
+    ends = (
+        {each.shape: at for at, each in order}.values()
+        for order in (enumerate(datasets), reversed(list(enumerate(datasets))))
+    )
+    return [datasets[at] for at in dict.fromkeys(itertools.chain(*ends))][:_MOST_EXAMPLES]
+
+
+def _numbered(pairs: Iterable[Sequence[Records]]) -> Neighbours:
+    places: dict[Any, tuple[int, Records]] = {}
+
+    def place(records: Records) -> int:
+        name = records.shape, records.dtype, records.tobytes()
+        return places.setdefault(name, (len(places), records))[0]
+
+    numbered = {(min(both), max(both)) for both in ([*map(place, pair)] for pair in pairs)}
+    distinct = sorted(pair for pair in numbered if pair[0] != pair[1])
+    return Neighbours([records for _, records in places.values()], distinct)
+
+
+def _landmarks(domain: Domain, dtype: np.dtype) -> tuple[float, float, list[_Values]]:
+    """Gives the bounds, and data sets with other values: inner ones, zero and NaN."""
+    bounds = check_bounds(domain.bounds, dtype)
     low, high = _inward(*bounds, dtype), _inward(*bounds[::-1], dtype)
-    middle, *interior = (
-        float(dtype.type((1 - share) * low + share * high)) for share in (0.5, *_INTERIOR)
-    )
-    largest = [*itertools.combinations_with_replacement((low, high), MOST_RECORDS)]
-    largest += [tuple(interior), (high, middle, low)]
-    if low < 0 < high:
-        largest.append((0.0,))
-    if nan_records:
-        # One NaN object throughout, since tuples and dicts compare by identity first.
-        largest += [(low, math.nan, high), (math.nan, math.nan)]
-    parts = (
-        part
-        for size in range(MOST_RECORDS + 1)
-        for records in largest
-        for part in itertools.combinations(records, size)
-    )
-    places = {records: place for place, records in enumerate(dict.fromkeys(parts))}
-    pairs = {
-        (place, places[records[:gone] + records[gone + 1 :]])
-        for records, place in places.items()
-        for gone in range(len(records))
-    }
-    return Neighbours([np.array(records, dtype) for records in places], sorted(pairs))
+    middle, *interior = ((1 - share) * low + share * high for share in (0.5, *_INTERIOR))
+    others = [tuple(interior), (high, middle, low)]
+    others += [(0.0,)] if low < 0 < high else []
+    others += [(low, math.nan, high), (math.nan, math.nan)] if domain.nan_records else []
+    return low, high, others
+
+
+def _add_or_remove(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values]]:
+    low, high, others = _landmarks(domain, dtype)
+    largest = [*itertools.combinations_with_replacement((low, high), _SMALL), *others]
+    for size in range(1, min(domain.max_records, _SMALL) + 1):
+        for records in (part for each in largest for part in itertools.combinations(each, size)):
+            yield from ((records[:gone] + records[gone + 1 :], records) for gone in range(size))
+    for rest in _large(low, high, domain.max_records):
+        yield from ((rest, (low, *rest)), (rest, (*rest, high)))
+
+
+def _replace(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values]]:
+    low, high, others = _landmarks(domain, dtype)
+    for size in range(1, min(domain.max_records, _SMALL) + 1):
+        for rest in itertools.combinations_with_replacement((low, high), size - 1):
+            at = rest.count(low)
+            yield (*rest[:at], low, *rest[at:]), (*rest[:at], high, *rest[at:])
+    for records in (each[: domain.max_records] for each in others):
+        for at, end in itertools.product(range(len(records)), (low, high)):
+            yield records, (*records[:at], end, *records[at + 1 :])
+    for rest in _large(low, high, domain.max_records):
+        yield from (((low, *rest), (high, *rest)), ((*rest, low), (*rest, high)))
+
+
+def _large(low: float, high: float, size: int) -> list[_Values]:
+    """Gives data sets that lack one record to have `size`, unless that is small."""
+    highs = (0, size // 2, size - 1) if size > _SMALL else ()
+    return [(low,) * (size - 1 - count) + (high,) * count for count in highs]
+
+
+def _one_query(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values]]:
+    ones = (1.0,) * domain.num_queries
+    return [(ones, (moved, *ones[1:])) for moved in (0.0, 2.0)]
+
+
+def _all_queries(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values]]:
+    """The patterns of StatDP (Ding et al., CCS 2018) and DP-Sniper (Bichsel et al., S&P 2021)."""
+    size, half = domain.num_queries, domain.num_queries // 2
+
+    def step(count: int, first: float, rest: float) -> _Values:
+        return (first,) * count + (rest,) * (size - count)
+
+    moved = [step(1, 2, 0), step(1, 0, 2), step(half, 2, 0), step(0, 2, 2), step(0, 0, 0)]
+    crossed = (step(half, 1, 0), step(half, 0, 1))
+    return [*_one_query(domain, dtype), *((step(0, 1, 1), each) for each in moved), crossed]
+
+
+KINDS = {
+    "add_remove": _add_or_remove,
+    "replace": _replace,
+    "one_query": _one_query,
+    "all_queries": _all_queries,
+}
 
 
 def _inward(end: float, other_end: float, dtype: np.dtype) -> float:

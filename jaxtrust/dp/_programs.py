@@ -1,12 +1,12 @@
-"""A mechanism traced for one number of records, and the checks that it can be sampled."""
+"""Traces a mechanism, and decides whether the traced code can stand for it."""
 
+import contextlib
 import dataclasses
 import math
-import random
 import re
-import secrets
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,23 +14,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxtrust.core import InputError, digest
+from jaxtrust.core import digest, on_accelerator
+from jaxtrust.dp._calling import Mechanism, takes_key
+from jaxtrust.dp._draws import ROOT, check_width, entry_names
+from jaxtrust.dp._generators import keeping_global_states, live_generators, states
+from jaxtrust.dp._keys import STANDARD, UNROLLED
 from jaxtrust.dp._neighbours import Records
 
-Mechanism = Callable[[PRNGKeyArray, Array], Any]
-
-KEY_IMPL = "threefry2x32"
-
-_MOST_OUTPUTS = 256
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _MOST_RETRACES = 200
 _SECONDS_TO_RETRACE = 0.25
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_REAL = (jnp.floating, jnp.integer, jnp.bool_)
+
+
+class NotVectorisable(Exception):
+    """Traced code would not do what the mechanism does, so it must be called as plain Python."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What a mechanism does with so many records. Equal programs share their compilation.
+    """What a mechanism does with data sets of one shape. Equal programs share their compilation.
 
     They are compared by the traced code, not by the function: a mechanism whose globals or
     attributes have changed must not be tested as it once was.
@@ -39,98 +43,68 @@ class Program:
         fingerprint: The SHA-256 of the traced code.
         form: The output's structure and shapes, or the exception raised, as a predicate in words.
         mechanism: The user's function.
-        dtypes: Those of the output's arrays.
-        num_outputs: The number of values in the output.
+        generator: The form of Threefry in its keys.
+        names: Those of the values in the output.
+        uses_key: Whether the traced code reads the key.
         failure: The exception, if the mechanism always raises one.
     """
 
     fingerprint: str
     form: str
     mechanism: Mechanism = dataclasses.field(compare=False)
-    dtypes: tuple[np.dtype, ...] = ()
-    num_outputs: int = 0
+    generator: Any = dataclasses.field(default=STANDARD, compare=False)
+    names: tuple[str, ...] = ()
+    uses_key: bool = False
     failure: Exception | None = dataclasses.field(default=None, compare=False)
 
 
-def trace(mechanism: Mechanism, records: Records) -> Program:
-    """Gives the program for data sets as long as `records`.
+Programs = dict[tuple[tuple[int, ...], np.dtype], Program]
+
+
+def signature(records: Records) -> tuple[tuple[int, ...], np.dtype]:
+    """Gives what data sets must share to run the same program."""
+    return records.shape, np.dtype(jax.dtypes.canonicalize_dtype(records.dtype))
+
+
+def trace_all(mechanism: Mechanism, datasets: Sequence[Records]) -> Programs:
+    """Gives a program for each shape of data set.
 
     Raises:
-        InputError: The mechanism runs but cannot be traced, or has randomness besides its key.
+        NotVectorisable: Tracing fails, or would freeze noise that does not come from the key.
     """
-    generators = _global_generators()
-    try:
-        traced, again = _trace(mechanism, records), _trace(mechanism, records)
-    except _TRACER_ERRORS as error:
-        raise untraceable(error) from error
-    except Exception as error:
-        return _failing(mechanism, records, error)
-    code = traced.lower().as_text()
-    if again.lower().as_text() != code or _global_generators() != generators:
-        raise hidden_randomness()
-    # A Python callback's own code is not in the text, so such a program equals no other.
-    fingerprint = digest(code, secrets.token_hex() if "callback" in code else "")
-    leaves, structure = jax.tree.flatten(traced.out_info)
-    # The user's own containers are not rebuilt: their text could hold an address in memory.
-    shapes = " and ".join(str(leaf.shape) for leaf in leaves)
-    if not jax.tree_util.treedef_is_leaf(structure) or not leaves:
-        shapes += f" in {_outline(structure)}"
-    dtypes = tuple(leaf.dtype for leaf in leaves)
-    size = sum(math.prod(leaf.shape) for leaf in leaves)
-    return Program(fingerprint, f"the output has shape {shapes}", mechanism, dtypes, size)
+    if not takes_key(mechanism):
+        raise NotVectorisable
+    generators = live_generators()
+    shapes = {signature(records): records for records in datasets}
+    with keeping_global_states():
+        before = states(generators)
+        programs = {shape: _program(mechanism, records) for shape, records in shapes.items()}
+        if states(generators) != before:
+            raise NotVectorisable
+        if not any(program.uses_key for program in programs.values()):
+            _check_written_in_jax(mechanism, list(shapes.values()))
+    return programs
 
 
 def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
     """Traces many more times before an accusation, which noise frozen by tracing would cause.
 
-    A coin from the user's own generator can fall the same way in the two traces of `trace`.
+    Raises:
+        NotVectorisable: The code changed, as it does with a coin from the operating system.
     """
 
-    def snapshot(records: Records) -> str:
-        code = _trace(mechanism, records).jaxpr
-        return digest(_ADDRESS.sub("", str(code)), *(_as_numbers(each) for each in code.consts))
+    def snapshots() -> list[str]:
+        try:
+            return [_snapshot(_trace(mechanism, records, STANDARD)) for records in datasets]
+        except Exception as error:
+            raise NotVectorisable from error
 
-    first = [snapshot(records) for records in datasets]
-    deadline = time.monotonic() + _SECONDS_TO_RETRACE
+    first, deadline = snapshots(), time.monotonic() + _SECONDS_TO_RETRACE
     for _ in range(_MOST_RETRACES):
-        if [snapshot(records) for records in datasets] != first:
-            raise hidden_randomness()
+        if snapshots() != first:
+            raise NotVectorisable
         if time.monotonic() > deadline:
             return
-
-
-def check_outputs(program: Program) -> None:
-    """Refuses a program whose outputs cannot be counted."""
-    if program.failure:
-        raise InputError(
-            f"The mechanism failed on every data set ({describe_error(program.failure)}). It is "
-            "called as `mechanism(key, records)`, with a JAX key and a 1-D array of floats."
-        ) from program.failure
-    kinds = (jnp.floating, jnp.integer, jnp.bool_)
-    real = all(any(jnp.issubdtype(dtype, kind) for kind in kinds) for dtype in program.dtypes)
-    if not real or not 0 < program.num_outputs <= _MOST_OUTPUTS:
-        found = ", ".join(sorted(set(map(str, program.dtypes)))) or "nothing"
-        raise InputError(
-            f"The mechanism must return 1 to {_MOST_OUTPUTS} real numbers, got "
-            f"{program.num_outputs:,} ({found}). Return a part or a summary of its output: a "
-            "violation there is a violation of the whole."
-        )
-
-
-def untraceable(error: Exception) -> InputError:
-    """Explains that JAX cannot vectorise the mechanism."""
-    return InputError(
-        f"The mechanism cannot be traced by JAX ({describe_error(error)}). Write it with "
-        "`jax.numpy` and `jax.random`, and use `jnp.where` in place of `if` and boolean indexing."
-    )
-
-
-def hidden_randomness() -> InputError:
-    """Explains that noise from elsewhere would be frozen by tracing."""
-    return InputError(
-        "The mechanism changes between calls with the same key, as it does with `np.random` or a "
-        "counter, so its draws cannot be sampled. Take all noise from `key`, with `jax.random`."
-    )
 
 
 def describe_error(error: Exception) -> str:
@@ -138,10 +112,69 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
 
 
-def _global_generators() -> tuple[Any, ...]:
-    """Gives the states of Python's and NumPy's own generators, which any draw moves on."""
-    state = np.random.get_state(legacy=False)  # noqa: NPY002
-    return random.getstate(), jax.tree.map(lambda part: np.asarray(part).tobytes(), state)
+def _program(mechanism: Mechanism, records: Records) -> Program:
+    try:
+        traced = _trace(mechanism, records, STANDARD)
+    except _TRACER_ERRORS as error:
+        raise NotVectorisable from error
+    except Exception as error:
+        return _failing(mechanism, records, error)
+    generator: Any = STANDARD
+    try:
+        repeats = _snapshot(_trace(mechanism, records, STANDARD)) == _snapshot(traced)
+    except Exception as error:
+        raise NotVectorisable from error
+    if not on_accelerator():
+        with contextlib.suppress(Exception):  # a few samplers, such as Poisson's, refuse it
+            traced, generator = _trace(mechanism, records, UNROLLED), UNROLLED
+    code = traced.lower().as_text()
+    leaves, structure = jax.tree.flatten_with_path(traced.out_info)
+    real = all(any(jnp.issubdtype(leaf.dtype, kind) for kind in _REAL) for _, leaf in leaves)
+    # One call of a Python callback can serve a whole chunk of draws, which would share its noise.
+    if not (repeats and real) or "callback" in code:
+        raise NotVectorisable
+    check_width(sum(math.prod(leaf.shape) for _, leaf in leaves))
+    names = (entry_names(ROOT + jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves)
+    return Program(
+        digest(code, str(generator)),
+        _form([leaf.shape for _, leaf in leaves], structure),
+        mechanism,
+        generator,
+        tuple(name for each in names for name in each),
+        _uses_key(traced.jaxpr.jaxpr),
+    )
+
+
+def _form(shapes: list[tuple[int, ...]], structure: Any) -> str:
+    listed = " and ".join(map(str, shapes))
+    if jax.tree_util.treedef_is_leaf(structure) and shapes:
+        return f"the output has shape {listed}"
+    # The user's own containers are not rebuilt: their text could hold an address in memory.
+    outline = _ADDRESS.sub("...", str(structure)).removeprefix("PyTreeDef(").removesuffix(")")
+    return f"the output has shape {listed} in {outline}" if shapes else f"the output is {outline}"
+
+
+def _uses_key(code: Any) -> bool:
+    return any(each is code.invars[0] for step in code.eqns for each in step.invars)
+
+
+def _check_written_in_jax(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
+    """A function that ignores its key may have noise of its own, which only plain calls show."""
+    for records in datasets:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                leaves = jax.tree.leaves(
+                    mechanism(_key(STANDARD), records.astype(signature(records)[1]))
+                )
+        except Exception as error:
+            raise NotVectorisable from error
+        if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+            raise NotVectorisable
+
+
+def _snapshot(traced: Any) -> str:
+    code = traced.jaxpr
+    return digest(_ADDRESS.sub("", str(code)), *(_as_numbers(each) for each in code.consts))
 
 
 def _as_numbers(constant: Any) -> np.ndarray:
@@ -149,26 +182,25 @@ def _as_numbers(constant: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(constant) if is_key else constant)
 
 
-def _outline(structure: Any) -> str:
-    return _ADDRESS.sub("...", str(structure)).removeprefix("PyTreeDef(").removesuffix(")")
+def _key(generator: Any) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl=generator)
 
 
-def _key() -> PRNGKeyArray:
-    return jax.random.wrap_key_data(jax.device_put(np.zeros(2, np.uint32)), impl=KEY_IMPL)
-
-
-def _trace(mechanism: Mechanism, records: Records) -> Any:
+def _trace(mechanism: Mechanism, records: Records, generator: Any) -> Any:
     def probe(key: PRNGKeyArray, records: Array) -> Any:  # new each time, to get past JAX's cache
         return mechanism(key, records)
 
-    return jax.jit(probe).trace(_key(), records)
+    with warnings.catch_warnings(action="ignore"):
+        return jax.jit(probe).trace(_key(generator), jax.ShapeDtypeStruct(*signature(records)))
 
 
 def _failing(mechanism: Mechanism, records: Records, traced_error: Exception) -> Program:
-    """Tells a mechanism that raises from one that only tracing upsets, by a plain call."""
-    try:
-        mechanism(_key(), jnp.asarray(records))
-    except Exception as error:
-        if type(error) is type(traced_error):
-            return Program("", "the call raises an exception", mechanism, failure=error)
-    raise untraceable(traced_error) from traced_error
+    """Tells a mechanism that always raises from one that only tracing upsets, by plain calls."""
+    for _ in range(_MOST_RETRACES // 10):
+        try:
+            mechanism(_key(STANDARD), jnp.asarray(records))
+        except Exception as error:
+            if type(error) is type(traced_error):
+                continue
+        raise NotVectorisable from traced_error
+    return Program("", "the call raises an exception", mechanism, failure=traced_error)

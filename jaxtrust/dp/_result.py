@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from jaxtrust.core import COLOURS, Result, clopper_pearson, new_axes
-from jaxtrust.dp._events import show_number
 from jaxtrust.dp._witness import Witness
+from jaxtrust.dp._wording import show_records
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,7 +55,9 @@ class DPResult(Result):
         ax.bar([0, 1], shares, 0.6, color=colours, yerr=[shares - lower, upper - shares], capsize=4)
         allowed = min(1.0, math.exp(min(self.epsilon, 700)) * upper[1] + self.delta)
         ax.hlines(allowed, -0.4, 0.4, "black", "dashed", label="The most that the claim allows")
-        ax.set_xticks([0, 1], [textwrap.fill(show_records(each), 28) for each in witness.pair])
+        ax.set_xticks(
+            [0, 1], [textwrap.fill(show_records(each), 28, max_lines=3) for each in witness.pair]
+        )
         ax.set(xlabel="Records", ylabel="Share of draws", ylim=(0, 1.25 * max(allowed, *upper)))
         title = textwrap.shorten(f"How often {witness.event}", 110, placeholder=" ...")
         ax.set_title(textwrap.fill(title, 58), fontsize="medium", parse_math=False)
@@ -95,8 +97,3 @@ class DPResult(Result):
             if (shown > self.epsilon) == self.violated:
                 break
         return str(shown).removesuffix(".0")
-
-
-def show_records(records: np.ndarray) -> str:
-    """Words a data set."""
-    return f"[{', '.join(map(show_number, records.tolist()))}]"

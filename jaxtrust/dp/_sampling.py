@@ -1,117 +1,98 @@
-"""Draws from a mechanism, streamed in chunks of one size."""
+"""Independent streams of draws, and what every way of sampling them shares."""
 
-import dataclasses
-import functools
+import abc
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped, UInt32
+from jaxtyping import Float, Int
 
-from jaxtrust.core import Workers, batch_size_for, map_items, on_accelerator
+from jaxtrust.core import Workers
+from jaxtrust.dp._draws import Draws, join
 from jaxtrust.dp._neighbours import Records
-from jaxtrust.dp._programs import KEY_IMPL, Program, untraceable
 
-Chunk = list[Shaped[Array, "draws _"]]
-"""The output's arrays, each flattened and in its own dtype."""
-
-_STAGES = ("pilot", "screen", "resample", "confirm")
-_CHUNKS_PER_TASK = 16
-_VALUES_PER_CPU_CHUNK = 2**17
+_STAGES = ("pilot", "screen", "resample", "refine", "choose", "confirm", "classic")
+# A name numbers its draws in 32 bits. Longer streams go on under names that no data set reaches.
+_DRAWS_A_NAME = 2**32
+_LAP = 2**29
 
 
 class Stream(NamedTuple):
     """The draws of one stage on one data set. Streams that differ in `name` are independent."""
 
     records: Records
-    name: np.uint32
+    name: int
 
 
-def stream(records: Records, *, seed: int, stage: str, index: int) -> Stream:
-    """Gives the `index`-th stream of a stage."""
-    offset = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    return Stream(
-        records, np.uint32((offset + index * len(_STAGES) + _STAGES.index(stage)) % 2**32)
-    )
+def streams(datasets: Iterable[tuple[int, Records]], *, seed: int, stage: str) -> list[Stream]:
+    """Gives a stage's stream for each numbered data set."""
+    offset = int(np.random.SeedSequence(seed).generate_state(1)[0]) + _STAGES.index(stage)
+    return [Stream(records, (offset + at * len(_STAGES)) % 2**32) for at, records in datasets]
 
 
-@functools.partial(jax.jit, static_argnames=("program", "size"))
-def _draw(
-    program: Program, size: int, records: Array, name: UInt32[Array, ""], start: UInt32[Array, ""]
-) -> Chunk:
-    # Threefry gives independent bits under distinct keys, so a draw's key can simply be its stream
-    # and its index. That saves a hash a draw, and results do not depend on the chunk size.
-    words = jnp.stack([jnp.full(size, name), start + jnp.arange(size, dtype=jnp.uint32)], axis=1)
-    keys = jax.random.wrap_key_data(words, impl=KEY_IMPL)
-    outputs = jax.vmap(lambda key: program.mechanism(key, records))(keys)
-    return [leaf.reshape(size, leaf.size // size) for leaf in jax.tree.leaves(outputs)]
+class Sampler(abc.ABC):
+    """Runs a mechanism in chunks.
 
+    Attributes:
+        chunk_size: The most draws in a chunk.
+        width: About how many values an output has.
+        notes: How the mechanism is run, where users should know it.
+        advance: Is told of the draws made.
+    """
 
-def to_host(chunk: Chunk, count: int) -> Float[np.ndarray, "count outputs"]:
-    """Gives the first `count` draws of a chunk, a row each."""
-    return np.concatenate([np.asarray(leaf)[:count].astype(np.float64) for leaf in chunk], axis=1)
+    chunk_size: int
+    width: int
+    notes: tuple[str, ...] = ()
+    advance: Callable[[float], None] = staticmethod(lambda amount: None)
 
+    @abc.abstractmethod
+    def draw(self, source: Stream, start: int, count: int) -> Draws:
+        """Gives `count` draws of a stream, from `start` on, which is a multiple of `chunk_size`."""
 
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """Runs the programs, one for each length of data set, and reports draws to `advance`."""
-
-    programs: dict[int, Program]
-    advance: Callable[[float], None]
-
-    @functools.cached_property
-    def chunk_size(self) -> int:
-        """The number of draws in one compiled call."""
-        width = max(program.num_outputs for program in self.programs.values())
-        size = batch_size_for(256 * width, cpu=2**15, accelerator=2**20)
-        return size if on_accelerator() else min(size, _VALUES_PER_CPU_CHUNK // width)
-
-    def draw(self, source: Stream, start: int) -> Chunk:
-        """Gives the chunk that starts with draw number `start`."""
-        program = self.programs[len(source.records)]
-        try:
-            return _draw(program, self.chunk_size, source.records, source.name, np.uint32(start))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise untraceable(error) from error
-
-    def collect(
+    @abc.abstractmethod
+    def first_values(
         self, sources: Sequence[Stream], num_samples: int
-    ) -> list[Float[np.ndarray, "samples outputs"]]:
-        """Gives the first few draws of each stream."""
+    ) -> Sequence[Float[np.ndarray, " samples"]]:
+        """Gives the first number of each output, or NaN, for data sets of one shape."""
 
-        def fetch(source: Stream) -> np.ndarray:
-            starts = range(0, num_samples, self.chunk_size)
-            parts = [to_host(self.draw(source, at), num_samples - at) for at in starts]
-            self.advance(num_samples)
-            return np.concatenate(parts)
+    def each(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Gives `fn(item)` for each item, on as many threads as can draw at once."""
+        return Workers().map(fn, items)
 
-        # Each length goes first once, so that workers compile different programs side by side.
-        firsts = {len(source.records): source for source in sources}.values()
-        map_items(lambda source: self.draw(source, 0)[0].shape, firsts)
-        return map_items(fetch, sources)
+    def collect(self, sources: Sequence[Stream], num_samples: int) -> list[Draws]:
+        """Gives the first draws of each stream."""
+        parts: list[dict[int, Draws]] = [{} for _ in sources]
+        self._visit(sources, num_samples, lambda at, start, draws: parts[at].update({start: draws}))
+        return [join([each.pop(start) for start in sorted(each)]) for each in parts]
 
     def tally(
-        self, sources: Sequence[Stream], num_samples: int, count_fn: Callable[[Chunk, int], Any]
-    ) -> Int[np.ndarray, " sources ..."]:
-        """Sums `count_fn(chunk, draws_to_count)` over `num_samples` draws of each stream."""
-        workers, lock = Workers(), threading.Lock()
+        self, sources: Sequence[Stream], num_samples: int, count_fn: Callable[[int, Draws], Any]
+    ) -> list[Int[np.ndarray, " counts"]]:
+        """Sums `count_fn(place of the stream, chunk)` over `num_samples` draws of each stream."""
+        lock = threading.Lock()
         totals: list[Any] = [0] * len(sources)
-        stride = _CHUNKS_PER_TASK * self.chunk_size
 
+        def add(at: int, _start: int, draws: Draws) -> None:
+            counts = count_fn(at, draws)
+            with lock:
+                totals[at] = totals[at] + counts
+
+        self._visit(sources, num_samples, add)
+        return totals
+
+    def _visit(
+        self, sources: Sequence[Stream], num_samples: int, fn: Callable[[int, int, Draws], None]
+    ) -> None:
         def run(task: tuple[int, int]) -> None:
-            place, first = task
-            for start in range(first, min(first + stride, num_samples), self.chunk_size):
-                if workers.stopping.is_set():
-                    return
-                count = min(self.chunk_size, num_samples - start)
-                counts = np.asarray(count_fn(self.draw(sources[place], start), count), np.int64)
-                with lock:
-                    totals[place] += counts
-                self.advance(count)
+            start, at = task
+            count = min(self.chunk_size, num_samples - start)
+            lap, index = divmod(start, _DRAWS_A_NAME)
+            source = sources[at]._replace(name=(sources[at].name + lap * _LAP) % 2**32)
+            fn(at, start, self.draw(source, index, count))
+            self.advance(count)
 
-        firsts = range(0, num_samples, stride)
-        workers.map(run, [(place, first) for first in firsts for place in range(len(sources))])
-        return np.stack(totals)
+        stride = 256 * self.chunk_size  # so that the list of tasks stays short
+        for first in range(0, num_samples, stride):
+            starts = range(first, min(first + stride, num_samples), self.chunk_size)
+            self.each(run, [(start, at) for start in starts for at in range(len(sources))])

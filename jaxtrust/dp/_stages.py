@@ -1,26 +1,37 @@
 """Screen, resample and confirm: a wide search, and then a test that the search cannot bias."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxtrust.core import warn
+from jaxtrust.core import Workers, single_threaded_blas, warn
 from jaxtrust.dp._bounds import epsilon_lower_bound
-from jaxtrust.dp._grid import Grid, fit_grid
+from jaxtrust.dp._draws import Draws
+from jaxtrust.dp._events import Statistic
 from jaxtrust.dp._neighbours import Neighbours
-from jaxtrust.dp._programs import hidden_randomness
-from jaxtrust.dp._ranking import Candidate, rank
-from jaxtrust.dp._sampling import Sampler, Stream, stream
-from jaxtrust.dp._scores import learn_weights
+from jaxtrust.dp._ranking import Candidate, Pair, Ranking, rank
+from jaxtrust.dp._relations import choose_statistics
+from jaxtrust.dp._sampling import Sampler, Stream, streams
+from jaxtrust.dp._scores import learn_scores, signal
+from jaxtrust.dp._tracks import RECURS, Track, fit_track
 from jaxtrust.dp._witness import Witness, count_event
+from jaxtrust.dp._wording import describe
 
-_LARGEST_PILOT = 2**15
-_PILOT_VALUES = 2**17
-_KEPT_BY_EXCESS = 16
-_KEPT_BY_RATIO = 4
+_SCREEN_SHARE = 0.25
+# For each later round of the search: its streams, the pairs that it keeps, its share of the draws.
+# Whatever the search leaves goes to the confirmation.
+_ROUNDS = (("resample", 10, 0.15), ("refine", 4, 0.1), ("choose", 2, 0.1))
+
+_PILOT_VALUES = 2**23
+_KEPT_PILOT = 6000
+_ALL_CUTS = 2**14
+_MOST_CUTS = 768
+# Standard errors. Less is what luck gives the best event of a mechanism that just keeps its claim.
+_SUSPECT = 3.0
 
 
 class Finding(NamedTuple):
@@ -32,9 +43,9 @@ class Finding(NamedTuple):
     notes: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Search:
-    """One audit's settings. Half of the draws screen, a quarter resample, and a quarter confirm."""
+    """One audit. Each round gives fewer pairs more draws, and the last tests what was chosen."""
 
     sampler: Sampler
     neighbours: Neighbours
@@ -43,60 +54,100 @@ class Search:
     alpha: float
     num_samples: int
     seed: int
+    bit_patterns: bool = False
+    _used: int = 0
 
     def run(self) -> Finding:
         """Goes through the stages."""
+        with single_threaded_blas():
+            finalists, notes = self._search()
+        found = self._confirm(finalists)
+        return found._replace(notes=notes + found.notes)
+
+    def _search(self) -> tuple[list[Candidate], tuple[str, ...]]:
+        tracks, pilots, notes = self._screen()
+        pairs, scores = self.neighbours.pairs, list[tuple[Pair, Track]]()
+        ranking = self._rank(tracks, pairs)
+        scoring = _worth_scoring(tracks)
+        for stage, most, share in _ROUNDS:
+            if len(pairs) <= most and not scoring and stage != _ROUNDS[-1][0]:
+                continue
+            pairs = _best_pairs(ranking, () if scores else tracks, most)
+            scores = [(pair, track) for pair, track in scores if pair in pairs]
+            if scoring:
+                learnt = [learn_scores(tracks, pilots, pair) for pair in pairs]
+                scores += [
+                    (pair, each) for pair, new in zip(pairs, learnt, strict=True) for each in new
+                ]
+            followed = {place: list(tracks) for pair in pairs for place in pair}
+            for pair, track in scores:
+                for place in pair:
+                    followed[place].append(track)
+            self._count(stage, followed, int(share * self.num_samples) // len(followed))
+            ranking = self._rank([*tracks, *(track for _, track in scores)], pairs)
+        return self._finalists(ranking), notes
+
+    def _screen(self) -> tuple[list[Track], list[Draws], tuple[str, ...]]:
+        """Keeps the first draws whole, to choose statistics and cuts, and only counts the rest."""
         datasets, pairs = self.neighbours
-        each = self.num_samples // 2 // len(datasets)
-        width = self.sampler.programs[0].num_outputs
-        pilot_size = min(each // 4, _LARGEST_PILOT, _PILOT_VALUES // width)
-        grid, notes = self._pilot(pilot_size)
+        each = max(1, int(_SCREEN_SHARE * self.num_samples) // len(datasets))
+        size = min(each, max(64, _PILOT_VALUES // (self.sampler.width + 1) // len(datasets)))
+        pilots = self.sampler.collect(self._streams("pilot", range(len(datasets))), size)
+        self._used += size * len(datasets)
+        kept = [pilot.head(_KEPT_PILOT) for pilot in pilots]
+        statistics = choose_statistics(kept, pairs, bit_patterns=self.bit_patterns)
+        num_cuts = min(_MOST_CUTS, _ALL_CUTS // len(statistics))
 
-        everything = self._streams("screen", range(len(datasets)))
-        histograms = self.sampler.tally(everything, each - pilot_size, grid.histograms)
-        screened = rank(grid, histograms, pairs, epsilon=self.epsilon, delta=self.delta)
+        def fit(statistic: Statistic) -> Track:
+            return fit_track(
+                statistic, [dataclasses.replace(p, known={}) for p in pilots], num_cuts
+            )
 
-        kept = screened.by_excess[:_KEPT_BY_EXCESS] + screened.by_ratio[:_KEPT_BY_RATIO]
-        pairs = sorted({(max(candidate.pair), min(candidate.pair)) for candidate in kept})
-        places = sorted({place for pair in pairs for place in pair})
-        more = self.num_samples // 4 // len(places)
-        histograms[places] += self.sampler.tally(
-            self._streams("resample", places), more, grid.histograms
-        )
-        refitted = rank(grid, histograms, pairs, epsilon=self.epsilon, delta=self.delta)
-
-        found = self._confirm(refitted.by_ratio[0], refitted.by_excess[0])
-        used = found.num_samples + int(histograms[:, 0].sum()) + pilot_size * len(datasets)
-        return found._replace(num_samples=used, notes=notes + found.notes)
+        tracks = Workers().map(fit, statistics)
+        self._count("screen", dict.fromkeys(range(len(datasets)), tracks), each - size)
+        return tracks, kept, _doubts(pilots)
 
     def _streams(self, stage: str, places: Sequence[int]) -> list[Stream]:
-        datasets = self.neighbours.datasets
-        return [stream(datasets[at], seed=self.seed, stage=stage, index=at) for at in places]
+        datasets = ((place, self.neighbours.datasets[place]) for place in places)
+        return streams(datasets, seed=self.seed, stage=stage)
 
-    def _pilot(self, size: int) -> tuple[Grid, tuple[str, ...]]:
-        sources = self._streams("pilot", range(len(self.neighbours.datasets)))
-        pilots = self.sampler.collect(sources, size)
-        (again,) = self.sampler.collect(sources[-1:], size)
-        if not np.allclose(again, pilots[-1], atol=0, rtol=1e-3, equal_nan=True):
-            raise hidden_randomness()
-        dtypes = {dtype for program in self.sampler.programs.values() for dtype in program.dtypes}
-        narrow = all(dtype.itemsize < 4 or dtype == jnp.float32 for dtype in dtypes)
-        weights = learn_weights(pilots, self.neighbours.pairs)
-        return fit_grid(pilots, weights, np.float32 if narrow else np.float64), _doubts(pilots)
+    def _count(self, stage: str, followed: dict[int, list[Track]], size: int) -> None:
+        """Adds `size` new draws of each data set to the tracks that follow it."""
+        places = list(followed)
 
-    def _confirm(self, *candidates: Candidate) -> Finding:
-        finalists = list({(each.pair, each.event): each for each in candidates})
-        size, alpha = self.num_samples // 8 // len(finalists), self.alpha / len(finalists)
-        findings = []
-        for (one, other), event in finalists:
+        def count_fn(at: int, draws: Draws) -> np.ndarray:
+            return np.concatenate([track.count(draws) for track in followed[places[at]]])
+
+        totals = self.sampler.tally(self._streams(stage, places), size, count_fn) if size else []
+        for place, total in zip(places, totals, strict=False):
+            ends = np.cumsum([len(track.edges) + 1 for track in followed[place]])
+            for track, counts in zip(followed[place], np.split(total, ends[:-1]), strict=True):
+                track.add(place, counts)
+        self._used += size * len(places)
+
+    def _rank(self, tracks: Sequence[Track], pairs: Sequence[Pair]) -> Ranking:
+        return rank(tracks, pairs, epsilon=self.epsilon, delta=self.delta)
+
+    def _finalists(self, ranking: Ranking) -> list[Candidate]:
+        """Takes the best bound, and also the best chance to refute if that one may fall short."""
+        highest, surest = ranking.by_ratio[0], ranking.by_excess[0]
+        refutes = highest.score > 0 and math.log(highest.score) > self.epsilon
+        if refutes or surest.score < _SUSPECT or surest[1:] == highest[1:]:
+            return [highest]
+        return [highest, surest]
+
+    def _confirm(self, finalists: Sequence[Candidate]) -> Finding:
+        size = (self.num_samples - self._used) // 2 // len(finalists)
+        alpha, findings = self.alpha / len(finalists), []
+        for _, (one, other), event in finalists:
             pair = self.neighbours.datasets[one], self.neighbours.datasets[other]
             counts = count_event(self.sampler, pair, event, size, seed=self.seed)
             bound = epsilon_lower_bound(*counts, size, delta=self.delta, alpha=alpha)
-            findings.append(
-                (bound, Witness(pair, str(event), counts, size, alpha, self.seed, event))
-            )
+            witness = Witness(pair, describe(event), counts, size, alpha, self.seed, event)
+            findings.append((bound, witness))
         bound, witness = max(findings, key=lambda finding: finding[0])
-        return Finding(bound, witness, 2 * size * len(finalists), self._reach(size, alpha))
+        used = self._used + 2 * size * len(finalists)
+        return Finding(bound, witness, used, self._reach(size, alpha))
 
     def _reach(self, size: int, alpha: float) -> tuple[str, ...]:
         most = epsilon_lower_bound(size, 0, size, delta=self.delta, alpha=alpha)
@@ -110,17 +161,37 @@ class Search:
         return (warn(message),)
 
 
-def _doubts(pilots: list[np.ndarray]) -> tuple[str, ...]:
-    def repeats(rows: np.ndarray, row: np.ndarray) -> bool:
-        return np.array_equal(rows, np.broadcast_to(row, rows.shape), equal_nan=True)
+def _best_pairs(ranking: Ranking, tracks: Sequence[Track], most: int) -> list[Pair]:
+    """Takes pairs in turn from each order, and by what a score could show if `tracks` are given."""
+    orders = [[(min(each.pair), max(each.pair)) for each in order] for order in ranking[::-1]]
+    if len(tracks) > 2 and len(orders[0]) > most:
+        orders.append(sorted(orders[0], key=lambda pair: -signal(tracks, pair)))
+    return list(dict.fromkeys(itertools.chain(*zip(*orders, strict=True))))[:most]
 
-    if not all(repeats(pilot, pilot[0]) for pilot in pilots):
+
+def _worth_scoring(tracks: Sequence[Track]) -> bool:
+    """The output's form and one continuous value are served well enough by tails and intervals."""
+    if len(tracks) > 2:
+        return True
+    below, outcomes = np.sum(list(tracks[-1].below.values()), axis=0), tracks[-1].outcomes
+    return np.count_nonzero(below[outcomes + 1] - below[outcomes] >= RECURS) > 2
+
+
+def _doubts(pilots: list[Draws]) -> tuple[str, ...]:
+    def only_output(pilot: Draws) -> dict[tuple[int, str], str] | None:
+        tables = enumerate((pilot.values, pilot.labels))
+        columns = {(at, name): each for at, table in tables for name, each in table.items()}
+        constant = (each.min() == each.max() or np.isnan(each).all() for each in columns.values())
+        return {name: str(each[0]) for name, each in columns.items()} if all(constant) else None
+
+    outputs = [only_output(pilot) for pilot in pilots]
+    if None in outputs:
         return ()
-    if all(repeats(pilot, pilots[0][0]) for pilot in pilots):
+    if all(output == outputs[0] for output in outputs):
         message = (
             "The mechanism gave one and the same output for every key and data set in the pilot, "
             "so this audit may have tested nothing. Check that it uses `key` and `records`, and "
-            "that 0 to 4 records within `bounds` are enough for it to answer."
+            "that the data sets tried are large enough for it to answer (see `max_records`)."
         )
         return (warn(message),)
     return (

@@ -1,16 +1,19 @@
 """The evidence behind a bound, and how it is counted."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Shaped
 
-from jaxtrust.core import InputError, check_seed, progress
+from jaxtrust.core import InputError, check_seed
+from jaxtrust.dp._calling import Mechanism
+from jaxtrust.dp._compiled import CompiledSampler
 from jaxtrust.dp._events import Event
 from jaxtrust.dp._neighbours import Records
-from jaxtrust.dp._programs import Mechanism, trace
-from jaxtrust.dp._sampling import Chunk, Sampler, stream, to_host
+from jaxtrust.dp._plain import PlainSampler
+from jaxtrust.dp._programs import signature
+from jaxtrust.dp._sampling import Sampler, streams
+from jaxtrust.dp._subjects import sampler_for, sampling
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +31,7 @@ class Witness:
             no key can change, so that one call on each data set settles it.
     """
 
-    pair: tuple[Float[np.ndarray, " records"], Float[np.ndarray, " other_records"]]
+    pair: tuple[Shaped[np.ndarray, "..."], Shaped[np.ndarray, "..."]]
     event: str
     counts: tuple[int, int]
     num_samples: int
@@ -41,7 +44,8 @@ class Witness:
 
         Args:
             mechanism: As for `audit`.
-            seed: For new draws. By default the witness's own are repeated.
+            seed: For new draws. By default the witness's own are repeated, as far as the
+                mechanism takes its noise from the key or the global generators.
 
         Returns:
             The count on each data set, out of `num_samples`.
@@ -50,17 +54,24 @@ class Witness:
             InputError: The mechanism cannot be sampled, or its output has another size.
         """
         seed = self.seed if seed is None else check_seed(seed)
-        programs = [trace(mechanism, records) for records in self.pair]
-        if self.rule is None:
-            return int(programs[0].form == self.event), int(programs[1].form == self.event)
-        for program in programs:
-            if program.num_outputs != len(self.rule.weights):
+        sampler = sampler_for(mechanism, self.pair)
+        if isinstance(sampler, CompiledSampler):
+            first, second = (sampler.programs[signature(records)] for records in self.pair)
+            if self.rule is None:
+                return int(first.form == self.event), int(second.form == self.event)
+            if first.failure or second.failure:
+                sampler = PlainSampler(mechanism, self.pair)
+            elif missing := self.rule.statistic.entries() - {*first.names, *second.names}:
                 raise InputError(
-                    f"The witness is about {len(self.rule.weights)} output values, but with this "
-                    f"mechanism {program.form}. Audit it afresh."
+                    f"The witness is about {min(missing)}, but with this mechanism {first.form}. "
+                    "Audit it afresh."
                 )
-        with progress("Replaying the witness", 2 * self.num_samples) as advance:
-            sampler = Sampler(dict(zip(map(len, self.pair), programs, strict=True)), advance)
+        if self.rule is None:
+            raise InputError(
+                "The witness is about traced code, and this mechanism runs as plain Python. Audit "
+                "it afresh."
+            )
+        with sampling(sampler, "Replaying the witness", 2 * self.num_samples):
             return count_event(sampler, self.pair, self.rule, self.num_samples, seed=seed)
 
 
@@ -68,10 +79,8 @@ def count_event(
     sampler: Sampler, pair: tuple[Records, Records], event: Event, num_samples: int, *, seed: int
 ) -> tuple[int, int]:
     """Counts `event` on draws that no other stage sees, straight from its definition."""
-
-    def count_fn(chunk: Chunk, count: int) -> Any:
-        return np.count_nonzero(event.holds(to_host(chunk, count)))
-
-    sources = [stream(each, seed=seed, stage="confirm", index=at) for at, each in enumerate(pair)]
-    count, other_count = sampler.tally(sources, num_samples, count_fn).tolist()
-    return count, other_count
+    sources = streams(enumerate(pair), seed=seed, stage="confirm")
+    counts = sampler.tally(
+        sources, num_samples, lambda _, draws: np.count_nonzero(event.holds(draws))
+    )
+    return int(counts[0]), int(counts[1])

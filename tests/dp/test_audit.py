@@ -1,7 +1,5 @@
-import itertools
 import json
 import math
-import random
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +10,11 @@ from scipy import stats
 
 import jaxtrust as jt
 from jaxtrust.core import on_accelerator
-from jaxtrust.dp import _sampling, _stages
-from jaxtrust.dp._neighbours import add_or_remove
-from jaxtrust.dp._programs import trace
-from jaxtrust.dp._sampling import Sampler
+from jaxtrust.dp import _compiled
+from jaxtrust.dp._neighbours import Domain, generate
+from jaxtrust.dp._sampling import Sampler, streams
+from jaxtrust.dp._stages import Search
+from jaxtrust.dp._subjects import sampler_for
 
 FEW = 100_000
 
@@ -67,27 +66,69 @@ def test_words_and_plot(refuted):
 @pytest.mark.slow
 def test_false_alarms_on_a_tight_claim_stay_within_alpha():
     """Even at a true rate of 0.2, more than 15 of 40 has a chance of 0.003."""
-    neighbours = add_or_remove((0, 1), np.dtype(np.float32), nan_records=False)
-    examples = {len(records): records for records in neighbours.datasets}
-    sampler = Sampler({n: trace(noisy_sum, each) for n, each in examples.items()}, lambda _: None)
-    searches = (_stages.Search(sampler, neighbours, 1, 0, 0.2, 40_000, seed) for seed in range(40))
+    neighbours = generate("add_remove", Domain((0, 1), 2, 0, False), np.dtype(np.float32))
+    sampler = sampler_for(noisy_sum, neighbours.datasets)
+    searches = (Search(sampler, neighbours, 1, 0, 0.2, 40_000, seed) for seed in range(40))
     bounds = np.array([search.run().epsilon_lower_bound for search in searches])
     assert (bounds > 1).sum() <= 15
     assert np.median(bounds) > 0.8
 
 
 def test_no_draw_is_used_twice_and_alpha_is_shared(monkeypatch):
-    tallied, real = [], Sampler.tally
+    visits, real = [], Sampler._visit
 
     def spy(self, sources, *rest):
-        tallied.append({source.name for source in sources})
+        visits.append({source.name for source in sources})
         return real(self, sources, *rest)
 
-    monkeypatch.setattr(Sampler, "tally", spy)
+    monkeypatch.setattr(Sampler, "_visit", spy)
+    monkeypatch.setattr(Search, "_finalists", lambda _, ranking: ranking.by_ratio[:2])
     result = jt.dp.audit(noisy_sum, epsilon=2, num_samples=FEW)
-    screen, resample, *confirms = tallied
-    assert len(screen | resample | confirms[0]) == len(screen) + len(resample) + 2
-    assert result.witness.alpha == 0.05 / len(confirms) == 0.025
+    *search, first, second = visits
+    assert first == second
+    assert len(first.union(*search)) == sum(map(len, search)) + 2
+    assert result.witness.alpha == 0.025
+
+
+def test_assert_private_fails_with_the_witness():
+    assert jt.dp.assert_private(noisy_sum, epsilon=1, num_samples=FEW).alpha == 1e-6
+    with pytest.raises(AssertionError, match=r"(?s)Violation found.*Witness: the output is"):
+        jt.dp.assert_private(noisy_sum, epsilon=0.5, num_samples=FEW)
+
+
+def test_replacing_a_record_moves_a_sum_by_the_whole_range():
+    options = {"epsilon": 1, "bounds": (-1, 1), "alpha": 0.001, "num_samples": FEW}
+    replaced = jt.dp.audit(noisy_sum, neighbours="replace", **options)
+    assert 1.7 < replaced.epsilon_lower_bound <= 2
+    assert len(replaced.witness.pair[0]) == len(replaced.witness.pair[1])
+    assert not jt.dp.audit(noisy_sum, **options).violated
+
+
+@pytest.mark.parametrize(("kind", "true"), [("one_query", 1), ("all_queries", 3)])
+def test_query_vectors(kind, true):
+    options = {"neighbours": kind, "num_queries": 3, "alpha": 0.001, "num_samples": FEW}
+    assert 0.85 * true < jt.dp.audit(noisy_sum, epsilon=1, **options).epsilon_lower_bound <= true
+
+
+def test_own_pairs_keep_their_shape_and_dtype(tmp_path):
+    pairs = [(np.zeros((2, 2), np.int32), np.eye(2, dtype=np.int32))]
+    result = jt.dp.audit(noisy_sum, epsilon=1, pairs=iter(pairs), alpha=0.001, num_samples=FEW)
+    loaded = jt.load_result(result.save(tmp_path / "dp.json"))
+    assert 1.8 < loaded.epsilon_lower_bound <= 2
+    assert loaded.witness.pair[0].dtype == np.int32
+    assert "[[1, 0], [0, 1]]" in loaded.summary()
+
+
+def test_low_bits_count_only_on_request():
+    def snapping(key, records):
+        return jnp.round(noisy_sum(key, records).clip(-8, 8))
+
+    options = {"epsilon": 1, "max_records": 1, "alpha": 0.001, "num_samples": FEW}
+    textbook = jt.dp.audit(noisy_sum, bit_patterns=True, **options)
+    assert textbook.epsilon_lower_bound > 4
+    assert "bit" in textbook.witness.event
+    assert not jt.dp.audit(noisy_sum, **options).violated
+    assert not jt.dp.audit(snapping, bit_patterns=True, **options).violated
 
 
 def test_one_compilation_a_length_and_none_for_new_settings(traces):
@@ -98,7 +139,7 @@ def test_one_compilation_a_length_and_none_for_new_settings(traces):
     assert traces.count("_draw") == 5
     traces.clear()
     jt.dp.audit(mechanism, epsilon=2, delta=0.1, bounds=(-3, 2), num_samples=3 * FEW, seed=5)
-    assert not {"_draw", "_histograms"} & set(traces)
+    assert not traces.count("_draw")
 
 
 def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
@@ -108,9 +149,9 @@ def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
         return jax.random.bernoulli(key, 0.5 + state["weights"][2500] * (len(records) % 2))
 
     def share_of_ones():
-        source = _sampling.stream(np.ones(1, np.float32), seed=0, stage="pilot", index=0)
-        sampler = Sampler({1: trace(mechanism, source.records)}, lambda _: None)
-        return sampler.collect([source], 10_000)[0].mean()
+        sources = streams([(0, np.ones(1, np.float32))], seed=0, stage="pilot")
+        (draws,) = sampler_for(mechanism, [sources[0].records]).collect(sources, 10_000)
+        return draws.value("output").mean()
 
     assert share_of_ones() == pytest.approx(0.5, abs=0.025)  # five standard errors
     state["weights"] = state["weights"].at[2500].set(0.49)
@@ -120,12 +161,14 @@ def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
 def test_the_seed_alone_decides_the_result(monkeypatch):
     # An accelerator's chunk is a million draws, nearly all of which would be thrown away here.
     monkeypatch.setattr(
-        _sampling, "batch_size_for", lambda *_, **__: 2**12 if on_accelerator() else 2**15
+        _compiled, "batch_size_for", lambda *_, **__: 2**12 if on_accelerator() else 2**15
     )
 
     def run(form, seed):
         monkeypatch.setenv("JAXTRUST_KERNELS", form)
-        return jt.dp.audit(noisy_sum, epsilon=1, num_samples=FEW, seed=seed).summary()
+        return jt.dp.audit(
+            noisy_sum, epsilon=1, max_records=1, num_samples=FEW, seed=seed
+        ).summary()
 
     assert run("cpu", 0) == run("accelerator", 0) != run("cpu", 1)
 
@@ -164,13 +207,18 @@ def test_infinity_is_an_outcome():
 @pytest.mark.parametrize(
     ("mechanism", "words"),
     [
-        (lambda key, records: records + 1, "shape (1,)"),
-        (lambda key, records: {f"of {len(records)}": 0.0}, "'of 1'"),
-        (lambda key, records: records.max(), "raises an exception for the records []"),
+        (lambda key, records: records + jax.random.laplace(key), "shape (1,)"),
+        (lambda key, records: {f"of {len(records)}": jax.random.laplace(key)}, "'of 1'"),
+        (
+            lambda key, records: records.max() + jax.random.laplace(key),
+            "raises an exception for the records []",
+        ),
     ],
 )
 def test_a_telling_shape_or_exception_is_a_violation(mechanism, words, tmp_path):
-    result = jt.load_result(jt.dp.audit(mechanism, epsilon=100).save(tmp_path / "dp.json"))
+    result = jt.load_result(
+        jt.dp.audit(mechanism, epsilon=100, max_records=1).save(tmp_path / "dp.json")
+    )
     assert result.figures() == {"violated": True, "epsilon_lower_bound": math.inf}
     assert words in result.summary()
     assert result.witness.replay(mechanism) == (1, 0)
@@ -178,34 +226,19 @@ def test_a_telling_shape_or_exception_is_a_violation(mechanism, words, tmp_path)
     assert len(result.plot(Figure().add_subplot()).patches) == 2
 
 
-RNG = np.random.default_rng(0)
-
-
-def through_a_callback(key, records):
-    shape = jax.ShapeDtypeStruct((), np.float32)
-    return jax.pure_callback(lambda: np.float32(RNG.laplace()), shape, vmap_method="sequential")
-
-
 @pytest.mark.parametrize(
     ("mechanism", "message"),
     [
-        (lambda key, records: 1.0 if records.sum() > 0 else 0.0, "cannot be traced"),
-        (lambda key, records: np.asarray(records).sum(), "cannot be traced"),
-        (lambda key, records: records[records > 0].sum(), "cannot be traced"),
-        (lambda key, records: "yes", "cannot be traced"),
-        (lambda key, records: records.sum() + RNG.laplace(), "same key"),
-        (through_a_callback, "same key"),
-        (lambda records: records.sum(), r"mechanism\(key, records\)"),
-        (lambda key, records: None, "real numbers"),
-        (lambda key, records: key, "real numbers"),
-        (lambda key, records: 1j * records.sum(), "real numbers"),
-        (lambda key, records: jnp.zeros(1000), "1 to 256"),
+        (lambda key, records: records.no_such_method(), "failed on every data set.*no_such"),
+        (lambda records, epsilon: 0.0, r"takes \(records, epsilon\)"),
+        (lambda key, records: object(), "cannot be read"),
+        (lambda key, records: jnp.zeros(2000), "1,024 different entries at most"),
         (3, "must be a function"),
     ],
 )
 def test_what_cannot_be_sampled_is_explained(mechanism, message):
     with pytest.raises(jt.InputError, match=message):
-        jt.dp.audit(mechanism, epsilon=1, num_samples=FEW)
+        jt.dp.audit(mechanism, epsilon=1, max_records=1, num_samples=FEW)
 
 
 def test_an_audit_that_could_not_have_failed_warns():
@@ -229,24 +262,19 @@ def test_an_audit_that_could_not_have_failed_warns():
         {"num_samples": 0},
         {"num_samples": 10**12},
         {"seed": -1},
+        {"neighbours": "swap"},
+        {"neighbours": "all_queries"},
+        {"num_queries": 3},
+        {"max_records": 0},
+        {"pairs": []},
+        {"pairs": [[0, 1], [1, 1]]},
+        {"pairs": [(["a"], ["b"])]},
+        {"pairs": [([0], [1])], "neighbours": "replace"},
     ],
 )
 def test_bad_options_are_named(option):
     with pytest.raises(jt.InputError, match=next(iter(option))):
         jt.dp.audit(noisy_sum, **{"epsilon": 1, **option})
-
-
-@pytest.mark.parametrize("source", ["numpy", "python", "own"])
-def test_a_biased_coin_from_elsewhere_is_refused_and_not_accused(source):
-    # Randomised response that flips too seldom for two traces of each length to differ.
-    flips = itertools.cycle([False] * 20 + [True])
-    flip_fn = {
-        "numpy": lambda: np.random.random() < 1e-9,  # noqa: NPY002
-        "python": lambda: random.random() < 1e-9,
-        "own": lambda: next(flips),
-    }[source]
-    with pytest.raises(jt.InputError, match="same key"):
-        jt.dp.audit(lambda key, records: (len(records) > 0) ^ flip_fn(), epsilon=3, num_samples=FEW)
 
 
 def test_the_users_own_container_is_not_taken_for_a_changing_shape():

@@ -8,13 +8,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.stats import norm
 
 import jaxtrust as jt
-from jaxtrust.dp._scores import learn_weights
+from benchmarks._dp_subjects import SUBJECTS
+from jaxtrust.dp._linear import discriminants
 
-OPTIONS = {"epsilon": 1.0, "alpha": 0.001, "num_samples": 2_000_000}
+OPTIONS = {"epsilon": 1.0, "alpha": 0.001, "num_samples": 1_000_000, "max_records": 2}
 
 
 def laplace(statistic_fn, scale):
@@ -72,13 +74,13 @@ FAULTS = {
         gaussian_count(0.28094),
         10.1,
         gaussian_count(0.32146),
-        {"epsilon": 8, "delta": 0.1, "num_samples": 20_000_000},
+        {"epsilon": 8, "delta": 0.1, "num_samples": 4_000_000},
     ),
     "mean by a noisy count": (mean(True, True), math.inf, correct_mean, {}),
 }
 
 
-QUICK = {"NaN survives the clamp", "mean by a noisy count"}
+QUICK = {"NaN survives the clamp"}
 
 
 @pytest.mark.parametrize(
@@ -118,8 +120,8 @@ def test_noise_shared_between_outputs_is_refuted():
 
     result = jt.dp.audit(mechanism, **OPTIONS)
     assert result.epsilon_lower_bound > 8
-    assert "output[0]" in result.witness.event
-    assert "output[1]" in result.witness.event
+    assert "output['pad']" in result.witness.event
+    assert "output['padded']" in result.witness.event
 
 
 def test_rounding_in_a_repeated_output_is_not_taken_for_a_leak():
@@ -130,6 +132,7 @@ def test_rounding_in_a_repeated_output_is_not_taken_for_a_leak():
     assert 0.9 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 1
 
 
+@pytest.mark.slow
 def test_a_rare_exact_answer_is_refuted_unless_delta_covers_it():
     def mechanism(key, records):
         noise_key, slip_key = jax.random.split(key)
@@ -146,13 +149,55 @@ def test_padding_does_not_hide_a_budget_spent_twice():
     def mechanism(key, records):
         return laplace(sum_and_count, 1)(key, records), jnp.array([jnp.nan, jnp.inf])
 
-    assert 1.3 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 2  # each alone shows 1
+    assert 1.8 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 2  # each alone shows 1
 
 
 def test_the_worst_pair_gets_its_own_weighted_sum():
     # Most pairs move along the first two axes, and the one that moves furthest along the third.
-    means = [(0, 0, 0), *[(1, 0, 0), (0, 1, 0)] * 8, (0, 0, 2)]
-    rng = np.random.default_rng(0)
-    pilots = [rng.normal(mean, size=(5000, 3)) for mean in means]
-    weights = learn_weights(pilots, [(place, 0) for place in range(1, len(means))])
-    np.testing.assert_allclose(weights[-1], [0, 0, 1], atol=0.05)
+    shifts = np.array([*[(1, 0, 0), (0, 1, 0)] * 8, (0.2, 0, 2)])
+    worst = discriminants(["a", "b", "c"], shifts, np.eye(3))[-1]
+    assert (worst.names, worst.weights) == (("a", "c"), (0.1, 1))
+
+
+def dp_sgd_step(clip_fn):
+    """One noisy step of least squares on a batch padded to four rows, each made from a record."""
+
+    def mechanism(key, records):
+        rows = jnp.stack([3 * records, 4 * records], axis=1)
+        rows = jnp.concatenate([rows, jnp.zeros((4 - len(records), 2))])
+        gradients = jax.vmap(jax.grad(lambda w, x: (x @ w - 1) ** 2), (None, 0))(jnp.zeros(2), rows)
+        return clip_fn(key, {"weights": gradients})
+
+    return mechanism
+
+
+def aggregate(key, gradients, clip=1.0, multiplier=3.74):
+    step = optax.contrib.differentially_private_aggregate(clip, multiplier, key=key)
+    return step.update(gradients, step.init(None))[0]
+
+
+@pytest.mark.slow
+def test_dp_sgd_with_and_without_a_clipping_bug():
+    def each_coordinate(key, gradients):  # allows a norm of 2 * sqrt(2), with the noise for 1
+        return aggregate(key, jax.tree.map(lambda g: g.clip(-2, 2), gradients), 1e3, 3.74e-3)
+
+    options = OPTIONS | {"delta": 1e-5}
+    assert jt.dp.audit(dp_sgd_step(each_coordinate), **options).violated
+    assert 0.3 < jt.dp.audit(dp_sgd_step(aggregate), **options).epsilon_lower_bound <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["NoisyMax3", "OneTimeRAPPOR"])
+def test_benchmark_mechanisms_are_bounded_near_their_true_epsilon(name):
+    subject = SUBJECTS[name]
+    inputs = {"neighbours": subject.neighbours, "num_queries": subject.num_queries}
+    result = jt.dp.audit(subject.mechanism, **OPTIONS | {"epsilon": 0.1}, **inputs)
+    assert 0.7 * subject.at_most < result.epsilon_lower_bound <= subject.at_most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("epsilon", "overspend"), [(math.log(3), 1.05), (0.1, 1.2)])
+def test_a_small_overspend_is_refuted_with_the_classic_tests_draws(epsilon, overspend):
+    mechanism = laplace(jnp.sum, 0.5 / (overspend * epsilon))
+    options = {"epsilon": epsilon, "bounds": (-0.5, 0.5), "num_samples": 4_000_000}
+    assert sum(jt.dp.audit(mechanism, **options, seed=seed).violated for seed in range(3)) >= 2

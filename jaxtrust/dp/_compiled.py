@@ -1,0 +1,108 @@
+"""Samples a JAX mechanism, vectorised over keys and data sets."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped, UInt32
+
+from jaxtrust.core import InputError, batch_size_for, map_items
+from jaxtrust.dp._draws import FORM, Draws, code_of, describe_form
+from jaxtrust.dp._programs import Program, Programs, describe_error, signature
+from jaxtrust.dp._sampling import Sampler, Stream
+
+_WHOLE_IN_FLOAT32 = 2**24
+_VALUES_A_CALL = 2**20
+
+
+@functools.partial(jax.jit, static_argnames=("program", "size"))
+def _draw(
+    program: Program,
+    size: int,
+    datasets: Shaped[Array, "datasets ..."],
+    names: UInt32[Array, " datasets"],
+    start: UInt32[Array, ""],
+) -> list[Shaped[Array, "_ datasets size"]]:
+    """Gives the output's arrays, each flattened and in its own dtype, with the draws last."""
+    # Threefry gives independent bits under distinct keys, so a draw's key can simply be its stream
+    # and its index. That saves a hash a draw, and results do not depend on the chunk size.
+    indices = start + jnp.arange(size, dtype=jnp.uint32)
+    words = jnp.stack(jnp.broadcast_arrays(names[:, None], indices[None, :]), axis=-1)
+    keys = jax.random.wrap_key_data(words, impl=program.generator)
+
+    def one(key: Array, records: Array) -> list[Array]:
+        return [jnp.ravel(leaf) for leaf in jax.tree.leaves(program.mechanism(key, records))]
+
+    many = jax.vmap(one, in_axes=(0, None), out_axes=1)
+    if len(names) == 1:  # a `cond` on the records then stays a branch
+        return [leaf[:, None] for leaf in many(keys[0], datasets[0])]
+    return jax.vmap(many, out_axes=1)(keys, datasets)
+
+
+class CompiledSampler(Sampler):
+    """Runs the programs, one for each shape of data set."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs = programs
+        self.width = max(1, *(len(program.names) for program in programs.values()))
+        size = batch_size_for(64 * self.width, cpu=2**15, accelerator=2**20)
+        self.chunk_size = min(size, 32 * size // 2 ** (self.width - 1).bit_length())
+
+    def collect(self, sources: Sequence[Stream], num_samples: int) -> list[Draws]:
+        """Gives the first draws of each stream, compiling different programs side by side."""
+        firsts = {signature(source.records): source for source in sources}.values()
+        map_items(lambda source: self.draw(source, 0, 1).size, firsts)
+        return super().collect(sources, num_samples)
+
+    def draw(self, source: Stream, start: int, count: int) -> Draws:
+        """Computes a whole chunk, so that one compilation serves, and keeps `count` draws."""
+        names = self.programs[signature(source.records)].names
+        leaves = self._run([source], self.chunk_size, start)
+        columns = (column for leaf in leaves for column in _as_floats(leaf[:, 0, :count]))
+        code, text = _form(names)
+        forms = {FORM: np.broadcast_to(code, count)}
+        return Draws(count, dict(zip(names, columns, strict=True)), forms, {code: text})
+
+    def first_values(
+        self, sources: Sequence[Stream], num_samples: int
+    ) -> list[Float[np.ndarray, " samples"]]:
+        """Draws for many data sets in one call."""
+        if not self.programs[signature(sources[0].records)].names:
+            return [np.full(num_samples, np.nan)] * len(sources)
+        size = min(num_samples, max(1, _VALUES_A_CALL // self.width))
+        rows = min(len(sources), max(1, _VALUES_A_CALL // (size * self.width)))
+        values: list[np.ndarray] = []
+        for at in range(0, len(sources), rows):
+            group = [sources[min(at + row, len(sources) - 1)] for row in range(rows)]
+            chunks = (self._run(group, size, start) for start in range(0, num_samples, size))
+            firsts = [next(leaf[0] for leaf in leaves if len(leaf)) for leaves in chunks]
+            values.extend(_as_floats(np.concatenate(firsts, axis=1)[:, :num_samples]))
+        return values[: len(sources)]
+
+    def _run(self, sources: Sequence[Stream], size: int, start: int) -> list[np.ndarray]:
+        program = self.programs[signature(sources[0].records)]
+        datasets = np.stack([source.records for source in sources])
+        names = np.array([source.name for source in sources], np.uint32)
+        try:
+            leaves = _draw(program, size, datasets, names, np.uint32(start))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(
+                f"JAX can trace the mechanism but not vectorise it ({describe_error(error)}). To "
+                "have it called as plain Python, wrap its output in `np.asarray`."
+            ) from error
+        return [np.asarray(leaf) for leaf in leaves]
+
+
+@functools.lru_cache(maxsize=16)
+def _form(names: tuple[str, ...]) -> tuple[float, str]:
+    return sum(map(code_of, names), 0.0), describe_form(names)
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    """Gives the narrowest floats that hold the values, since they sort fastest."""
+    narrow = array.dtype.itemsize < 4 or array.dtype == np.float32
+    if array.dtype.kind in "iu":
+        narrow = max(-int(array.min(initial=0)), int(array.max(initial=0))) <= _WHOLE_IN_FLOAT32
+    return array.astype(np.float32 if narrow else np.float64, copy=False)

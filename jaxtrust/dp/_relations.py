@@ -1,0 +1,148 @@
+"""The statistics to follow on every data set: the output's entries, and relations between them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxtrust.dp._draws import FORM, Draws, names_in
+from jaxtrust.dp._events import Event, Statistic
+from jaxtrust.dp._linear import (
+    Rows,
+    covariance_within,
+    discriminants,
+    finite_rows,
+    numeric_names,
+    residuals,
+)
+from jaxtrust.dp._ranking import Pair
+from jaxtrust.dp._tracks import RECURS, commonest
+
+_MOST_COUPLES = 3
+_WIDEST_FOR_COUPLES = 256
+_SIGNIFICANT = 5.0
+_FEW_VALUES = 16
+_NUM_CELLS = 150
+_LARGEST_PATTERN = 2.0**53
+
+
+def choose_statistics(
+    pilots: Sequence[Draws], pairs: Sequence[Pair], *, bit_patterns: bool
+) -> list[Statistic]:
+    """Gives the statistics, the plainest first."""
+    names = names_in(pilot.values for pilot in pilots)
+    labels = sorted(names_in(pilot.labels for pilot in pilots), key=lambda name: name != FORM)
+    entries = [Statistic("label", (name,)) for name in labels]
+    entries += [Statistic("value", (name,)) for name in names]
+    bits = ("lowest bit", "significant bits") if bit_patterns else ()
+    joint = {(each.kind, each.names, each.weights): each for each in _numeric(pilots, pairs)}
+    return [
+        *entries,
+        *_patterns(entries, pilots),
+        *joint.values(),
+        *(Statistic(kind, (name,)) for name in names for kind in bits),
+    ]
+
+
+def _numeric(pilots: Sequence[Draws], pairs: Sequence[Pair]) -> Iterator[Statistic]:
+    names = numeric_names(pilots)
+    if len(names) < 2:
+        return
+    samples = [finite_rows(pilot, names) for pilot in pilots]
+    pairs = [pair for pair in pairs if all(len(samples[place]) > 1 for place in pair)]
+    if not pairs:
+        return
+    for one, other in _couples(samples, pairs):
+        couple = names[one], names[other]
+        yield from (Statistic("sum", couple, (1.0, sign)) for sign in (-1.0, 1.0))
+        yield from (Statistic(kind, couple) for kind in ("product", "ratio"))
+    covariance = covariance_within(samples)
+    shifts = np.array([samples[one].mean(0) - samples[other].mean(0) for one, other in pairs])
+    yield from discriminants(names, shifts, covariance)
+    pooled = np.concatenate([rows[:256] for rows in samples])
+    fine = [at for at, column in enumerate(pooled.T) if _is_spread(column)]
+    if len(fine) > 1:
+        yield from residuals([names[at] for at in fine], covariance[np.ix_(fine, fine)])
+
+
+def _is_spread(column: np.ndarray) -> bool:
+    """Tells noisy numbers from flags and sentinels, whose residuals would say nothing new."""
+    counts = np.unique(column, return_counts=True)[1]
+    return len(counts) > _FEW_VALUES and counts.max() < len(column) / 4
+
+
+def _couples(samples: Sequence[Rows], pairs: Sequence[Pair]) -> list[tuple[int, int]]:
+    """Picks two entries at a time: those whose correlation moves with the data, or is highest."""
+    width = min(samples[0].shape[1], _WIDEST_FOR_COUPLES)
+    couples = list(itertools.combinations(range(width), 2))
+    if len(couples) <= _MOST_COUPLES:
+        return couples
+    used = {place for pair in pairs for place in pair}
+    found = {place: _correlations(samples[place][:, :width]) for place in used}
+    change = np.zeros(len(couples))
+    for one, other in pairs:
+        error = math.sqrt(1 / len(samples[one]) + 1 / len(samples[other]))
+        change = np.maximum(change, np.abs(found[one] - found[other]) / error)
+    strength = np.abs(list(found.values())).mean(axis=0)
+    chosen = [at for at in np.argsort(-change)[:_MOST_COUPLES] if change[at] > _SIGNIFICANT]
+    chosen += [strength.argmax()] if strength.max() > 0.5 else []
+    return [couples[at] for at in dict.fromkeys(chosen)]
+
+
+def _correlations(rows: Rows) -> np.ndarray:
+    """Gives one for each two entries, after squashing their tails."""
+    centred = rows - np.median(rows, axis=0)
+    squashed = np.tanh(centred / (np.abs(centred).mean(axis=0) + 1e-300))
+    squashed -= squashed.mean(axis=0)
+    squashed /= np.linalg.norm(squashed, axis=0) + 1e-300
+    return (squashed.T @ squashed)[np.triu_indices(rows.shape[1], 1)]
+
+
+def _patterns(entries: Sequence[Statistic], pilots: Sequence[Draws]) -> list[Statistic]:
+    """Numbers whole outcomes: each entry's usual values, and a few ranges for its others."""
+    split = {entry: _usual_values(entry, pilots) for entry in entries if entry.names != (FORM,)}
+    num_continuous = sum(len(rest) > 0 for _, rest in split.values())
+    num_ranges = int(_NUM_CELLS ** (1 / max(2, num_continuous)))
+    weights: list[float] = []
+    parts: list[Event] = []
+    radix, num_used = 1.0, 0
+    for entry, (usual, rest) in split.items():
+        cases = usual + _ranges(entry, rest, num_ranges, usual)
+        if len(cases) > 1 and radix * (len(cases) + 1) < _LARGEST_PATTERN:
+            weights += [radix * (at + 1) for at in range(len(cases))]
+            parts += cases
+            radix, num_used = radix * (len(cases) + 1), num_used + 1
+    pattern = Statistic("pattern", weights=tuple(weights), parts=tuple(parts))
+    if num_used < 2:
+        return []
+    recurs = (commonest(np.sort(pattern.of(pilot)), RECURS // 2, 1)[1] for pilot in pilots)
+    return [pattern] if any(map(len, recurs)) else []
+
+
+def _usual_values(entry: Statistic, pilots: Sequence[Draws]) -> tuple[list[Event], np.ndarray]:
+    """Gives the events that an entry has each of its usual values or none, and its other values."""
+    column = np.sort(np.concatenate([entry.of(pilot)[:2048] for pilot in pilots]))
+    usual = commonest(column, max(RECURS, len(column) // 500), _FEW_VALUES)[0]
+    texts = {code: each.texts[code] for each in pilots for code in usual if code in each.texts}
+    events = [
+        Event(entry, value, value, text=texts.get(value, "")) for value in sorted(usual.tolist())
+    ]
+    if np.isnan(column[-1]):
+        events.append(Event(entry, -math.inf, math.inf, outside=True))
+    rest = column[np.isfinite(column) & ~np.isin(column, usual)]
+    return events, rest if entry.kind == "value" and len(rest) > len(column) // 100 else rest[:0]
+
+
+def _ranges(entry: Statistic, rest: np.ndarray, count: int, usual: list[Event]) -> list[Event]:
+    """Splits the other values into ranges, which leave out the usual ones."""
+    if not len(rest):
+        return []
+    points = {event.lower for event in usual if not event.outside}
+    cuts = {float(rest[len(rest) * at // count]) for at in range(1, count)}
+    ends = sorted({-math.inf, math.inf, *points, *cuts})
+    return [
+        Event(entry, lower, upper, (lower not in points, upper == math.inf and upper not in points))
+        for lower, upper in itertools.pairwise(ends)
+        if np.searchsorted(rest, lower) < np.searchsorted(rest, upper)
+    ]

@@ -1,0 +1,125 @@
+"""Events and data sets in words."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxtrust.dp._draws import FORM, ROOT
+from jaxtrust.dp._events import Event, Statistic
+
+_MOST_TERMS = 12
+# For the lower end and the upper, when it is open and when it is closed.
+_INSIDE = (("above", "at least"), ("below", "at most"))
+_OUTSIDE = (("at most", "below"), ("at least", "above"))
+
+
+def describe(event: Event) -> str:
+    """Words an event as a clause. Long sums are cut short; the event itself has every term."""
+    return _CLAUSES.get(event.statistic.kind, _comparison)(event)
+
+
+def show_number(value: float) -> str:
+    """Gives the fewest digits that identify `value` in the narrowest float that holds it.
+
+    >>> show_number(float(np.float32(0.1))), show_number(2.0)
+    ('0.1', '2')
+    """
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    return str(single if float(single) == value else float(value)).removesuffix(".0")
+
+
+def show_records(records: np.ndarray) -> str:
+    """Words a data set, with long runs of one value counted.
+
+    >>> show_records(np.array([0.5] + 20 * [1]))
+    '[0.5, 1 (20 times)]'
+    """
+    words = [show_records(row) if row.ndim else show_number(float(row)) for row in records]
+    if len(words) > _MOST_TERMS:
+        runs = ((word, len(list(run))) for word, run in itertools.groupby(words))
+        words = [word if count == 1 else f"{word} ({count} times)" for word, count in runs]
+    return f"[{_listed(words, ', ')}]"
+
+
+def _listed(words: Sequence[str], separator: str, most: int = _MOST_TERMS) -> str:
+    more = [f"{len(words) - most} more"] if len(words) > most else []
+    return separator.join([*words[:most], *more])
+
+
+def _name(path: str) -> str:
+    return "the output" if path == ROOT else path
+
+
+def _sum(statistic: Statistic) -> str:
+    terms = [
+        {1: name, -1: f"-{name}"}.get(weight, f"{weight:.8g} * {name}")  # type: ignore[call-overload]
+        for weight, name in zip(statistic.weights, statistic.names, strict=True)
+    ]
+    return _listed(terms, " + ").replace("+ -", "- ")
+
+
+_SUBJECTS: dict[str, Callable[[Statistic], str]] = {
+    "value": lambda statistic: _name(statistic.names[0]),
+    "sum": _sum,
+    "product": lambda statistic: " * ".join(statistic.names),
+    "ratio": lambda statistic: " / ".join(statistic.names),
+    "lowest bit": lambda each: f"the exponent of the lowest set bit of {_name(each.names[0])}",
+    "significant bits": lambda each: f"the number of significant bits of {_name(each.names[0])}",
+}
+
+
+def _comparison(event: Event) -> str:
+    return f"{_SUBJECTS[event.statistic.kind](event.statistic)} is {_predicate(event)}"
+
+
+def _predicate(event: Event) -> str:
+    if event.lower == event.upper:
+        return f"{'not' if event.outside else 'exactly'} {show_number(event.lower)}"
+    words = _OUTSIDE if event.outside else _INSIDE
+    ends = zip((event.lower, event.upper), event.closed, (-math.inf, math.inf), words, strict=True)
+    limits = [
+        f"{word[closed]} {show_number(end)}"
+        for end, closed, furthest, word in ends
+        if not (closed and end == furthest)
+    ]
+    if event.outside:
+        return ", ".join(limits) + " or NaN" if limits else "NaN or absent"
+    return " and ".join(limits) or "a number"
+
+
+def _label(event: Event) -> str:
+    (path,) = event.statistic.names
+    if path == FORM:
+        return f"it is not so that {event.text}" if event.outside else event.text
+    if event.lower < event.upper:
+        return f"{_name(path)} is {'a number or absent' if event.outside else 'not a number'}"
+    return f"{_name(path)} is {'not ' * event.outside}{event.text}"
+
+
+def _pattern(event: Event) -> str:
+    """Each entry's weights exceed the sum of those before, so the total says which parts hold."""
+    left, holding = event.lower, []
+    for weight, part in zip(
+        event.statistic.weights[::-1], event.statistic.parts[::-1], strict=True
+    ):
+        if weight <= left:
+            left -= weight
+            holding.append(describe(part))
+    clause = _listed(holding[::-1], " and ", 2 * _MOST_TERMS) or "no entry has a usual value"
+    return f"it is not so that {clause}" if event.outside else clause
+
+
+def _score(event: Event) -> str:
+    weights, parts = event.statistic.weights, event.statistic.parts
+    if not event.outside and event.upper == math.inf and event.lower > sum(weights) - min(weights):
+        return _listed([describe(part) for part in parts], " and ")
+    if not event.outside and event.lower == -math.inf and event.upper <= min(weights):
+        return _listed([describe(part.negated()) for part in parts], " and ")
+    terms = [f"{weight:g} if {describe(part)}" for weight, part in zip(weights, parts, strict=True)]
+    return f"a score (adding {_listed(terms, '; ')}) is {_predicate(event)}"
+
+
+_CLAUSES = {"label": _label, "pattern": _pattern, "score": _score}
