@@ -9,7 +9,7 @@ DATA = Path(os.environ.get("JAXTRUST_DATA", Path(__file__).resolve().parents[2] 
 
 
 class SelfTimed(NamedTuple):
-    """The answer of a peer that compiles nothing and keeps its own clock. It is run once."""
+    """The answer of a side that keeps its own clock. It is run once."""
 
     answer: str
     seconds: float

@@ -42,6 +42,7 @@ def main(words: list[str]) -> None:
     os.environ.update(JAXTRUST_PROGRESS="0", JAX_ENABLE_COMPILATION_CACHE="false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     table = Table(*_COLUMNS, caption=_hardware())
+    peers: dict[str, Timing] = {}  # one that serves several cases runs once
     for name, case in _cases().items():
         if words and not any(word.lower() in name.lower() for word in words):
             continue
@@ -49,11 +50,13 @@ def main(words: list[str]) -> None:
         ours = _in_new_process(name, "ours")
         table.add_row(name, "jaxtrust", *_cells(ours, compiles=True))
         try:
-            theirs = _in_new_process(name, "theirs")
+            key = repr(case.theirs)
+            theirs = peers[key] = peers.get(key) or _in_new_process(name, "theirs")
         except ModuleNotFoundError as error:
             table.add_row("", case.peer, *[""] * 4, f"not run: {error}", end_section=True)
             continue
         table.add_row("", case.peer, *_cells(theirs, compiles=False))
+        print(f"  {ours.first:.2f} s against {theirs.first:.2f} s", file=sys.stderr, flush=True)
         ratios = [f"{peer / own:.2f}x" for peer, own in zip(theirs[:3], ours[:3], strict=True)]
         table.add_row("", "peer / jaxtrust", *ratios[:2], "", ratios[2], end_section=True)
     if not table.rows:

@@ -1,4 +1,4 @@
-"""APGD: the cost of a gradient inside the loop, and the whole attack against pyautoattack."""
+"""The cost of a gradient inside APGD's loop."""
 
 import functools
 from collections.abc import Callable
@@ -15,12 +15,11 @@ _GRADIENT_CASES = {
 }
 _STEPS = 101
 _TORCH_BATCHES = (8, 16, 32, 64, 128, 256)
-_ATTACK_CASES = (("mnist_pgd_cnn", "Linf", 0.3), ("cifar10_pgd_cnn", "L2", 0.5))
 
 
 def cases() -> list[Case]:
     """Lists the cases."""
-    gradients = [
+    return [
         Case(
             f"Attack gradients, {name}",
             "PyTorch, gradients alone",
@@ -29,16 +28,6 @@ def cases() -> list[Case]:
         )
         for name, count in _GRADIENT_CASES.items()
     ]
-    attacks = [
-        Case(
-            f"APGD-CE and APGD-T, {case[0]}, {case[1]} {case[2]}",
-            "pyautoattack",
-            functools.partial(_our_attack, *case),
-            functools.partial(_autoattack, *case),
-        )
-        for case in _ATTACK_CASES
-    ]
-    return gradients + attacks
 
 
 def _our_gradients(name: str, count: int) -> Callable[[], str]:
@@ -77,27 +66,5 @@ def _torch_gradients(name: str, count: int) -> Callable[[], str]:
         for _ in range(_STEPS):
             sweep(best)
         return f"{_STEPS * count:,} gradients, {best} at a time"
-
-    return job
-
-
-def _our_attack(name: str, norm: str, eps: float) -> Callable[[], str]:
-    import jaxtrust as jt
-
-    model, (x, y) = jt.load(model_path(name)), leading_images(name, 100)
-    return lambda: f"{jt.attacks.apgd(model, x, y, norm=norm, eps=eps).robust.sum()} of 100 robust"
-
-
-def _autoattack(name: str, norm: str, eps: float) -> Callable[[], str]:
-    import torch
-    from pyautoattack import AutoAttack
-
-    model, (x, y) = torch_model(name), map(torch.from_numpy, leading_images(name, 100))
-    attack = AutoAttack(model, norm=norm, eps=eps, version="standard", seed=0, device="cpu")
-    attack.attacks_to_run = ["apgd-ce", "apgd-t"]
-
-    def job() -> str:
-        _, labels = attack.run_standard_evaluation(x, y, batch_size=100)
-        return f"{int((labels == y).sum())} of 100 robust"
 
     return job

@@ -1,44 +1,29 @@
-"""jaxtrust's adversarial attacks, under ART's names and arguments."""
+"""The attacks that search, under ART's names. An example that they cannot break stays as it is."""
 
-import math
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 import numpy as np
-from art.attacks import EvasionAttack, evasion
 from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin
 
-from jaxtrust.art._labels import one_hot
-from jaxtrust.attacks import apgd
-from jaxtrust.core import InputError, check_count, check_number, check_seed, warn
-from jaxtrust.models import convert
+from jaxtrust.art._evading import Evasion
+from jaxtrust.attacks import Setting, apgd, autoattack, find_boundary, square_plan
+from jaxtrust.core import InputError, check_number
 
-_NORMS: dict[Any, str | None] = {math.inf: "linf", "inf": "linf", 2: "l2", 1: "l1"}
 _LOSSES: dict[Any, str] = {None: "ce", "cross_entropy": "ce", "difference_logits_ratio": "dlr"}
+# ART's Square runs through the published schedule of sizes, made for this many queries, in its own.
+_SCHEDULED_QUERIES = 10_000
 
 
-class AutoProjectedGradientDescent(EvasionAttack):
-    """Takes the place of ART's class of this name, on any estimator that has gradients.
+class AutoProjectedGradientDescent(Evasion):
+    """APGD. The arguments are ART's, and a `seed`.
 
-    The estimator is converted at each `generate`, so training it in between is seen. A targeted
-    attack, the L1 norm, a `mask` and clip values by feature go to ART's own class, with a warning.
-
-    Args:
-        estimator: An ART classifier.
-        norm: `np.inf`, `"inf"`, 2 or 1.
-        eps: The largest change allowed.
-        eps_step: No effect: as in the paper, the first step is `2 * eps` and later ones adapt.
-        max_iter: The steps of each run.
-        targeted: Whether `y` holds the labels to reach.
-        nb_random_init: The runs on each example.
-        batch_size: No effect.
-        loss_type: `"cross_entropy"`, which None means too, or `"difference_logits_ratio"`.
-        verbose: No effect; `JAXTRUST_PROGRESS=0` turns progress bars off.
-        seed: Of the random starts.
+    `eps_step` has no effect: as in the paper, the step size follows from `eps` and adapts.
     """
 
-    attack_params = [*evasion.AutoProjectedGradientDescent.attack_params, "seed"]  # noqa: RUF012
     _estimator_requirements = (BaseEstimator, LossGradientsMixin, ClassifierMixin)
+    _counts: ClassVar = {"max_iter": 1, "nb_random_init": 0}
 
     def __init__(
         self,
@@ -55,61 +40,141 @@ class AutoProjectedGradientDescent(EvasionAttack):
         *,
         seed: int = 0,
     ) -> None:
-        super().__init__(estimator=estimator)
-        self.norm, self.eps, self.eps_step, self.max_iter = norm, eps, eps_step, max_iter
-        self.targeted, self.nb_random_init, self.batch_size = targeted, nb_random_init, batch_size
-        self.loss_type, self.verbose, self.seed = loss_type, verbose, seed
-        self._check_params()
+        self._keep(locals())
 
-    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        """Gives `x` with each example that could be broken replaced by an adversarial one.
+    def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
+        options |= {"num_steps": self.max_iter, "num_restarts": max(1, self.nb_random_init)}
+        return apgd(model, x, y, eps=self.eps, loss=_LOSSES[self.loss_type], **options).adversarial
 
-        Without `y`, the estimator's own labels are attacked.
-        """
-        if reason := self._beyond_jaxtrust(kwargs.get("mask")):
-            warn(f"jaxtrust's APGD does not take {reason}, so ART's own runs, at its own speed.")
-            return self._arts_own().generate(x, y, **kwargs)
-        x = np.array(x, np.float32)
-        if not len(x):
-            return x
-        model = convert(self.estimator, example=x[:2])
-        labels = model.host_scores(x.astype(model.dtype)).argmax(axis=1) if y is None else y
-        result = apgd(
-            model,
-            x,
-            one_hot(labels, len(x), model.num_classes),
-            norm=_NORMS[self.norm] or "",
-            eps=self.eps,
-            clip=model.clip,
-            loss=_LOSSES[self.loss_type],
-            num_steps=self.max_iter,
-            num_restarts=max(1, self.nb_random_init),
-            seed=self.seed,
-        )
-        return np.array(result.adversarial)
+    def _lacking(self) -> dict[str, Any]:
+        return {"a target": self.targeted}
 
-    def _beyond_jaxtrust(self, mask: Any) -> str | None:
-        clip = self.estimator.clip_values
-        reasons = {
-            "a target": self.targeted,
-            "a mask": mask is not None,
-            "clip values by feature": clip is not None and any(map(np.ptp, clip)),
-        }
-        return next((reason for reason, applies in reasons.items() if applies), None)
-
-    def _arts_own(self) -> Any:
-        names = evasion.AutoProjectedGradientDescent.attack_params
-        options = {name: getattr(self, name) for name in names if hasattr(self, name)}
+    def _arts_own(self, **changes: Any) -> Any:
         # ART takes a named loss only on its own estimators, and ours has this one anyway.
-        if type(self.estimator).__module__.startswith("jaxtrust") and self.loss_type in _LOSSES:
-            options["loss_type"] = None if _LOSSES[self.loss_type] == "ce" else self.loss_type
-        return evasion.AutoProjectedGradientDescent(self.estimator, **options)
+        is_ours = type(self.estimator).__module__.startswith("jaxtrust")
+        drops_name = is_ours and _LOSSES[self.loss_type] == "ce"
+        return super()._arts_own(loss_type=None if drops_name else self.loss_type)
 
     def _check_params(self) -> None:
-        for name, known in {"norm": list(_NORMS), "loss_type": list(_LOSSES)}.items():
-            if getattr(self, name) not in known:
-                raise InputError(f"`{name}` must be one of {known}, got {getattr(self, name)!r}.")
+        super()._check_params()
+        if self.loss_type not in list(_LOSSES):
+            raise InputError(f"`loss_type` must be one of {list(_LOSSES)}, got {self.loss_type!r}.")
         check_number("eps", self.eps, positive=True)
-        check_count("max_iter", self.max_iter)
-        check_count("nb_random_init", self.nb_random_init, minimum=0)
-        check_seed(self.seed)
+
+
+class AutoAttack(Evasion):
+    """The standard suite as published. The arguments are ART's, and a `seed`.
+
+    ART's own default list has DeepFool in place of FAB, and no targeted APGD. So `targeted`, which
+    adds targeted runs there, has no effect here.
+    """
+
+    _needs_targets = False
+
+    def __init__(
+        self,
+        estimator: Any,
+        norm: float | str = np.inf,
+        eps: float = 0.3,
+        eps_step: float = 0.1,
+        attacks: list[Any] | None = None,
+        batch_size: int = 32,
+        estimator_orig: Any = None,
+        targeted: bool = False,
+        parallel_pool_size: int = 0,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
+        return autoattack(model, x, y, eps=self.eps, **options).adversarial
+
+    def _lacking(self) -> dict[str, Any]:
+        judges_apart = self.estimator_orig not in (None, self.estimator)
+        return {"a list of attacks": self.attacks, "`estimator_orig`": judges_apart}
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("eps", self.eps, positive=True)
+
+
+class SquareAttack(Evasion):
+    """Square, also on tables and in L1. The arguments are ART's, and a `seed`."""
+
+    _counts: ClassVar = {"max_iter": 1, "nb_restarts": 1}
+
+    def __init__(
+        self,
+        estimator: Any,
+        norm: float | str = np.inf,
+        adv_criterion: Any = None,
+        loss: Any = None,
+        max_iter: int = 100,
+        eps: float = 0.3,
+        p_init: float = 0.8,
+        nb_restarts: int = 1,
+        batch_size: int = 128,
+        verbose: bool = True,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
+        plan = functools.partial(
+            square_plan,
+            num_queries=self.max_iter,
+            num_restarts=self.nb_restarts,
+            first_share=self.p_init,
+            pace=_SCHEDULED_QUERIES / self.max_iter,
+        )
+        setting = Setting.checked(model, x, y, eps=self.eps, needs_gradients=False, **options)
+        return setting.attack("square", plan, {}).adversarial
+
+    def _lacking(self) -> dict[str, Any]:
+        return {"`adv_criterion`": self.adv_criterion, "`loss`": self.loss}
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("eps", self.eps, positive=True)
+        if check_number("p_init", self.p_init, positive=True) > 1:
+            raise InputError(f"`p_init` is a share, so it must be at most 1; got {self.p_init}.")
+
+
+class HopSkipJump(Evasion):
+    """The nearest input found with another label. The arguments are ART's, and a `seed`.
+
+    It starts from the nearest row of `x` that has another label, if there is one.
+    """
+
+    _counts: ClassVar = {"max_iter": 0, "max_eval": 1, "init_eval": 1, "init_size": 1}
+
+    def __init__(
+        self,
+        classifier: Any,
+        batch_size: int = 64,
+        targeted: bool = False,
+        norm: float | str = 2,
+        max_iter: int = 50,
+        max_eval: int = 10000,
+        init_eval: int = 100,
+        init_size: int = 100,
+        verbose: bool = True,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
+        options |= {"num_rounds": self.max_iter, "num_starts": self.init_size}
+        options |= {"num_probes": self.init_eval, "max_probes": self.max_eval}
+        return find_boundary(model, x.astype(model.dtype), **options).points
+
+    def _lacking(self) -> dict[str, Any]:
+        return {"a target": self.targeted}
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.norm == 1:
+            raise InputError("HopSkipJump has no form for the L1 norm. Give 2 or np.inf.")

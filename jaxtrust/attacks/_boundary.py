@@ -20,7 +20,8 @@ from jaxtrust.models import Classifier
 _TOLERANCE = 0.01
 _MOST_HALVINGS = 20
 _MOST_BISECTIONS = 24
-_NEAREST_STARTS = 8
+_MOST_STARTS = 1024
+_CLASSES_TRIED = 4
 _VALUES_AT_ONCE = 2**22
 # The last point is pushed this much past the boundary, so that other runtimes agree on its label.
 _CLEARANCE = 1e-3
@@ -112,32 +113,38 @@ class _Walk:
         return np.isfinite(self.distances)
 
     def begin(self, starts: Points, num_random: int) -> None:
-        """Starts from the nearest of some rows that have another label, or else from noise."""
+        """Starts at the nearest boundary on the way to any of `starts`, or else to noise."""
         rng = np.random.default_rng([self._seed, 0])
-        starts = starts[rng.permutation(len(starts))[:1024]]
-        known, rows = self._ball.centres(starts), np.arange(len(self._x))
-        labels = self._query(known)
-        flat = [
-            self._in_units(np.nan_to_num(each)).reshape(len(each), -1) for each in (self._x, starts)
-        ]
-        gaps = np.square(flat[1]).sum(axis=1)[None] - 2 * flat[0] @ flat[1].T
-        gaps[self._labels[:, None] == labels[None]] = np.inf
-        for choice in np.argsort(gaps, axis=1, kind="stable").T[:_NEAREST_STARTS]:
-            wanted = np.flatnonzero(~self.found & np.isfinite(gaps[rows, choice]))
-            self._try_start(wanted, np.where(np.isnan(starts), 0, starts)[choice[wanted]])
+        starts = starts[rng.permutation(len(starts))[:_MOST_STARTS]]
+        self._start_towards(starts)
         values = np.nan_to_num(np.concatenate([starts, self._x]))
-        spread = np.where(
-            np.ptp(values, axis=0) > 0, np.ptp(values, axis=0), abs(values).max() or 1
-        )
+        spread = np.ptp(values, axis=0, keepdims=True)
+        spread = np.where(spread > 0, spread, np.abs(values).max() or 1)
         for attempt in range(num_random):
-            if not len(wanted := np.flatnonzero(~self.found)):
+            if not len(rows := np.flatnonzero(~self.found)):
                 break
             # Where inputs have no range, the noise starts at the data's and grows.
-            reach, centres = spread * 1.1**attempt, self._centres[wanted]
-            low = np.maximum(self._lower[wanted], centres - reach)
-            high = np.minimum(self._upper[wanted], centres + reach)
-            noise = rng.random((1, *centres.shape[1:]))
-            self._try_start(wanted, low + (high - low) * (noise.round() if attempt % 2 else noise))
+            reach, centres = spread * 1.1 ** min(attempt, 200), self._centres[rows]
+            low = np.maximum(self._lower[rows], centres - reach)
+            high = np.minimum(self._upper[rows], centres + reach)
+            noise = rng.random(spread.shape)
+            self._try_start(rows, low + (high - low) * (noise.round() if attempt % 2 else noise))
+        self._here = self._best.copy()
+
+    def _start_towards(self, starts: Points) -> None:
+        """Tries, for each example, the nearest row of each of the nearest other classes."""
+        labels, starts = self._query(self._ball.centres(starts)), np.nan_to_num(starts)
+        ours, theirs = (
+            self._in_units(np.float64(each)).reshape(len(each), -1)  # type: ignore[arg-type]
+            for each in (np.nan_to_num(self._x), starts)
+        )
+        gaps = np.square(theirs).sum(axis=1)[None] - 2 * ours @ theirs.T
+        gaps[self._labels[:, None] == labels[None]] = np.inf
+        for _ in range(_CLASSES_TRIED):
+            rows = np.flatnonzero(np.isfinite(gaps).any(axis=1))
+            nearest = gaps.argmin(axis=1)
+            self._try_start(rows, starts[nearest[rows]])
+            gaps[labels[nearest][:, None] == labels[None]] = np.inf
 
     def round(self, rows: Int[np.ndarray, " count"], number: int, num_probes: int) -> None:
         """Estimates the boundary's normal, jumps along it, and comes back to the boundary."""

@@ -49,6 +49,7 @@ class Rule(NamedTuple):
         place: Gives the point to evaluate next.
         step: Moves on from that evaluation, which is told whether it was misclassified.
         strays: Whether points may lie outside the job's region, and then do not count.
+        keeps_last: Whether a run goes on to its last point, and gives that as its witness.
     """
 
     loss: Callable[[Scores, Goal], Scalar]
@@ -56,6 +57,7 @@ class Rule(NamedTuple):
     step: Callable[[State, Iterate, Bool[Array, ""], Job, Norm], State]
     uses_gradient: bool = True
     strays: bool = False
+    keeps_last: bool = False
 
 
 class Finding(NamedTuple):
@@ -154,11 +156,12 @@ def _update_one(
     # Lanes run in whole segments, so a finished or successful one must stop recording.
     live = (state.steps_taken <= num_steps) & ~found.clear
     counts = live & _is_inside(x, region, norm) if rule.strays else live
-    better = counts & (lead > found.lead)
+    better = counts & ((lead > found.lead) | rule.keeps_last)
+    is_clear = (leads.min() > _CLEAR_LEAD * jnp.abs(draws).max()) & (not rule.keeps_last)
     found = found._replace(
         witness=jnp.where(better, x, found.witness),
         lead=jnp.where(better, lead, found.lead),
-        clear=found.clear | (better & (leads.min() > _CLEAR_LEAD * jnp.abs(draws).max())),
+        clear=found.clear | (better & is_clear),
         peak=jnp.where(counts & (loss > found.peak), loss, found.peak),
     )
     if gradient is not None:

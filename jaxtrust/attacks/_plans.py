@@ -60,9 +60,11 @@ def fab(board: Board, *, num_steps: int = NUM_STEPS, num_targets: int = NUM_TARG
     board.run(Fab(num_steps), np.resize(rows, len(targets)), targets)
 
 
-def square(board: Board, *, num_queries: int = NUM_QUERIES, num_restarts: int = 1) -> None:
+def square_plan(
+    board: Board, *, num_queries: int = NUM_QUERIES, num_restarts: int = 1, **shares: float
+) -> None:
     """A random search on each example."""
-    board.run(Square(num_queries), np.tile(np.flatnonzero(board.open), num_restarts))
+    board.run(Square(num_queries, **shares), np.tile(np.flatnonzero(board.open), num_restarts))
 
 
 def hop_skip_jump(board: Board, hops: Hops, rows: np.ndarray | None = None) -> None:
@@ -85,7 +87,7 @@ def standard_suite(board: Board) -> None:
     apgd(board, losses=("targeted",), num_targets=_NUM_IN_L1 if is_l1 else NUM_TARGETS)
     fab(board)
     survivors = board.open
-    square(board)
+    square_plan(board)
     # One such example is within the luck of a random search.
     if (gained := survivors & board.closed).sum() > max(1, 0.002 * len(gained)):
         board.masked |= survivors

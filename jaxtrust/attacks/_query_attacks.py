@@ -33,7 +33,7 @@ def square(
     """
     options = counts(num_queries=num_queries, num_restarts=num_restarts)
     setting = Setting.checked(model, x, y, norm, eps, clip, seed, needs_gradients=False)
-    return setting.attack("square", functools.partial(_plans.square, **options), options)
+    return setting.attack("square", functools.partial(_plans.square_plan, **options), options)
 
 
 def hop_skip_jump(

@@ -17,7 +17,6 @@ from jaxtrust.core.data import image_layout
 
 Picture = Float[Array, "channels height width"]
 
-_FIRST_SHARE = 0.8
 _HALVED_AFTER = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000], np.int32)
 _TILES = 5
 # In L1 the projection makes a proposal sparse, and can do so only if it is too long.
@@ -31,12 +30,15 @@ class State(NamedTuple):
     margin: Scalar
     steps_taken: Int[Array, ""]
     key: UInt32[Array, " 2"]
+    first_share: Scalar
+    pace: Scalar
 
 
 def _place(state: State, job: Job, norm: Norm) -> Point:
     key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
     key, region = jax.random.fold_in(key, state.steps_taken), job.region
-    share = _FIRST_SHARE * 0.5 ** (state.steps_taken > _HALVED_AFTER).sum().astype(jnp.float32)
+    halvings = (state.pace * state.steps_taken > _HALVED_AFTER).sum().astype(jnp.float32)
+    share = state.first_share * 0.5**halvings
     offset = in_radii(state.best - region.centre, region)
     if layout := image_layout(offset.shape):
         propose_fn = _repaint if norm is NORMS["linf"] else _move_mass
@@ -52,7 +54,7 @@ def _step(state: State, here: Iterate, _: Array, job: Job, norm: Norm) -> State:
     is_level = (here.loss == state.margin) & (image_layout(here.x.shape) is None)
     keeps = (here.loss > state.margin) | is_level | (state.steps_taken == 0)
     best, highest = jnp.where(keeps, here.x, state.best), jnp.where(keeps, here.loss, state.margin)
-    return State(best, highest, state.steps_taken + 1, state.key)
+    return state._replace(best=best, margin=highest, steps_taken=state.steps_taken + 1)
 
 
 def _repaint(key: PRNGKeyArray, offset: Picture, share: Scalar, _: Norm) -> Picture:
@@ -164,13 +166,22 @@ def _first_offset(rng: np.random.Generator, like: np.ndarray, norm: str) -> np.n
 
 @dataclasses.dataclass(frozen=True)
 class Square(Method):
-    """Keeps a random change, smaller as queries go by, whenever it raises the margin."""
+    """Keeps a random change, smaller as queries go by, whenever it raises the margin.
+
+    Attributes:
+        first_share: Of the input, that the first changes cover.
+        pace: How many times as fast as published that share falls.
+    """
 
     rule = Rule(margin, _place, _step, uses_gradient=False)
+
+    first_share: float = 0.8
+    pace: float = 1.0
 
     def init(self, starts: Starts) -> State:
         rngs, centres = starts.rng_fn(), starts.region.centre
         offsets = np.stack([_first_offset(rng, centres[0], starts.norm) for rng in rngs])
         x = centres + offsets.astype(centres.dtype) * per_row(starts.region.radius, centres)
         keys: Any = np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in rngs])
-        return State(x, starts.each(-np.inf), starts.each(0, np.int32), keys)
+        shares = (starts.each(value, np.float32) for value in (self.first_share, self.pace))
+        return State(x, starts.each(-np.inf), starts.each(0, np.int32), keys, *shares)

@@ -1,15 +1,29 @@
 """The task that attacks a model."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+import re
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._data import BallTask
 from jaxtrust.tasks._options import Data, Out, Radius
-from jaxtrust.tasks._task import Task
+from jaxtrust.tasks._task import Option, Task
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
+
+# Each method's function, its fixed options, and the one that --steps sets.
+_METHODS: dict[str, tuple[str, dict[str, Any], str | None]] = {
+    "evaluate": ("evaluate", {}, None),
+    "autoattack": ("autoattack", {}, None),
+    "autoattack-rand": ("autoattack", {"version": "rand"}, None),
+    "apgd": ("apgd", {}, "num_steps"),
+    "pgd": ("pgd", {}, "num_steps"),
+    "fgsm": ("fgsm", {}, None),
+    "fab": ("fab", {}, "num_steps"),
+    "square": ("square", {}, "num_queries"),
+    "hop-skip-jump": ("hop_skip_jump", {}, "num_rounds"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,12 +34,25 @@ class Attack(BallTask):
 
     data: Data
     eps: Radius
+    norm: Annotated[str, Option("How the size of a change is measured.", "linf|l2|l1")] = "linf"
+    method: Annotated[str, Option(f"One of {', '.join(_METHODS)}.", "NAME")] = "evaluate"
+    steps: Annotated[
+        int | None, Option("The steps, queries or rounds of a single attack's run.", "N")
+    ] = None
     out: Out = None
 
     def _run(self) -> "Result":
+        from jaxtrust.core import check_choice, check_count
+
+        method = check_choice("--method", re.sub("[_ ]", "-", self.method), _METHODS)
+        name, options, steps_name = _METHODS[method]
+        if self.steps is not None:
+            if steps_name is None:
+                raise jt.InputError(f"--method {method} sets its own steps. Leave --steps out.")
+            options = {steps_name: check_count("--steps", self.steps)}
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
-        return jt.attacks.evaluate(model, data, seed=self.seed, **ball)
+        return getattr(jt.attacks, name)(model, data, seed=self.seed, **ball, **options)
 
 
 TASKS: dict[str, type[Task]] = {"attack": Attack}

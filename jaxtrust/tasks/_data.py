@@ -77,12 +77,17 @@ class BallTask(DataTask):
         tuple[float, float] | None,
         Option("The range of valid inputs; by default 0 1 for images inside it.", "LOW HIGH"),
     ] = None
+    clip_column: Annotated[
+        list[str] | None, Option("The range of one column. Can be repeated.", "NAME=LOW:HIGH")
+    ] = None
     no_clip: Annotated[bool, Option("Put no limit on the values of inputs.")] = False
 
     def _ball(self, eps: str | None) -> dict[str, Any]:
-        if self.clip and self.no_clip:
-            raise jt.InputError("--clip and --no-clip contradict each other. Give one of them.")
-        clip = None if self.no_clip else self.clip or "auto"
+        given = {"--clip": self.clip, "--clip-column": self.clip_column, "--no-clip": self.no_clip}
+        if len(flags := [flag for flag, value in given.items() if value]) > 1:
+            raise jt.InputError(f"{' and '.join(flags)} contradict each other. Give one of them.")
+        by_column = dict(map(_parse_range, self.clip_column or ()))
+        clip = None if self.no_clip else self.clip or by_column or "auto"
         return {"norm": self.norm, "eps": None if eps is None else _parse_eps(eps), "clip": clip}
 
 
@@ -113,6 +118,15 @@ def _parse_list(text: str) -> list[str]:
 def _parse_lists(texts: list[str] | None) -> dict[str, list[str] | None]:
     parts = (text.partition("=") for text in texts or ())
     return {name.strip(): _parse_list(items) if sign else None for name, sign, items in parts}
+
+
+def _parse_range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, ends = text.rpartition("=")
+    try:
+        low, high = map(float, ends.split(":"))
+    except ValueError:
+        raise jt.InputError(f"--clip-column must be like age=17:90, got {text!r}.") from None
+    return name.strip(), (low, high)
 
 
 def _parse_eps(text: str) -> float | dict[str, float]:

@@ -62,7 +62,7 @@ def test_gates_that_could_never_fire_are_refused(text, message):
     [
         ("audit", jt.audit),
         ("certify", jt.certify),
-        ("attack", jt.attacks.apgd),
+        ("attack", jt.attacks.evaluate),
         ("privacy", jt.privacy.membership),
         ("dp", jt.dp.audit),
     ],

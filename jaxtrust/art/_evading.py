@@ -1,0 +1,94 @@
+"""What our adversarial attacks share under ART's interface."""
+
+import abc
+import inspect
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+from art.attacks import EvasionAttack, evasion
+from art.estimators.classification.classifier import ClassifierMixin
+from art.estimators.estimator import BaseEstimator
+
+from jaxtrust.art._labels import one_hot
+from jaxtrust.core import InputError, check_count, check_seed, warn
+from jaxtrust.models import convert
+
+NORMS: dict[Any, str] = {math.inf: "linf", "inf": "linf", 2: "l2", 1: "l1"}
+
+
+class Evasion(EvasionAttack):
+    """Takes the place of ART's class of the same name, and leaves to that what jaxtrust lacks.
+
+    The estimator is converted at each `generate`, so training it in between is seen.
+    """
+
+    _estimator_requirements: tuple[type, ...] = (BaseEstimator, ClassifierMixin)
+    _counts: ClassVar[dict[str, int]] = {}
+    """The least value of each option that is a count."""
+
+    _takes_any_p: ClassVar[bool] = False
+    """Whether ART's class takes norms that jaxtrust lacks."""
+    _needs_targets: ClassVar[bool] = True
+    """Whether `targeted` makes `y` the labels to reach."""
+
+    norm: Any
+    seed: int
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__init__" in vars(cls):
+            cls.attack_params = list(inspect.signature(cls.__init__).parameters)[2:]
+
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        """Stores a constructor's arguments, which it passes as its `locals()`."""
+        super().__init__(estimator=arguments.get("estimator", arguments.get("classifier")))
+        for name in self.attack_params:
+            # ART's own `summary_writer` is read-only.
+            setattr(self, "_writer" if name == "summary_writer" else name, arguments[name])
+        self._check_params()
+
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        """Gives an adversarial version of `x`. Without `y`, the estimator's own labels are used."""
+        lacking = self._lacking() | {f"`{name}`": kwargs[name] is not None for name in kwargs}
+        if reason := next((reason for reason, applies in lacking.items() if applies), None):
+            name = self._arts_class().__name__
+            warn(f"jaxtrust's {name} does not take {reason}, so ART's own runs, at its own speed.")
+            return self._arts_own().generate(x, y, **kwargs)
+        x = np.array(x, np.float32)
+        if not len(x):
+            return x
+        if y is None and getattr(self, "targeted", False) and self._needs_targets:
+            raise InputError("A targeted attack needs the labels to reach. Give them as `y`.")
+        model = convert(self.estimator, example=x[:2])
+        labels = model.host_scores(x.astype(model.dtype)).argmax(axis=1) if y is None else y
+        labels = one_hot(labels, len(x), model.num_classes)
+        options = {"norm": NORMS[self.norm], "clip": self.estimator.clip_values, "seed": self.seed}
+        return np.array(self._attack(model, x, labels, options), np.float32)
+
+    @abc.abstractmethod
+    def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
+        """Gives the adversarial inputs, for one-hot `y`."""
+
+    def _lacking(self) -> dict[str, Any]:
+        """Says of each thing that jaxtrust lacks whether the options ask for it."""
+        return {}
+
+    def _arts_class(self) -> Any:
+        ours = (each for each in type(self).__mro__ if each.__module__.startswith("jaxtrust"))
+        return getattr(evasion, next(ours).__name__)
+
+    def _arts_own(self, **changes: Any) -> Any:
+        names = [name for name in self.attack_params if name != "seed"]
+        options = {
+            name: getattr(self, "_writer" if name == "summary_writer" else name) for name in names
+        }
+        return self._arts_class()(self.estimator, **options | changes)
+
+    def _check_params(self) -> None:
+        is_other_p = isinstance(self.norm, int | float) and self.norm > 0 and self._takes_any_p
+        if self.norm not in list(NORMS) and not is_other_p:
+            raise InputError(f"`norm` must be one of {list(NORMS)}, got {self.norm!r}.")
+        for name, least in self._counts.items():
+            check_count(name, getattr(self, name), minimum=least)
+        check_seed(self.seed)
