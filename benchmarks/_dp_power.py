@@ -1,4 +1,4 @@
-"""What the audit can show: `python -m benchmarks._dp_power bounds|rates [NAME ...]`."""
+"""What the audit can show: `python -m benchmarks._dp_power bounds [DRAWS] [NAME ...] | rates`."""
 
 import math
 import sys
@@ -32,18 +32,19 @@ def bound(name: str, num_samples: int | None = None) -> dp.DPResult:
     )
 
 
-def bounds(names: list[str]) -> None:
+def bounds(words: list[str]) -> None:
     """Prints each bound beside DP-Sniper's published one."""
-    for name in names or SUBJECTS:
+    draws = next((int(word) for word in words if word.isdigit()), None)
+    for name in [word for word in words if not word.isdigit()] or SUBJECTS:
         start = time.process_time()
-        found, published = bound(name).epsilon_lower_bound, SUBJECTS[name].published
+        found, published = bound(name, draws).epsilon_lower_bound, SUBJECTS[name].published
         seconds = time.process_time() - start
         print(
             f"| {name} | {found:.4f} | {published:.4f} | {found / published:.0%} | {seconds:.0f} |"
         )
 
 
-def rates(_names: list[str]) -> None:
+def rates(_words: list[str]) -> None:
     """Prints how often a small overspend is refuted, and how often a tight claim is."""
 
     def refuted(epsilon: float, overspend: float, runs: int, draws: int) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -65,6 +66,7 @@ def _audit(name: str) -> Callable[[], str]:
 def _sniper(name: str) -> Callable[[], SelfTimed]:
     """Its logistic score, with the sizes and the optimiser of its paper, on every core."""
     importlib.import_module("dpsniper")
+    os.environ["OMP_NUM_THREADS"] = "1"  # it has a process a core, whose threads would compete
     from dpsniper.attack.dpsniper import DPSniper
     from dpsniper.classifiers.classifier_factory import LogisticRegressionFactory
     from dpsniper.classifiers.torch_optimizer_factory import SGDOptimizerFactory
@@ -75,6 +77,7 @@ def _sniper(name: str) -> Callable[[], SelfTimed]:
     from dpsniper.search.ddconfig import DDConfig
     from dpsniper.search.ddsearch import DDSearch
     from dpsniper.utils.initialization import initialize_dpsniper
+    from dpsniper.utils.my_multiprocessing import the_parallel_executor
 
     from jaxtrust.core import num_cores
 
@@ -90,6 +93,7 @@ def _sniper(name: str) -> Callable[[], SelfTimed]:
             tempfile.TemporaryDirectory() as out,
             initialize_dpsniper(config, out, torch_threads=1),
         ):
+            the_parallel_executor.execute(time.sleep, [1] * num_cores())  # waits for its imports
             start = time.perf_counter()
             witness = DDSearch(mechanism, DPSniper(mechanism, scores, config), inputs, config).run()
             witness.compute_eps_high_precision(mechanism, config)

@@ -170,7 +170,7 @@ class _Job:
     """An audit's settings, and its two ways to run."""
 
     mechanism: Mechanism
-    claim: dict[str, float]
+    claim: dict[str, Any]
     bit_patterns: bool
     num_samples: int | None
     seed: int

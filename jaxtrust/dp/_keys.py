@@ -69,7 +69,7 @@ def _random_bits(key: Key, width: int, shape: tuple[int, ...]) -> Array:
     return _blocks(key, shape, jnp.bitwise_xor).astype(f"uint{width}")
 
 
-def _fold_in(key: Key, data: Array) -> Key:
+def _fold_in(key: Key, data: Any) -> Key:
     return jnp.stack(_hash(key[0], key[1], jnp.asarray(data, jnp.uint32)))
 
 

@@ -42,7 +42,7 @@ def finite_rows(pilot: Draws, names: Sequence[str]) -> Rows:
 def covariance_within(samples: Sequence[Rows]) -> Covariance:
     """Gives the covariance around each data set's own mean."""
     centred = [rows - rows.mean(axis=0) for rows in samples if len(rows)]
-    return sum(rows.T @ rows for rows in centred) / sum(map(len, centred))
+    return np.asarray(sum(rows.T @ rows for rows in centred)) / sum(map(len, centred))
 
 
 def discriminants(
@@ -94,5 +94,5 @@ def _tidy(names: Sequence[str], weights: np.ndarray, covariance: Covariance) -> 
             break
     else:
         rounded = np.array([float(f"{weight:.8g}") for weight in weights])
-    used = np.flatnonzero(rounded)
+    used = np.flatnonzero(rounded).tolist()
     return Statistic("sum", tuple(names[at] for at in used), tuple(rounded[used].tolist()))

@@ -174,7 +174,7 @@ def _worth_scoring(tracks: Sequence[Track]) -> bool:
     if len(tracks) > 2:
         return True
     below, outcomes = np.sum(list(tracks[-1].below.values()), axis=0), tracks[-1].outcomes
-    return np.count_nonzero(below[outcomes + 1] - below[outcomes] >= RECURS) > 2
+    return int(np.sum(below[outcomes + 1] - below[outcomes] >= RECURS)) > 2
 
 
 def _doubts(pilots: list[Draws]) -> tuple[str, ...]:

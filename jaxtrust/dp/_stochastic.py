@@ -38,8 +38,11 @@ class _Outcome(NamedTuple):
     worst: Comparison | None = None
 
     def merged(self, other: "_Outcome") -> "_Outcome":
-        counts = (mine + theirs for mine, theirs in zip(self[:3], other[:3], strict=True))
-        return _Outcome(*counts, *max(self[3:], other[3:], key=lambda each: each[0]))  # type: ignore[arg-type]
+        return (other if other.overshoot > self.overshoot else self)._replace(
+            num_compared=self.num_compared + other.num_compared,
+            num_failures=self.num_failures + other.num_failures,
+            num_answers=self.num_answers + other.num_answers,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
