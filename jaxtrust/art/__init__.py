@@ -5,7 +5,12 @@ from jaxtrust.models import import_extra
 import_extra("art", "art")
 
 from jaxtrust.art._classifier import Classifier  # noqa: E402
-from jaxtrust.art._evasion import AutoProjectedGradientDescent  # noqa: E402
+from jaxtrust.art._evasion import (  # noqa: E402
+    AutoAttack,
+    AutoProjectedGradientDescent,
+    HopSkipJump,
+    SquareAttack,
+)
 from jaxtrust.art._label_only import LabelOnlyDecisionBoundary  # noqa: E402
 from jaxtrust.art._membership import (  # noqa: E402
     LabelOnlyGapAttack,
@@ -13,13 +18,24 @@ from jaxtrust.art._membership import (  # noqa: E402
     MembershipInferenceBlackBoxRuleBased,
 )
 from jaxtrust.art._shadows import ShadowModels  # noqa: E402
+from jaxtrust.art._stepping import (  # noqa: E402
+    BasicIterativeMethod,
+    FastGradientMethod,
+    ProjectedGradientDescent,
+)
 
 __all__ = [
+    "AutoAttack",
     "AutoProjectedGradientDescent",
+    "BasicIterativeMethod",
     "Classifier",
+    "FastGradientMethod",
+    "HopSkipJump",
     "LabelOnlyDecisionBoundary",
     "LabelOnlyGapAttack",
     "MembershipInferenceBlackBox",
     "MembershipInferenceBlackBoxRuleBased",
+    "ProjectedGradientDescent",
     "ShadowModels",
+    "SquareAttack",
 ]
