@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from sklearn import metrics
 
 from benchmarks._case import DATA, Case, SelfTimed
 from benchmarks._recipes import RECIPES
@@ -70,6 +69,8 @@ def _groups(x: np.ndarray, y: np.ndarray, count: int = _L.train_size) -> dict[st
 
 def _answer(scores: np.ndarray) -> str:
     """Judges scores, the first half of them members', with scikit-learn."""
+    from sklearn import metrics
+
     is_member = np.arange(len(scores)) < len(scores) // 2
     fpr, tpr, _ = metrics.roc_curve(is_member, scores, drop_intermediate=False)
     return f"AUC {metrics.auc(fpr, tpr):.3f}, TPR at 1% {tpr[fpr <= 0.01].max():.3f}"

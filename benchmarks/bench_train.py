@@ -34,7 +34,7 @@ def cases() -> list[Case]:
         ("A", 256, "torch.func.vmap"),
         ("L", 8, "PyTorch loop"),
         ("C", 32, "PyTorch loop"),
-        ("ResNet", 4, "PyTorch loop"),
+        ("ResNet", 2, "PyTorch loop"),
     ]
     return [
         Case(

@@ -15,6 +15,8 @@ _WORK_A_CPU_CALL = 2**30
 _WORK_AN_ACCELERATOR_CALL = 2**37
 _WORK_TO_UPDATE_A_WEIGHT = 16
 _MOST_STEPS_A_CALL = 512
+_CPU_WIDTH = 8
+_MODELS_TO_GO_WIDE = 24
 _COPIES_OF_THE_WEIGHTS = 8  # with gradients and two moments, going in and coming out
 
 
@@ -47,7 +49,7 @@ def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: in
         values = sum(n.size for n, flag in zip(graph.nodes, graph.computed, strict=True) if flag)
         entries += 2 * batch_size * values
     num_bytes = model.dtype.itemsize * entries + 4 * _MOST_STEPS_A_CALL * batch_size
-    width = batch_size_for(num_bytes, cpu=8, accelerator=256)
+    width = batch_size_for(num_bytes, cpu=_CPU_WIDTH, accelerator=256)
     if wide:
         width = min(width, 1 << (num_models - 1).bit_length())
         steps_per_call = _WORK_AN_ACCELERATOR_CALL // (work * width)
@@ -55,6 +57,9 @@ def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: in
         # Only models that are small enough to finish within a call gain from sharing it.
         steps_per_call = _WORK_A_CPU_CALL // work
         width = max(1, min(width, steps_per_call // _MOST_STEPS_A_CALL))
+        # A tiny model's step is mostly overhead, which models that run side by side share. The
+        # padding of a last group is then not free, so it takes many models to pay.
+        wide = width == _CPU_WIDTH and num_models >= _MODELS_TO_GO_WIDE
     return Plan(batch_size, num_steps, max(1, min(steps_per_call, _MOST_STEPS_A_CALL)), width, wide)
 
 
