@@ -1,5 +1,6 @@
 """Settings and fixtures shared by the tests and the docstring examples."""
 
+import importlib
 import os
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def pytest_configure(config):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("XLA_FLAGS", " ".join(flags))
             jax.jit(lambda x: x + 1)(0)
+        importlib.import_module("jaxtrust.attacks._lanes").CPU_OPTIONS.clear()
 
 
 @pytest.fixture(scope="session")

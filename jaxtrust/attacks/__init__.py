@@ -1,5 +1,6 @@
 """Adversarial attacks. They can show that a model fails, and never that it cannot."""
 
+from jaxtrust.attacks import threats
 from jaxtrust.attacks._adaptive import adapt as adapt
 from jaxtrust.attacks._boundary import find_boundary as find_boundary
 from jaxtrust.attacks._curve import Curve as Curve
@@ -27,4 +28,5 @@ __all__ = [
     "hop_skip_jump",
     "pgd",
     "square",
+    "threats",
 ]

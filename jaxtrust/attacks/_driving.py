@@ -1,5 +1,6 @@
 """Feeds the lanes from a queue of runs, so that no gradient is spent on a point already broken."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -87,11 +88,12 @@ def _work(
 
 
 def _advance(view: View, lanes: Lane, queue: Queue, count: int) -> Lane:
+    advance_fn = functools.partial(_lanes.compiled_advance(), rule=queue.rule, norm=queue.norm)
     # Only a Network has the convolutions that stay fast inside a CPU loop.
     if isinstance(view.model, Network) or on_accelerator():
-        return _lanes.advance(view, lanes, np.int32(count), rule=queue.rule, norm=queue.norm)
+        return advance_fn(view, lanes, np.int32(count))
     for _ in range(count):
-        lanes = _lanes.advance(view, lanes, None, rule=queue.rule, norm=queue.norm)
+        lanes = advance_fn(view, lanes, None)
     return lanes
 
 

@@ -20,10 +20,11 @@ State = Any
 
 # A lead below this share of the logits might not survive another runtime's rounding.
 _CLEAR_LEAD = 1e-4
-# XLA's older code generator compiles this kernel in little over half the time.
-_COMPILER_OPTIONS = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
-)
+
+CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+"""These halve the time to compile the kernel. It runs as fast, since libraries do the products."""
+if jax.__version__.startswith("0.10."):
+    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 class Job(NamedTuple):
@@ -100,7 +101,13 @@ def choose(condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "norm"), compiler_options=_COMPILER_OPTIONS)
+@functools.cache
+def compiled_advance() -> Callable[..., Lane]:
+    """Gives `advance`, compiled for this platform."""
+    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    return jax.jit(advance, static_argnames=("rule", "norm"), compiler_options=options)
+
+
 def advance(view: View, lanes: Lane, count: Array | None, *, rule: Rule, norm: str) -> Lane:
     """Evaluates and moves all lanes `count` times in a loop, or once if that is None."""
 

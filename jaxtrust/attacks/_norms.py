@@ -84,7 +84,8 @@ def _moved(offset: Point, region: Region) -> Point:
     moved = region.centre + offset
     # Beside a large value, rounding alone could carry the point out of the ball.
     overshoots = jnp.abs(moved - region.centre) > jnp.abs(offset)
-    return _into_box(jnp.where(overshoots, jnp.nextafter(moved, region.centre), moved), region)
+    last_digit = 0.75 * jnp.finfo(moved.dtype).eps * jnp.abs(moved)  # rounds to one step back
+    return _into_box(moved - jnp.where(overshoots, jnp.sign(offset) * last_digit, 0), region)
 
 
 def _into_l2_ball(x: Point, region: Region) -> Point:
