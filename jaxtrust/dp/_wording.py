@@ -114,10 +114,15 @@ def _pattern(event: Event) -> str:
 
 def _score(event: Event) -> str:
     weights, parts = event.statistic.weights, event.statistic.parts
-    if not event.outside and event.upper == math.inf and event.lower > sum(weights) - min(weights):
-        return _listed([describe(part) for part in parts], " and ")
-    if not event.outside and event.lower == -math.inf and event.upper <= min(weights):
-        return _listed([describe(part.negated()) for part in parts], " and ")
+    is_upper_tail = event.upper == math.inf
+    if not event.outside and is_upper_tail != (event.lower == -math.inf):
+        # The points of the parts that hold, or for a lower tail of those that do not.
+        needed = event.lower if is_upper_tail else sum(weights) - event.upper + 1
+        clauses = [describe(part if is_upper_tail else part.negated()) for part in parts]
+        if needed > sum(weights) - min(weights):
+            return _listed(clauses, " and ")
+        if needed <= min(weights):
+            return _listed(clauses, ", or ")
     terms = [f"{weight:g} if {describe(part)}" for weight, part in zip(weights, parts, strict=True)]
     return f"a score (adding {_listed(terms, '; ')}) is {_predicate(event)}"
 

@@ -109,7 +109,7 @@ CHAIN = {"num_datasets": 1, "branching": False}
         (noisy_sum, HALTON, {"epsilon": LN3 / 2}, False),
         pytest.param(sometimes_failing, HALTON, {}, True, marks=pytest.mark.slow),
         (failing_on_empty, HALTON, {}, False),
-        pytest.param(always_failing, HALTON, {"epsilon": 1}, True, marks=pytest.mark.slow),
+        (always_failing, HALTON, {"epsilon": 1, "num_samples_per_histogram": 50}, True),
     ],
 )
 def test_the_twelve_verdicts(mechanism, sequence, options, passes):

@@ -93,6 +93,11 @@ SCORE, PATTERN = (Statistic(kind, (), (1, 2), PARTS) for kind in ("score", "patt
         (Event(SECOND, math.inf, math.inf), "output[1] is exactly inf"),
         (Event(DIFFERENCE, 3, 3, outside=True), "output[0] - 0.5 * output[1] is not 3"),
         (Event(SCORE, 3, math.inf), "output[0] is exactly 1 and output[1] is at least 2"),
+        (Event(SCORE, 1, math.inf), "output[0] is exactly 1, or output[1] is at least 2"),
+        (
+            Event(SCORE, -math.inf, 1, (True, False)),
+            "output[0] is not 1 and output[1] is below 2 or NaN",
+        ),
         (Event(PATTERN, 3, 3), "output[0] is exactly 1 and output[1] is at least 2"),
         (
             Event(SCORE, 2, math.inf),
