@@ -210,7 +210,7 @@ def _comparable(entry: Entry, table: Table, own_ata: Table) -> Entry:
             "benchmark's own strengths, or give a table for these as `ata` (--ata FILE)."
         )
     if dropped := [name for name in rows if name not in kept]:
-        notes.append(f"The ATA does not apply to its results for {', '.join(dropped)}.")
+        notes.append(f"It is ranked without {', '.join(dropped)}, where the ATA does not apply.")
     if stand_ins := [name for name in kept if name not in entry.accuracies]:
         notes.append(f"The quick config's weaker attacks stand in for {', '.join(stand_ins)}.")
     changes: Any = {"accuracies": {CLEAN: clean, **kept}, "seen": _by_full_names(entry.seen)}

@@ -86,13 +86,16 @@ class Run:
         size = _CHUNK_ON_ACCELERATOR if on_accelerator() else _CHUNK_ON_CPU
         while (first := len(done.num_survived)) < len(self.subject.data):
             found = self._attack(line, self.subject.take(slice(first, first + size)), first)
+            is_part = len(found.num_survived) < len(self.subject.data)
+            scope = f" That count is for {len(found.num_survived)} of the images." * is_part
+            notes = [note + scope * bool(re.search(r"\b\d", note)) for note in found.notes]
             done = dataclasses.replace(
                 done,
                 num_survived=np.concatenate(
                     [done.num_survived, found.num_survived], dtype=np.int16
                 ),
                 num_gradients=done.num_gradients + int(found.num_gradients),
-                notes=_distinct((*done.notes, *found.notes)),
+                notes=_distinct((*done.notes, *notes)),
             )
             if stored:
                 stored.record(done)

@@ -79,7 +79,7 @@ class Leaderboard(Task):
 
     results: Annotated[
         list[Path] | None,
-        Option("Each a PREFIX of multirobust, or its _accs or _result file.", "RESULTS...", True),
+        Option("Each a PREFIX of multirobust, or its _accs or _result file.", "RESULTS", True),
     ] = None
     ata: Ata = None
     out: Annotated[Path, Option("The page, or a .json for the figures.", "FILE")] = Path(

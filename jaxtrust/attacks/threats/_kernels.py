@@ -16,11 +16,11 @@ Images = Float[Array, "lanes height width channels"]
 
 
 class Job(NamedTuple):
-    """One run on one image. `stream` is the seed, the image's index and the run's."""
+    """One run on one image. `keys` holds the data of the scene's key and of the start's."""
 
     image: Image
     strength: Scalar
-    stream: UInt32[Array, " 3"]
+    keys: UInt32[Array, "2 2"]
 
 
 class Lane(NamedTuple):
@@ -53,10 +53,7 @@ def start(held: Any, optimiser: Optimiser, jobs: Job) -> Lane:
     """Gives lanes at the starts of `jobs`."""
 
     def start_one(job: Job) -> Lane:
-        seed, row, run = job.stream
-        key = jax.random.fold_in(jax.random.key(seed), row)
-        # The scene's key leaves the run out, so that all runs on an image search the same set.
-        scene_key, start_key = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.stack([0, run + 1]))
+        scene_key, start_key = jax.random.wrap_key_data(job.keys, impl="threefry2x32")
         problem = Problem(held.threat, held.threat.prepare(scene_key, job.image), job.strength)
         return Lane(problem.scene, job.strength, optimiser.init(problem, start_key))
 

@@ -117,9 +117,11 @@ class Lanes:
         self._goals.gain[lane] = max(1, _LEAST_SPREAD / (case.clean_leads.std() + 1e-30))
         self._leads[lane] = -np.inf
         self._had_gradient[lane] = self._had_nan[lane] = self._rose[lane] = False
-        stream = np.array([setting.seed, setting.first_row + case.row, case.num_runs], np.uint32)
+        # The scene's key leaves the run out, so that all runs on an image search the same set.
+        streams = ([setting.seed, setting.first_row + case.row, n] for n in (0, case.num_runs + 1))
+        keys = np.stack([np.random.SeedSequence(each).generate_state(2) for each in streams])
         image = setting.canvas.to_images(data.x[case.row][None])[0]
-        return image, np.float32(setting.strengths[run.level]), stream
+        return image, np.float32(setting.strengths[run.level]), keys
 
     def _step(self) -> Bool[np.ndarray, " lanes"]:
         """Shows the model one more image in each lane, and says whose runs have ended."""

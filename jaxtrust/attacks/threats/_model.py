@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._optimisers import Optimiser, Parameters, Problem, Scalar, SignAscent
@@ -107,11 +108,15 @@ def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
             )
         return outputs
 
+    def some_limits() -> Limits:
+        scene = threat.prepare(jax.random.key(0), jnp.full(shape, 0.5))
+        return Problem(threat, scene, jnp.float32(1e-3)).limits()
+
     try:
         with jax.enable_x64(False):
             examples = (jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, ()))
             text = jax.jit(run).lower(*examples).as_text()
-            lower, upper = run(jnp.full(shape, 0.5), jnp.float32(1e-3))[2]
+            lower, upper = jax.device_get(jax.jit(some_limits)())
     except InputError:
         raise
     except Exception as error:
@@ -120,6 +125,6 @@ def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
             f"{name} failed on an image of shape {shape} ({cause}). Write its methods with "
             "`jax.numpy`, for one image with channels last and a traced strength."
         ) from error
-    if not (jnp.isfinite(upper - lower) & (lower <= upper)).all():
+    if not (np.isfinite(lower) & np.isfinite(upper) & (lower <= upper)).all():
         raise InputError(f"{name}.limits must give finite (lower, upper), with lower <= upper.")
     return text

@@ -198,7 +198,9 @@ class RandomSearch(Optimiser):
         """Gives the next state."""
         best, best_loss, key_data = state.memory
         best = jnp.where(reading.loss >= best_loss, state.parameters, best)
-        key = jax.random.fold_in(jax.random.wrap_key_data(key_data), reading.step)
+        key = jax.random.fold_in(
+            jax.random.wrap_key_data(key_data, impl="threefry2x32"), reading.step
+        )
         lots, places = jax.random.uniform(key, (2, *best.shape), jnp.float32)
         chosen = lots <= jnp.maximum(0.02 + 0.3 * reading.decay() ** 2, lots.min())
         # Most draws land on a limit, where the worst changes tend to lie.

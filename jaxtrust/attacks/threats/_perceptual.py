@@ -215,19 +215,24 @@ class _Bound(ThreatModel):
     def shrink(
         self, pixels: Image, scene: _Scene, strength: Scalar, wanted: Bool[ArrayLike, ""]
     ) -> Image:
-        """Moves straight towards the image until the distance is measured to be in bounds."""
+        """Moves straight towards the image, to where the distance is measured just in bounds."""
 
-        def attempt(carry: tuple[Array, Array, Image]) -> tuple[Array, Array, Image]:
-            _, count, x = carry
-            distance = _length(self.embed(x) - scene.embedding)
-            is_inside = distance <= _INSIDE * strength
-            factor = (0.99 * strength / distance) ** (1.25 + count / 2)
-            closer = scene.image + factor * (x - scene.image)
-            return ~is_inside, count + 1, jnp.where(is_inside, x, closer)
+        def at(share: Array) -> Image:
+            return scene.image + share * (pixels - scene.image)
 
-        start = jnp.asarray(wanted), jnp.int32(0), pixels
-        is_outside, _, x = jax.lax.while_loop(lambda now: now[0] & (now[1] < 10), attempt, start)
-        return jnp.where(is_outside, scene.image, x)
+        def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            _, count, share, inner, outer = carry
+            used = _length(self.embed(at(share)) - scene.embedding) / strength
+            is_inside = used <= _INSIDE
+            inner, outer = jnp.where(is_inside, share, inner), jnp.where(is_inside, outer, share)
+            guess = share * (0.98 / used) ** (1.25 + (inner == 0) * count / 2)
+            guess = jnp.where((inner < guess) & (guess < outer), guess, (inner + outer) / 2)
+            is_near = is_inside & ((count == 0) | (used > 0.85))
+            return ~is_near & (count < 9), count + 1, guess, inner, outer
+
+        start = jnp.asarray(wanted), jnp.int32(0), *jnp.float32([1, 0, 1])
+        share = jax.lax.while_loop(lambda carry: carry[0], attempt, start)[3]
+        return jnp.where(wanted, at(share), pixels)
 
 
 @jax.jit

@@ -94,8 +94,8 @@ class Attacker:
         if isinstance(self.threat, ThreatModel):
             return self.threat._held(canvas.shape).fingerprint
         try:
-            return digest(self.threat.__qualname__, _source_file(self.threat).read_text("latin-1"))
-        except (AttributeError, OSError):
+            return digest(self.threat.__qualname__, *_sources(self.threat))
+        except (AttributeError, OSError, TypeError):
             return None
 
     def remarks(self, canvas: Canvas) -> tuple[str, ...]:
@@ -122,10 +122,13 @@ class Attacker:
         return search_with_module(*arguments, seed=seed + first_row, batch_size=batch_size)
 
 
-def _source_file(build_fn: Any) -> Path:
-    if getattr(build_fn, "__closure__", None) or "<locals>" in build_fn.__qualname__:
-        raise OSError("it may depend on values that are not in its file")
-    return Path(getattr(build_fn, "forward", build_fn).__code__.co_filename)
+def _sources(build_fn: Any) -> list[str]:
+    """Gives the text of the files that define a PyTorch attack."""
+    if "<locals>" in build_fn.__qualname__:
+        raise OSError("it may depend on values that are in no file")
+    parts = getattr(build_fn, "__mro__", [build_fn])
+    own = (each for each in parts if each.__module__.split(".")[0] not in ("torch", "builtins"))
+    return [Path(inspect.getfile(each)).read_text("latin-1") for each in own]
 
 
 def _stem(name: str) -> str:
