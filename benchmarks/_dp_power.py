@@ -1,6 +1,10 @@
-"""What the audit can show: `python -m benchmarks._dp_power bounds [DRAWS] [NAME ...] | rates`."""
+"""What the audit can show.
+
+python -m benchmarks._dp_power bounds [DRAWS] [NAME ...] | faults | rates | memory DRAWS
+"""
 
 import math
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -8,6 +12,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from benchmarks._dp_faults import FAULTS
 from benchmarks._dp_subjects import SUBJECTS
 from jaxtrust import dp
 
@@ -44,6 +49,29 @@ def bounds(words: list[str]) -> None:
         )
 
 
+def faults(_words: list[str]) -> None:
+    """Prints the bounds on each fault and on its twin, with default settings."""
+    for name, (faulty, _, twin, options) in FAULTS.items():
+        results = [dp.audit(each, **{"epsilon": 1} | options) for each in (faulty, twin) if each]
+        cells = (f"{each.epsilon_lower_bound:.3f}{' refuted' * each.violated}" for each in results)
+        print(f"| {name} | {results[0].epsilon:g} | {' | '.join(cells)} |")
+
+
+def memory(words: list[str]) -> None:
+    """Prints the peak memory after a classic test and then an audit of so many draws."""
+    draws, count = int(words[0]), dp.mechanisms.count(0.1)
+    classic = dp.StochasticTester(
+        count,
+        dp.HaltonSequence(3, True, 1.0, -0.5),
+        epsilon=0.1,
+        num_datasets=draws // (8 * 20_000),
+        num_samples_per_histogram=20_000,
+    )
+    for run_fn in (classic.run, lambda: dp.audit(count, epsilon=0.1, num_samples=draws)):
+        name, peak = type(run_fn()).__name__, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(f"{name}: {peak / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MiB")
+
+
 def rates(_words: list[str]) -> None:
     """Prints how often a small overspend is refuted, and how often a tight claim is."""
 
@@ -63,7 +91,9 @@ def rates(_words: list[str]) -> None:
     refuted(math.log(3), 1, 200, _CLASSIC_DRAWS // 10)
 
 
-_COMMANDS: dict[str, Callable[[list[str]], None]] = {"bounds": bounds, "rates": rates}
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    each.__name__: each for each in (bounds, faults, rates, memory)
+}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in _COMMANDS:

@@ -34,11 +34,12 @@ from jaxtrust.dp._programs import (
 )
 from jaxtrust.dp._result import DPResult
 from jaxtrust.dp._sampling import Sampler
-from jaxtrust.dp._stages import Finding, Search
+from jaxtrust.dp._stages import NOTHING_TESTED, Finding, Search
 from jaxtrust.dp._subjects import name_of, sampling
 from jaxtrust.dp._witness import Witness
 
 _FEWEST_SAMPLES = 10_000
+_FEWEST_A_DATASET = 64
 _MOST_SAMPLES = 30_000_000_000
 _COMPILED_SAMPLES = 20_000_000
 _COMPILED_VALUES = 200_000_000
@@ -78,7 +79,7 @@ def audit(
         bounds: The lowest and highest value of a record.
         neighbours: `"add_remove"` or `"replace"` for one record. For a vector of query answers,
             `"one_query"` if one of them moves by 1, and `"all_queries"` if all may.
-        max_records: The size of the largest data set.
+        max_records: The size of the largest data set. Raise it to find faults at thresholds.
         num_queries: The length of the vector of query answers.
         pairs: Your own neighbours, arrays of any shape, to try in place of those above.
         nan_records: Whether to try records that are NaN too.
@@ -140,7 +141,7 @@ def audit(
 def assert_private(
     mechanism: Mechanism, *, epsilon: float, alpha: float = 1e-6, **options: Any
 ) -> DPResult:
-    """Fails a test if `audit` refutes the claim. Passing does not prove it.
+    """Fails a test if `audit` refutes the claim, or could not have. Passing does not prove it.
 
     Args:
         mechanism: As for `audit`.
@@ -152,7 +153,8 @@ def assert_private(
         The audit's result, if it found no violation.
 
     Raises:
-        AssertionError: The claim is refuted. The message holds the witness.
+        AssertionError: The claim is refuted, and the message holds the witness. Or the audit
+            could not have refuted it: the output never varied, or the draws were too few.
         InputError: As for `audit`.
 
     >>> from jaxtrust.dp import mechanisms
@@ -162,6 +164,8 @@ def assert_private(
     result = audit(mechanism, epsilon=epsilon, alpha=alpha, **options)
     if result.violated:
         raise AssertionError(result.summary())
+    if doubts := [note for note in result.notes if note.startswith(NOTHING_TESTED)]:
+        raise AssertionError(doubts[0])
     return result
 
 
@@ -209,6 +213,11 @@ class _Job:
 
     def _search(self, sampler: Sampler, neighbours: Neighbours, size: int) -> Finding:
         options: dict[str, Any] = {"seed": self.seed, "bit_patterns": self.bit_patterns}
+        if size < (fewest := _FEWEST_A_DATASET * len(neighbours.datasets)):
+            raise InputError(
+                f"{size:,} draws are too few for {len(neighbours.datasets):,} data sets. Set "
+                f"`num_samples` to {fewest:,} or more, or give fewer `pairs`."
+            )
         with sampling(sampler, "Sampling the mechanism", size):
             finding = Search(sampler, neighbours, num_samples=size, **options | self.claim).run()
         return finding._replace(notes=finding.notes + sampler.notes)

@@ -33,6 +33,8 @@ def _draw(
     keys = jax.random.wrap_key_data(words, impl=program.generator)
 
     def one(key: Array, records: Array) -> list[Array]:
+        if program.unwraps_keys:  # a seed made from just one of those words would repeat
+            key = jax.random.fold_in(key, 0)
         return [jnp.ravel(leaf) for leaf in jax.tree.leaves(program.mechanism(key, records))]
 
     many = jax.vmap(one, in_axes=(0, None), out_axes=1)

@@ -15,6 +15,12 @@ _SMALL = 4
 # The first point of the three-dimensional Halton sequence whose coordinates ascend.
 _INTERIOR = (1 / 8, 4 / 9, 4 / 5)
 _MOST_EXAMPLES = 12
+# Where code tends to change its ways: at round thresholds, and where narrow types overflow or stop
+# counting.
+_TURNING_SIZES = sorted(
+    {digit * 10**power for digit in (1, 2, 5) for power in range(5)} - {1, 2}
+    | {2**power for power in (7, 8, 11, 15, 16)}
+)
 
 Records = Shaped[np.ndarray, " records ..."]
 _Values = tuple[float, ...]
@@ -125,6 +131,9 @@ def _add_or_remove(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _
             yield from ((records[:gone] + records[gone + 1 :], records) for gone in range(size))
     for rest in _large(low, high, domain.max_records):
         yield from ((rest, (low, *rest)), (rest, (*rest, high)))
+    for size in _turning_sizes(domain):
+        far = max(high, low, key=abs)
+        yield from (((far,) * each, (far,) * (each + 1)) for each in (size - 1, size))
 
 
 def _replace(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values]]:
@@ -138,6 +147,13 @@ def _replace(domain: Domain, dtype: np.dtype) -> Iterable[tuple[_Values, _Values
             yield records, (*records[:at], end, *records[at + 1 :])
     for rest in _large(low, high, domain.max_records):
         yield from (((low, *rest), (high, *rest)), ((*rest, low), (*rest, high)))
+    for size in _turning_sizes(domain):
+        far, near = sorted((low, high), key=abs)[::-1]
+        yield from (((far,) * each + (near,), (far,) * (each + 1)) for each in (size - 1, size))
+
+
+def _turning_sizes(domain: Domain) -> list[int]:
+    return [size for size in _TURNING_SIZES if size < domain.max_records]
 
 
 def _large(low: float, high: float, size: int) -> list[_Values]:

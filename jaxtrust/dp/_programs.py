@@ -46,6 +46,7 @@ class Program:
         generator: The form of Threefry in its keys.
         names: Those of the values in the output.
         uses_key: Whether the traced code reads the key.
+        unwraps_keys: Whether it reads the words of a key, as well as or instead of drawing from it.
         failure: The exception, if the mechanism always raises one.
     """
 
@@ -55,6 +56,7 @@ class Program:
     generator: Any = dataclasses.field(default=STANDARD, compare=False)
     names: tuple[str, ...] = ()
     uses_key: bool = False
+    unwraps_keys: bool = False
     failure: Exception | None = dataclasses.field(default=None, compare=False)
 
 
@@ -142,6 +144,7 @@ def _program(mechanism: Mechanism, records: Records) -> Program:
         generator,
         tuple(name for each in names for name in each),
         _uses_key(traced.jaxpr.jaxpr),
+        "random_unwrap" in str(traced.jaxpr),
     )
 
 

@@ -21,6 +21,9 @@ from jaxtrust.dp._tracks import RECURS, Track, fit_track
 from jaxtrust.dp._witness import Witness, count_event
 from jaxtrust.dp._wording import describe
 
+NOTHING_TESTED = "This audit may have tested nothing."
+"""Opens the note of an audit that could not have refuted the claim."""
+
 _SCREEN_SHARE = 0.25
 # For each later round of the search: its streams, the pairs that it keeps, its share of the draws.
 # Whatever the search leaves goes to the confirmation.
@@ -154,9 +157,9 @@ class Search:
         if most > self.epsilon:
             return ()
         message = (
-            f"These draws can show an epsilon of {most:.3g} at most, so no mechanism could have "
-            f"failed a claim of {self.epsilon:g}. Raise `num_samples`, or test the mechanism at a "
-            "smaller epsilon."
+            f"{NOTHING_TESTED} Its draws can show an epsilon of {most:.3g} at most, so no "
+            f"mechanism could have failed a claim of {self.epsilon:g}. Raise `num_samples`, or "
+            "test the mechanism at a smaller epsilon."
         )
         return (warn(message),)
 
@@ -189,9 +192,9 @@ def _doubts(pilots: list[Draws]) -> tuple[str, ...]:
         return ()
     if all(output == outputs[0] for output in outputs):
         message = (
-            "The mechanism gave one and the same output for every key and data set in the pilot, "
-            "so this audit may have tested nothing. Check that it uses `key` and `records`, and "
-            "that the data sets tried are large enough for it to answer (see `max_records`)."
+            f"{NOTHING_TESTED} The mechanism gave one and the same output for every key and data "
+            "set in the pilot. Check that it uses `key` and `records`, and that the data sets "
+            "tried are large enough for it to answer (see `max_records`)."
         )
         return (warn(message),)
     return (

@@ -248,6 +248,23 @@ def test_an_audit_that_could_not_have_failed_warns():
         assert jt.dp.audit(noisy_sum, epsilon=1000, num_samples=FEW).notes
 
 
+@pytest.mark.parametrize(("mechanism", "epsilon"), [(lambda records: None, 1), (noisy_sum, 20)])
+def test_assert_private_fails_if_it_could_not_have_refuted(mechanism, epsilon):
+    with pytest.warns(jt.JaxtrustWarning), pytest.raises(AssertionError, match="tested nothing"):
+        jt.dp.assert_private(mechanism, epsilon=epsilon, max_records=1, num_samples=10_000)
+
+
+@pytest.mark.parametrize("word", [0, 1])
+def test_a_seed_from_one_word_of_the_key_gives_independent_draws(word):
+    def mechanism(key, records):
+        return jax.random.key_data(key)[word]
+
+    records = np.ones(1, np.float32)
+    sources = streams([(0, records), (1, records)], seed=0, stage="pilot")
+    draws = sampler_for(mechanism, [records]).collect(sources, 100)
+    assert len(np.unique([each.value("output") for each in draws])) == 200
+
+
 @pytest.mark.parametrize(
     "option",
     [
@@ -267,6 +284,7 @@ def test_an_audit_that_could_not_have_failed_warns():
         {"num_queries": 3},
         {"max_records": 0},
         {"pairs": []},
+        {"pairs": [([at], [at + 1]) for at in range(200)], "num_samples": 10_000},
         {"pairs": [[0, 1], [1, 1]]},
         {"pairs": [(["a"], ["b"])]},
         {"pairs": [([0], [1])], "neighbours": "replace"},

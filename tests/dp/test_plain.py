@@ -218,6 +218,20 @@ def test_a_fault_beyond_four_records_needs_max_records():
     assert not jt.dp.audit(mechanism, **OPTIONS).violated
 
 
+@pytest.mark.parametrize("neighbours", ["add_remove", "replace"])
+@pytest.mark.parametrize(
+    "statistic_fn",
+    [
+        lambda records: records.astype(np.int8).sum(dtype=np.int8),
+        lambda records: records.sum() * (records.sum() >= 10),
+    ],
+    ids=["overflow", "threshold"],
+)
+def test_faults_at_sizes_below_max_records_are_refuted(statistic_fn, neighbours):
+    options = OPTIONS | {"max_records": 150, "neighbours": neighbours}
+    assert jt.dp.audit(lambda rng, rows: statistic_fn(rows) + rng.laplace(), **options).violated
+
+
 def pooled(mechanism):
     sampler = PlainSampler(mechanism, [RECORDS])
     sources = streams([(0, RECORDS), (1, RECORDS)], seed=0, stage="pilot")
