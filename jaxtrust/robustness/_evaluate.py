@@ -22,6 +22,10 @@ _ELASTIC = (
     "ElasticAttack is the identity at zero strength, where the benchmark's stretches the image. So "
     "its accuracies here are higher than the published ones would be for the same model."
 )
+_STRONGER = (
+    "jaxtrust searches harder than the attacks behind the published figures, and keeps every "
+    "witness, so the same model tends to score lower here than there."
+)
 
 
 def evaluate_bin(
@@ -178,7 +182,7 @@ def _applicable_ata(
 def _published_for(
     subject: Subject, canvas: Canvas, lines: list[Line], additions: Table
 ) -> tuple[Table, list[str]]:
-    table, notes, x = published_ata(), [], subject.data.x
+    table, notes, x = published_ata(), [_STRONGER], subject.data.x
     if not any(holds_cifar10(canvas.to_images(x[at : at + 200])) for at in range(0, len(x), 200)):
         notes.append(
             "These images were not recognised as CIFAR-10's test set, and the scores use its "

@@ -110,13 +110,14 @@ class LeaderboardResult(Result):
     def _describe(self) -> str:
         average, worst = self.ranking(), self.ranking(worst_case=True)
         lines = [f"Ranked {len(average)} model(s) on {', '.join(self.attacks)}."]
+        caveats = {each.name: each.notes for each in self.entries if not each.is_published}
         for name in self._own or dict.fromkeys([average[0], worst[0]]):
             scores = self.scores[name]
             lines.append(
                 f"{name}: rank {average.index(name) + 1} on average (CR {scores.cr_ind_avg:.2f}), "
                 f"and {worst.index(name) + 1} in the worst case (CR {scores.cr_ind_worst:.2f})."
             )
-            lines += [f"  {note}" for note in scores.notes]
+            lines += [f"  {note}" for note in (*caveats.get(name, ()), *scores.notes)]
         return "\n".join([*lines, "Stronger attacks may break more: no score is a proof."])
 
 

@@ -133,6 +133,7 @@ def test_another_lpips_network_is_not_scored_against_the_published_table(tmp_pat
     assert "not recognised as CIFAR-10" in result.summary()
     board = leaderboard(tmp_path / "out_accs.json")
     assert board.attacks == ("Contrast",)
+    assert "not recognised as CIFAR-10" in board.summary()
     assert board.cr_ind_avg == result.cr_ind_avg
     assert jt.load_result(board.save(tmp_path / "board.json")).summary() == board.summary()
     assert len(board.plot().patches) == len(board.ranking()) > 20

@@ -86,6 +86,37 @@ def test_every_threat_keeps_the_contract(name, traces):
     assert not {"start", "advance", "read", "place"} & set(traces)
 
 
+def disguised(mask=lambda batch: batch, change=lambda logits: logits):
+    return lambda batch: change(ODD[0](mask(batch)))
+
+
+SCALED = {
+    "large": disguised(change=lambda z: 1e6 * z),
+    "small": disguised(change=lambda z: 1e-12 * z),
+    "softmax": disguised(change=lambda z: jax.nn.softmax(100 * z)),
+}
+MASKED = {
+    "rounded": disguised(lambda b: jnp.round(255 * b) / 255),
+    "zero": disguised(jax.lax.stop_gradient),
+    "nan": disguised(lambda b: b + 0 * jnp.sqrt(b - b)),
+    "reversed": disguised(lambda b: 2 * jax.lax.stop_gradient(b) - b),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*overstate robustness")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", threats.THREATS)
+def test_no_disguise_passes_silently_under_any_threat(name):
+    """On the plain model, `test_every_threat_keeps_the_contract` breaks all but 2 at most."""
+    (model, x, y), options = ODD, {"threat": threat_named(name), "strength": STRENGTHS[name]}
+    plain = threats.attack(model, x, y, **options)
+    assert not plain.notes or name == "LPIPSAttack"
+    for kind, disguise in (SCALED | MASKED).items():
+        result = threats.attack(disguise, x, y, **options)
+        is_excused = kind in MASKED and "overstate robustness" in result.summary()
+        assert result.robust.sum() <= plain.robust.sum() or is_excused, kind
+
+
 def test_layouts_ranges_and_flat_inputs_give_the_same_images():
     model, x, y = ODD
     options = {"threat": "ElasticAttack", "strength": 0.5}
@@ -180,6 +211,13 @@ def test_a_model_that_cannot_be_searched_is_never_silently_robust():
     model, x, y = SMALL
     with pytest.warns(jt.JaxtrustWarning, match="gradient was zero"):
         threats.attack(lambda b: model(jnp.round(255 * b) / 255), x, y, threat=Box, strength=1e-4)
+
+
+def test_misleading_gradients_warn_even_where_random_search_fails_too():
+    model, x, y = ODD
+    assert not threats.attack(model, x, y, threat="Elastic", strength=1e-3).notes
+    with pytest.warns(jt.JaxtrustWarning, match="never raised the loss"):
+        threats.attack(MASKED["reversed"], x, y, threat="Elastic", strength=1e-3)
 
 
 def test_grey_images_say_that_hue_cannot_change_them():

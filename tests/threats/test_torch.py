@@ -52,6 +52,14 @@ def test_a_module_that_meets_zero_gradients_warns():
         threats.attack(lambda b: model(jnp.round(b * 999) / 999), X, Y, threat=Step, strength=0.1)
 
 
+def test_a_module_whose_loss_saturates_on_some_images_warns():
+    gaps = 300 * np.abs(np.diff(model(X)))[:, 0]
+    assert gaps.min() < 10 < 110 < gaps.max()
+    rows = (gaps < 10) | (gaps > 110)
+    with pytest.warns(jt.JaxtrustWarning, match="gradient was zero"):
+        threats.attack(lambda b: 300 * model(b), X[rows], Y[rows], threat=Step, strength=0.1)
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [

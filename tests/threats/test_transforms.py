@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+import json
 
 import jax
 import jax.numpy as jnp
@@ -151,3 +152,19 @@ def test_frank_wolfe_spends_its_budget_on_the_steepest_coefficients():
     offsets = np.ravel(lanes.state.parameters)
     assert sorted(np.abs(offsets[offsets != 0])) == [1, 2, 2]
     assert (offsets * fft.dctn(slope[0, ..., 0], norm="ortho").ravel() >= 0).all()
+
+
+@pytest.mark.parametrize("name", ["JPEGLinfAttack", "FogAttack", "SnowAttack"])
+def test_a_vanishing_strength_changes_images_as_the_original_does(shared_data, name):
+    runs = json.loads((shared_data / "images/expected.json").read_text())["other_attacks"]["runs"]
+    (run,) = (each for each in runs if each["attack"] == name and each["strength"] == 1e-6)
+    with np.load(shared_data / "images/cifar10.npz") as data:
+        x, threat = data["x_test"][:100] / np.float32(255), threats.THREATS[name]
+
+    def change(image):
+        problem = Problem(threat, threat.prepare(jax.random.key(0), image), jnp.float32(1e-6))
+        return jnp.abs(_kernels._altered(problem, problem.limits()[0]) - image)
+
+    changes = np.asarray(jax.jit(jax.vmap(change))(x))
+    assert changes.max() == pytest.approx(run["largest_pixel_change"], abs=5e-4)
+    assert changes.mean() == pytest.approx(run["mean_pixel_change"], abs=5e-5)

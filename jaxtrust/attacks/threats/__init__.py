@@ -12,6 +12,7 @@ from jaxtrust.attacks.threats._optimisers import (
 )
 from jaxtrust.attacks.threats._perceptual import LPA, LPIPS, PPGD
 from jaxtrust.attacks.threats._result import ThreatResult
+from jaxtrust.attacks.threats._spatial import sample as sample
 from jaxtrust.attacks.threats._table import THREATS
 from jaxtrust.attacks.threats._table import Attacker as Attacker
 from jaxtrust.attacks.threats._table import match_name as match_name

@@ -8,8 +8,6 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxtrust.attacks.threats._model import Image
 from jaxtrust.attacks.threats._optimisers import Scalar
 
-LUMA = (0.299, 0.587, 0.114)
-
 
 def has_colour(shape: tuple[int, ...]) -> bool:
     """Whether the first three channels are red, green and blue. Any others are left alone."""

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxtrust.attacks.threats._arrays import LUMA, has_colour, mix, with_colours
+from jaxtrust.attacks.threats._arrays import has_colour, mix, with_colours
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
 from jaxtrust.attacks.threats._optimisers import FrankWolfe, Scalar
 
@@ -29,7 +29,9 @@ _CHROMA_TABLE = np.pad(
     (0, 4),
     constant_values=99,
 )
-_TO_YCC = np.array([LUMA, [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
+_TO_YCC = np.array(
+    [[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]]
+)
 _DCT = np.cos(np.outer(np.arange(8), np.arange(0.5, 8)) * np.pi / 8) / 2
 _DCT[0] /= np.sqrt(2)
 

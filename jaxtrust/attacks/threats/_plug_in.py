@@ -17,6 +17,8 @@ from jaxtrust.models import Classifier, import_extra
 Batch = Float[np.ndarray, "rows channels height width"]
 
 _ROUNDING = 1e-5
+# Past this gap between logits, a float32 softmax has no gradient.
+_SATURATING = 80
 
 
 def search_with_module(
@@ -104,7 +106,9 @@ def _as_module(torch: Any, model: Classifier, canvas: Canvas, failures: list[boo
         @staticmethod
         def forward(context: Any, images: Any) -> Any:
             context.save_for_backward(images)
-            return torch.tensor(model.host_scores(to_inputs(images))).to(images)
+            scores = model.host_scores(to_inputs(images))
+            context.is_saturated = np.ptp(np.sort(scores, axis=1)[:, -2:], axis=1) > _SATURATING
+            return torch.tensor(scores).to(images)
 
         @staticmethod
         def backward(context: Any, weights: Any) -> Any:
@@ -113,7 +117,8 @@ def _as_module(torch: Any, model: Classifier, canvas: Canvas, failures: list[boo
             with precision_scope(model.dtype):
                 slopes = map_batches(lambda *each: _pull(model, *each), arrays, batch_size=size)
             steepest = np.abs(slopes).reshape(len(slopes), -1).max(axis=1)
-            is_flat = (steepest == 0) & arrays[1].any(axis=1)
+            # An attack may give an image no weight on purpose, or because its loss saturated.
+            is_flat = (steepest == 0) & (arrays[1].any(axis=1) | context.is_saturated)
             failures.append(bool(is_flat.any() or not steepest.any() or np.isnan(steepest).any()))
             module.num_gradients += len(slopes)
             unscaled = Canvas(canvas.input_shape, canvas.shape, canvas.channels_first)

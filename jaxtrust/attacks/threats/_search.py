@@ -25,6 +25,10 @@ _MASKED = (
     "Random search broke images that gradients did not, so the model's gradients mislead and the "
     "attack may overstate robustness."
 )
+_STALLED = (
+    "On most unbroken images, following the gradient never raised the loss. Unless the strength is "
+    "tiny, the model's gradients mislead and the attack may overstate robustness."
+)
 _UNSTEADY = (
     "Some misclassified images were classified correctly on a second look, and do not count. The "
     "model's output may vary between calls or with the rest of the batch."
@@ -121,7 +125,10 @@ def _without_gradients(setting: Setting, cases: list[Case]) -> list[str]:
         return [BLIND]
     lowered = sum(case.num_survived < old for case, old in zip(suspects, before, strict=True))
     # On any model, a lucky draw now and then beats a run that began at a local maximum.
-    return [_MASKED] if lowered > len(cases) / 20 else []
+    if lowered > len(cases) / 20:
+        return [_MASKED]
+    stalls = [case.is_stalled for case in cases if case.num_survived]
+    return [_STALLED] if sum(stalls) > len(stalls) / 2 else []
 
 
 def _confirm(setting: Setting, cases: list[Case], found: Found) -> list[str]:

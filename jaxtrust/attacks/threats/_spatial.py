@@ -22,9 +22,12 @@ class Elastic(ThreatModel):
         return -strength, jnp.full((2, *image.shape[:2]), strength)
 
     def alter(self, flow: Places, image: Image, strength: Scalar) -> Image:
+        return sample(image, self.places(flow, image))
+
+    def places(self, flow: Places, image: Image) -> Places:
+        """Gives where each pixel is read from."""
         down, across = map(_smoothing, image.shape[:2])
-        smooth = jnp.einsum("ah,fhw,bw->fab", down, flow, across, precision="highest")
-        return _sample(image, _grid(image) + smooth)
+        return _grid(image) + jnp.einsum("ah,fhw,bw->fab", down, flow, across, precision="highest")
 
 
 class StAdv(ThreatModel):
@@ -40,7 +43,7 @@ class StAdv(ThreatModel):
 
     def alter(self, flow: Places, image: Image, strength: Scalar) -> Image:
         sides = np.array(image.shape[:2], np.float32)[:, None, None]
-        return _sample(image, jnp.clip(_grid(image) + flow * sides / 2, -0.5, sides - 0.5))
+        return sample(image, jnp.clip(_grid(image) + flow * sides / 2, -0.5, sides - 0.5))
 
     def penalty(self, flow: Places, image: Image, strength: Scalar) -> Scalar:
         return 0.0025 / strength * roughness(flow)
@@ -62,7 +65,7 @@ class AffineWarp(ThreatModel):
         rows, columns = _grid(image)
         x, y, depth = (each[0] * columns + each[1] * rows + each[2] for each in inverse)
         depth = jnp.where(jnp.abs(depth) < 1e-8, 1e-8, depth)
-        return _sample(image, jnp.clip(jnp.stack([y / depth, x / depth]), -2, max(image.shape) + 1))
+        return sample(image, jnp.clip(jnp.stack([y / depth, x / depth]), -2, max(image.shape) + 1))
 
 
 class PerspectiveWarp(AffineWarp):
@@ -75,7 +78,7 @@ def _grid(image: Image) -> Places:
     return jnp.indices(image.shape[:2], jnp.float32)
 
 
-def _sample(image: Image, places: Places) -> Image:
+def sample(image: Image, places: Places) -> Image:
     """Reads the image between its pixels, bilinearly, with zeros outside it."""
     sample_fn = functools.partial(map_coordinates, coordinates=list(places), order=1)
     return jax.vmap(sample_fn, 2, 2)(image)

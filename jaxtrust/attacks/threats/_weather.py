@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, PRNGKeyArray
 from scipy.fft import next_fast_len
 
-from jaxtrust.attacks.threats._arrays import LUMA, has_colour, mix, to_unit_range
+from jaxtrust.attacks.threats._arrays import has_colour, mix, to_unit_range
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
 from jaxtrust.attacks.threats._optimisers import Scalar, SignAscent
 
@@ -17,6 +17,7 @@ Plane = Float[Array, "height width"]
 
 _NUM_LAYERS, _FLAKE_SPACING, _BLOCK, _MOST_SNOW = 7, 4, 8, 0.2
 _STREAK_RADIUS, _GABOR_RADIUS = 6, 11
+_LUMA = (0.2126, 0.7152, 0.0722)  # Rec. 709
 _FAINTEST = float(np.exp(-5))
 
 
@@ -48,7 +49,7 @@ class Snow(ThreatModel):
 
     def prepare(self, key: PRNGKeyArray, image: Image) -> _Scene:
         planes = jnp.moveaxis(image[..., :3], -1, 0)
-        luma = mix([LUMA], planes)[0, ..., None] if has_colour(image.shape) else image
+        luma = mix([_LUMA], planes)[0, ..., None] if has_colour(image.shape) else image
         whitened = 0.75 * image + 0.25 * jnp.maximum(image, 1.5 * luma + 0.5)
         return _Scene(whitened, _spectra(_streaks(key), image))
 
