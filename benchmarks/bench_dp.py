@@ -63,6 +63,12 @@ def _audit(name: str) -> Callable[[], str]:
     return lambda: f"epsilon at least {bound(name, _TO_MATCH[name]).epsilon_lower_bound:.4f}"
 
 
+def _import_sniper(_worker: int) -> None:
+    """Keeps the imports of its workers off its clock."""
+    importlib.import_module("dpsniper.search.ddsearch")
+    time.sleep(1)  # so that no worker takes two of these
+
+
 def _sniper(name: str) -> Callable[[], SelfTimed]:
     """Its logistic score, with the sizes and the optimiser of its paper, on every core."""
     importlib.import_module("dpsniper")
@@ -93,7 +99,7 @@ def _sniper(name: str) -> Callable[[], SelfTimed]:
             tempfile.TemporaryDirectory() as out,
             initialize_dpsniper(config, out, torch_threads=1),
         ):
-            the_parallel_executor.execute(time.sleep, [1] * num_cores())  # waits for its imports
+            the_parallel_executor.execute(_import_sniper, range(num_cores()))
             start = time.perf_counter()
             witness = DDSearch(mechanism, DPSniper(mechanism, scores, config), inputs, config).run()
             witness.compute_eps_high_precision(mechanism, config)

@@ -164,9 +164,15 @@ def assert_private(
     result = audit(mechanism, epsilon=epsilon, alpha=alpha, **options)
     if result.violated:
         raise AssertionError(result.summary())
-    if doubts := [note for note in result.notes if note.startswith(NOTHING_TESTED)]:
-        raise AssertionError(doubts[0])
+    if reason := why_untested(result):
+        raise AssertionError(reason)
     return result
+
+
+def why_untested(result: DPResult) -> str | None:
+    """Says why an audit could not have refuted the claim, which no gate may take for a pass."""
+    reasons = (note for note in result.notes if note.startswith(NOTHING_TESTED))
+    return None if result.violated else next(reasons, None)
 
 
 @dataclasses.dataclass

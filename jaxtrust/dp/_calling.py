@@ -22,6 +22,9 @@ from jaxtrust.dp._neighbours import Records
 
 Mechanism = Callable[..., Any]
 
+FAILURES = (Exception, SystemExit)
+"""What a call may raise. `sys.exit(0)` must not end the audit as if it had passed."""
+
 _TRIES = 8
 _NAMES_OF_RECORDS = ("records", "data", "dataset", "database", "db", "values", "queries")
 
@@ -70,7 +73,7 @@ class Caller:
                     outputs.append(snapshot(self.mechanism(*arguments)))
                 except UnreadableOutput:
                     raise
-                except Exception as error:
+                except FAILURES as error:
                     outputs.append(Raised(type(error).__name__))
         return tabulate(outputs)
 
@@ -93,7 +96,7 @@ class Trial(NamedTuple):
     caller: Caller
     answered: int
     seconds: float
-    error: Exception | None
+    error: BaseException | None
 
 
 def find_caller(mechanism: Mechanism, datasets: Sequence[Records]) -> Trial:
@@ -138,7 +141,7 @@ def _try(caller: Caller, datasets: Sequence[Records]) -> Trial:
                 try:
                     caller.mechanism(*arguments)
                     times.append(time.perf_counter() - start)
-                except Exception as error:
+                except FAILURES as error:
                     errors.append(error)
                 start = time.perf_counter()
             answered += bool(times)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxtrust.core import digest, on_accelerator
-from jaxtrust.dp._calling import Mechanism, takes_key
+from jaxtrust.dp._calling import FAILURES, Mechanism, takes_key
 from jaxtrust.dp._draws import ROOT, check_width, entry_names
 from jaxtrust.dp._generators import keeping_global_states, live_generators, states
 from jaxtrust.dp._keys import STANDARD, UNROLLED
@@ -24,7 +24,7 @@ from jaxtrust.dp._neighbours import Records
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _MOST_RETRACES = 200
 _SECONDS_TO_RETRACE = 0.25
-_TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+_NEEDS_PLAIN_CALLS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, SystemExit)
 _REAL = (jnp.floating, jnp.integer, jnp.bool_)
 
 
@@ -98,7 +98,7 @@ def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
     def snapshots() -> list[str]:
         try:
             return [_snapshot(_trace(mechanism, records, STANDARD)) for records in datasets]
-        except Exception as error:
+        except FAILURES as error:
             raise NotVectorisable from error
 
     first, deadline = snapshots(), time.monotonic() + _SECONDS_TO_RETRACE
@@ -109,7 +109,7 @@ def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
             return
 
 
-def describe_error(error: Exception) -> str:
+def describe_error(error: BaseException) -> str:
     """Words an exception on one line."""
     return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
 
@@ -117,17 +117,17 @@ def describe_error(error: Exception) -> str:
 def _program(mechanism: Mechanism, records: Records) -> Program:
     try:
         traced = _trace(mechanism, records, STANDARD)
-    except _TRACER_ERRORS as error:
+    except _NEEDS_PLAIN_CALLS as error:
         raise NotVectorisable from error
     except Exception as error:
         return _failing(mechanism, records, error)
     generator: Any = STANDARD
     try:
         repeats = _snapshot(_trace(mechanism, records, STANDARD)) == _snapshot(traced)
-    except Exception as error:
+    except FAILURES as error:
         raise NotVectorisable from error
     if not on_accelerator():
-        with contextlib.suppress(Exception):  # a few samplers, such as Poisson's, refuse it
+        with contextlib.suppress(*FAILURES):  # a few samplers, such as Poisson's, refuse it
             traced, generator = _trace(mechanism, records, UNROLLED), UNROLLED
     code = traced.lower().as_text()
     leaves, structure = jax.tree.flatten_with_path(traced.out_info)
@@ -169,7 +169,7 @@ def _check_written_in_jax(mechanism: Mechanism, datasets: Sequence[Records]) -> 
                 leaves = jax.tree.leaves(
                     mechanism(_key(STANDARD), records.astype(signature(records)[1]))
                 )
-        except Exception as error:
+        except FAILURES as error:
             raise NotVectorisable from error
         if not any(isinstance(leaf, jax.Array) for leaf in leaves):
             raise NotVectorisable
@@ -202,7 +202,7 @@ def _failing(mechanism: Mechanism, records: Records, traced_error: Exception) ->
     for _ in range(_MOST_RETRACES // 10):
         try:
             mechanism(_key(STANDARD), jnp.asarray(records))
-        except Exception as error:
+        except FAILURES as error:
             if type(error) is type(traced_error):
                 continue
         raise NotVectorisable from traced_error

@@ -84,9 +84,12 @@ class DPResult(Result):
                 f"Violation found: the claim of {claim} is refuted. The true epsilon is {bound}.\n"
                 f"Witness: {evidence}"
             )
+        settings, scope = self.provenance.settings, ""
+        if settings.get("neighbours") in ("add_remove", "replace"):
+            scope = f" on data sets no larger than {settings['max_records']:,}"
         return (
-            f"No violation found of the claim of {claim} in {self.num_samples:,} draws. That is "
-            "not a proof: other data sets or rarer outputs may still break it.\n"
+            f"No violation found of the claim of {claim} in {self.num_samples:,} draws{scope}. "
+            "That is not a proof: other data sets or rarer outputs may still break it.\n"
             f"The true epsilon is {bound}. Strongest evidence: {evidence}"
         )
 

@@ -54,6 +54,7 @@ class DP(Task):
 
     def _run(self) -> "Result":
         from jaxtrust.core import InputError
+        from jaxtrust.dp._audit import why_untested
         from jaxtrust.tasks._importing import import_function
 
         options = dataclasses.asdict(self)
@@ -66,7 +67,10 @@ class DP(Task):
         if self.pairs is not None:
             pairs = import_function(self.pairs)
             options["pairs"] = pairs() if callable(pairs) else pairs
-        return jt.dp.audit(mechanism, **options)
+        result = jt.dp.audit(mechanism, **options)
+        if reason := why_untested(result):
+            raise InputError(reason)
+        return result
 
 
 class _Imported:

@@ -55,7 +55,7 @@ def test_words_and_plot(refuted):
     passed = jt.dp.audit(noisy_sum, epsilon=2, num_samples=FEW)
     assert refuted.summary().startswith("Violation found")
     assert f"{refuted.witness.event} in {refuted.witness.counts[0]:,} of" in refuted.summary()
-    assert "not a proof" in passed.summary()
+    assert "no larger than 4. That is not a proof" in passed.summary()
     assert 0.8 < passed.epsilon_lower_bound <= 1
     for result in (refuted, passed):
         assert "private" not in result.summary().lower()

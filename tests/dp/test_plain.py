@@ -24,6 +24,7 @@ from jaxtrust.dp._flattening import snapshot, tabulate
 from jaxtrust.dp._plain import PlainSampler
 from jaxtrust.dp._sampling import streams
 from jaxtrust.dp._subjects import sampler_for
+from jaxtrust.tasks._dp import DP
 
 OPTIONS = {"epsilon": 1.0, "alpha": 0.001, "num_samples": 20_000, "max_records": 1}
 RECORDS = np.ones(1)
@@ -266,6 +267,21 @@ def test_state_that_cannot_be_seeded_stays_in_one_process():
     draws, alone = pooled(lambda rng, records: (rng.random(), next(counter)))
     assert alone
     assert len(np.unique(draws[1])) == draws.shape[1]
+
+
+def test_a_mechanism_that_exits_does_not_end_the_audit():
+    def mechanism(key, records):
+        return float(records[0] > 2) if len(records) else sys.exit(0)
+
+    assert "SystemExit" in jt.dp.audit(mechanism, **OPTIONS).summary()
+    with pytest.raises(jt.InputError, match="SystemExit"):
+        jt.dp.audit(lambda key, records: sys.exit(0), **OPTIONS)
+
+
+def test_the_command_does_not_pass_what_it_could_not_test():
+    task = DP(mechanism="builtins:callable", bounds=(0, 1), **OPTIONS)
+    with pytest.warns(jt.JaxtrustWarning), pytest.raises(jt.InputError, match="tested nothing"):
+        task.run()
 
 
 SCRIPT = """
