@@ -53,15 +53,17 @@ def _location() -> tuple[np.ndarray, np.ndarray]:
         return saved["x"][rows].astype(np.float32), saved["y"][rows].astype(np.int64)
 
 
-def _adult() -> tuple[np.ndarray, np.ndarray]:
+def adult(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    """Gives recipe A's records. The last two columns mark women and men."""
     import pandas as pd
 
     table = pd.read_csv(DATA / "tabular" / "adult.csv.gz", na_values="?").dropna()
-    table = table[table.split == "train"]
-    numbers = table[_ADULT_NUMBERS]
-    parts = (numbers - numbers.mean()) / numbers.std(), pd.get_dummies(table[_ADULT_CATEGORIES])
-    x = np.ascontiguousarray(np.hstack(parts), np.float32)
-    return x, np.array(table.income == ">50K", np.int64)
+    known, rows = table[table.split == "train"][_ADULT_NUMBERS], np.array(table.split == split)
+    numbers = (table[_ADULT_NUMBERS] - known.mean()) / known.std()
+    x = np.hstack([numbers, pd.get_dummies(table[_ADULT_CATEGORIES])])
+    return np.ascontiguousarray(x[rows], np.float32), np.array(table.income == ">50K", np.int64)[
+        rows
+    ]
 
 
 def _pictures(name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -145,7 +147,7 @@ def _their_augment(pictures: Any) -> Any:
 
 RECIPES = {
     "A": Setting(
-        _adult,
+        adult,
         lambda: _our_mlp("relu", 46, 32, 16, 8, 2),
         lambda: _their_mlp("ReLU", 46, 32, 16, 8, 2),
         train_size=2048,

@@ -40,7 +40,7 @@ def cases() -> list[Case]:
     ]
 
 
-def _target() -> tuple[Any, np.ndarray, np.ndarray]:
+def target_of_recipe_l() -> tuple[Any, np.ndarray, np.ndarray]:
     """Gives a PyTorch model of recipe L, and its 2,000 members followed by 2,000 others."""
     import torch
 
@@ -49,7 +49,8 @@ def _target() -> tuple[Any, np.ndarray, np.ndarray]:
     return _L.train_in_torch(torch.tensor(x), torch.tensor(y), torch.arange(_L.train_size)), x, y
 
 
-def _estimator(module: Any) -> Any:
+def estimator_of(module: Any) -> Any:
+    """Gives ART's estimator of a module of recipe L."""
     import torch
     from art.estimators.classification import PyTorchClassifier
 
@@ -62,7 +63,8 @@ def _estimator(module: Any) -> Any:
     return InFloat32(module, torch.nn.CrossEntropyLoss(), (446,), 30, clip_values=(0, 1))
 
 
-def _groups(x: np.ndarray, y: np.ndarray, count: int = _L.train_size) -> dict[str, Any]:
+def groups_of(x: np.ndarray, y: np.ndarray, count: int = _L.train_size) -> dict[str, Any]:
+    """Gives the first `count` members and non-members of recipe L."""
     starts = {"members": 0, "non_members": _L.train_size}
     return {name: (x[at : at + count], y[at : at + count]) for name, at in starts.items()}
 
@@ -79,20 +81,22 @@ def _answer(scores: np.ndarray) -> str:
 def _membership(*, known: bool) -> Callable[[], str]:
     import jaxtrust as jt
 
-    module, x, y = _target()
+    module, x, y = target_of_recipe_l()
     model, recipe = jt.convert(module, example=x[:2]), _L.recipe() if known else None
-    return lambda: _answer(jt.privacy.membership(model, **_groups(x, y), recipe=recipe).best.scores)
+    return lambda: _answer(
+        jt.privacy.membership(model, **groups_of(x, y), recipe=recipe).best.scores
+    )
 
 
 def _black_box() -> Callable[[], SelfTimed]:
     """Times ART's default attack, fitted on half of the rows. Its best, on the loss, is untimed."""
     from art.attacks.inference.membership_inference import MembershipInferenceBlackBox
 
-    module, x, y = _target()
+    module, x, y = target_of_recipe_l()
     fitted, scored = (np.arange(4000).reshape(2, 2, -1)[:, half] for half in range(2))
 
     def attack(**options: Any) -> str:
-        learner = MembershipInferenceBlackBox(_estimator(module), **options)
+        learner = MembershipInferenceBlackBox(estimator_of(module), **options)
         learner.fit(x[fitted[0]], y[fitted[0]], x[fitted[1]], y[fitted[1]])
         rows = scored.ravel()
         return _answer(learner.infer(x[rows], y[rows], probabilities=True).ravel())
@@ -110,7 +114,7 @@ def _memory(num_shadows: int) -> Callable[[], SelfTimed]:
     import jaxtrust as jt
 
     (x, y), recipe = _L.load_fn(), jt.train.Recipe(epochs=3)
-    groups = _groups(x, y)
+    groups = groups_of(x, y)
     model = jt.train.fit(_L.our_model_fn(), *groups["members"], recipe=recipe)
 
     def job() -> SelfTimed:
@@ -126,7 +130,7 @@ def _our_distances() -> Callable[[], str]:
 
     import jaxtrust as jt
 
-    module, x, y = _target()
+    module, x, y = target_of_recipe_l()
     model = dataclasses.replace(jt.convert(module, example=x[:2]), clip=(0.0, 1.0))
     search = jt.privacy.LabelOnly(
         num_rounds=_SEARCH["max_iter"],
@@ -134,16 +138,16 @@ def _our_distances() -> Callable[[], str]:
         max_probes=_SEARCH["max_eval"],
         num_starts=_SEARCH["init_size"],
     )
-    options = {"attacks": "boundary", "label_only": search, **_groups(x, y, _LABEL_ONLY_RECORDS)}
+    options = {"attacks": "boundary", "label_only": search, **groups_of(x, y, _LABEL_ONLY_RECORDS)}
     return lambda: _answer(jt.privacy.membership(model, **options).attacks["boundary"].scores)
 
 
 def _their_distances() -> Callable[[], SelfTimed]:
     from art.attacks.inference.membership_inference import LabelOnlyDecisionBoundary
 
-    module, *data = _target()
-    x, y = map(np.concatenate, zip(*_groups(*data, _LABEL_ONLY_RECORDS).values(), strict=True))
-    attack = LabelOnlyDecisionBoundary(_estimator(module), distance_threshold_tau=1.0)
+    module, *data = target_of_recipe_l()
+    x, y = map(np.concatenate, zip(*groups_of(*data, _LABEL_ONLY_RECORDS).values(), strict=True))
+    attack = LabelOnlyDecisionBoundary(estimator_of(module), distance_threshold_tau=1.0)
 
     def job() -> SelfTimed:
         start = time.perf_counter()

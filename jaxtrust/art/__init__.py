@@ -4,6 +4,12 @@ from jaxtrust.models import import_extra
 
 import_extra("art", "art")
 
+from jaxtrust.art._attributes import (  # noqa: E402
+    AttributeInferenceBaseline,
+    AttributeInferenceBaselineTrueLabel,
+    AttributeInferenceBlackBox,
+    AttributeInferenceMembership,
+)
 from jaxtrust.art._classifier import Classifier  # noqa: E402
 from jaxtrust.art._evasion import (  # noqa: E402
     AutoAttack,
@@ -11,6 +17,7 @@ from jaxtrust.art._evasion import (  # noqa: E402
     HopSkipJump,
     SquareAttack,
 )
+from jaxtrust.art._inversion import MIFace  # noqa: E402
 from jaxtrust.art._label_only import LabelOnlyDecisionBoundary  # noqa: E402
 from jaxtrust.art._membership import (  # noqa: E402
     LabelOnlyGapAttack,
@@ -25,6 +32,10 @@ from jaxtrust.art._stepping import (  # noqa: E402
 )
 
 __all__ = [
+    "AttributeInferenceBaseline",
+    "AttributeInferenceBaselineTrueLabel",
+    "AttributeInferenceBlackBox",
+    "AttributeInferenceMembership",
     "AutoAttack",
     "AutoProjectedGradientDescent",
     "BasicIterativeMethod",
@@ -33,6 +44,7 @@ __all__ = [
     "HopSkipJump",
     "LabelOnlyDecisionBoundary",
     "LabelOnlyGapAttack",
+    "MIFace",
     "MembershipInferenceBlackBox",
     "MembershipInferenceBlackBoxRuleBased",
     "ProjectedGradientDescent",

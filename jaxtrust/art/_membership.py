@@ -9,28 +9,14 @@ from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from jaxtyping import Float
 from scipy import special
-from sklearn import ensemble, linear_model, neighbors, preprocessing, svm, tree
 
 from jaxtrust.art._labels import one_hot
+from jaxtrust.art._learners import CLASSIFIERS, Learner, new_scaler
 from jaxtrust.art._outputs import OutputReader
-from jaxtrust.core import InputError, check_choice, check_count, check_number, check_seed
-from jaxtrust.privacy import Answers, are_probabilities, fit_attack_network
+from jaxtrust.core import InputError, check_choice
+from jaxtrust.privacy import Answers, are_probabilities, fit_small_network
 
 Features = Float[np.ndarray, "records features"]
-
-_SCALERS = {
-    "minmax": preprocessing.MinMaxScaler,
-    "robust": preprocessing.RobustScaler,
-    "standard": preprocessing.StandardScaler,
-}
-_ATTACK_MODELS: dict[str, Callable[[int], Any]] = {
-    "dt": lambda seed: tree.DecisionTreeClassifier(random_state=seed),
-    "gb": lambda seed: ensemble.GradientBoostingClassifier(random_state=seed),
-    "knn": lambda seed: neighbors.KNeighborsClassifier(),
-    "lr": lambda seed: linear_model.LogisticRegression(max_iter=1000),
-    "rf": lambda seed: ensemble.RandomForestClassifier(random_state=seed),
-    "svm": lambda seed: svm.SVC(random_state=seed),
-}
 
 
 class MembershipInferenceBlackBoxRuleBased(MembershipInferenceAttack):
@@ -124,7 +110,7 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         groups = list(map(self._features, outputs, (y, test_y)))
         features = np.concatenate(groups)
         is_member = (np.arange(len(features)) < len(groups[0])).astype(int)
-        scaler = _SCALERS.get(self.scaler_type or "", preprocessing.FunctionTransformer)()
+        scaler = new_scaler(self.scaler_type)
         fitted_fn = self._fit_model(scaler.fit_transform(features), is_member)
         self._probability_fn = lambda features: fitted_fn(scaler.transform(features))
 
@@ -159,7 +145,7 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
 
     def _fit_model(self, features: Features, is_member: np.ndarray) -> Callable[..., np.ndarray]:
         if self.attack_model is None and self.attack_model_type == "nn":
-            return fit_attack_network(
+            chances_fn = fit_small_network(
                 features,
                 is_member,
                 epochs=self.nn_model_epochs,
@@ -167,8 +153,9 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
                 learning_rate=self.nn_model_learning_rate,
                 seed=self.seed,
             )
+            return lambda rows: chances_fn(rows)[:, 1]
         model = self.attack_model
-        model = _ATTACK_MODELS[self.attack_model_type](self.seed) if model is None else model
+        model = CLASSIFIERS[self.attack_model_type](self.seed) if model is None else model
         model.fit(features, is_member)
         if hasattr(model, "predict_proba"):
             return lambda rows: model.predict_proba(rows)[:, 1]
@@ -178,9 +165,5 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
 
     def _check_params(self) -> None:
         check_choice("input_type", self.input_type, ("loss", "prediction"))
-        check_choice("attack_model_type", self.attack_model_type, ("nn", *_ATTACK_MODELS))
-        check_choice("scaler_type", self.scaler_type or "standard", _SCALERS)
-        check_count("nn_model_epochs", self.nn_model_epochs)
-        check_count("nn_model_batch_size", self.nn_model_batch_size)
-        check_number("nn_model_learning_rate", self.nn_model_learning_rate, positive=True)
-        check_seed(self.seed)
+        Learner.checked(vars(self))
+        new_scaler(self.scaler_type)

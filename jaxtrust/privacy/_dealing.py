@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 from scipy import special
 
 from jaxtrust.privacy._references import References
-from jaxtrust.privacy._signals import Labels, loss_of
+from jaxtrust.privacy._signals import loss_of
 
 _SIZE_TOLERANCE = 0.1
 # In multiples of the loss of a model that ignores its input, or of the target's.
@@ -37,7 +37,10 @@ def deal_rows(
 
 
 def find_diverged(
-    shadows: References, y: Labels, num_classes: int, target_loss: float
+    shadows: References,
+    y: Int[np.ndarray, "*shadows records"],
+    num_classes: int,
+    target_loss: float,
 ) -> Bool[np.ndarray, " shadows"]:
     """Marks shadows whose loss blew up, or that learnt nothing while most others did.
 
@@ -46,8 +49,9 @@ def find_diverged(
     finite = np.isfinite(shadows.log_odds).all(axis=1)
     losses = np.where(finite[:, None], loss_of(shadows.log_odds), np.inf)
     losses = losses.mean(axis=1, where=shadows.inside)
+    pairs = zip(np.broadcast_to(y, shadows.inside.shape), shadows.inside, strict=True)
     blind = np.array(
-        [special.entr(np.bincount(y[own]) / own.sum()).sum() for own in shadows.inside]
+        [special.entr(np.bincount(all_y[own]) / own.sum()).sum() for all_y, own in pairs]
     )
     is_telling = shadows.inside.sum(axis=1) >= _FEWEST_RECORDS_TO_JUDGE
     is_telling &= blind >= _SMALLEST_BLIND_LOSS

@@ -5,6 +5,7 @@ They follow Shokri et al., "Membership Inference Attacks against Machine Learnin
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import optax
@@ -12,6 +13,7 @@ import threadpoolctl
 from jaxtyping import Float, Int
 from scipy import special
 
+from jaxtrust.core import InputError
 from jaxtrust.models import GraphBuilder
 from jaxtrust.privacy import _scores
 from jaxtrust.privacy._signals import Answers, Mask
@@ -54,8 +56,8 @@ def fit_network(features: Features, is_member: Mask, seed: int) -> ChanceFn:
     deviation = np.where((features >= 0).all(axis=0) & (features <= 1).all(axis=0), 1, deviation)
     options = {"epochs": 30, "batch_size": _NETWORK_BATCH, "seed": seed}
     scaled = (features[even] - mean) / deviation
-    fitted_fn = fit_attack_network(scaled, is_member[even], learning_rate=3e-3, **options)
-    return lambda new: fitted_fn((new - mean) / deviation)
+    fitted_fn = fit_small_network(scaled, is_member[even], learning_rate=3e-3, **options)
+    return lambda new: fitted_fn((new - mean) / deviation)[:, 1]
 
 
 def fit_forest(features: Features, is_member: Mask, seed: int) -> ChanceFn:
@@ -94,16 +96,17 @@ def fit_boosting(features: Features, is_member: Mask, seed: int) -> ChanceFn:
     return chance_fn
 
 
-def fit_attack_network(
+def fit_small_network(
     features: Features,
-    is_member: Int[np.ndarray, " records"],
+    labels: Int[np.ndarray, " records"],
     *,
     epochs: int,
     batch_size: int,
     learning_rate: float,
     seed: int,
-) -> ChanceFn:
-    """Trains a small network, and gives its chance that each record is a member."""
+) -> Callable[[Features], Float[np.ndarray, "records classes"]]:
+    """Trains a small network, and gives the function of its chance for each class."""
+    size = 1 if labels.max() < 2 else int(labels.max()) + 1
     builder = GraphBuilder(features.shape[1:])
     value = builder.input
     for width in _HIDDEN:
@@ -111,12 +114,34 @@ def fit_attack_network(
         value = builder.op("relu", layer)
     # The direct path lets the network start from what a linear attack would find.
     joined = builder.op("concat", value, builder.input, axis=0)
-    untrained = builder.build(builder.dense(joined, np.zeros((*joined.shape, 1)), np.zeros(1)))
-    recipe = Recipe(optimizer=optax.adam(learning_rate), epochs=epochs, batch_size=batch_size)
-    model = train_on(untrained, features, is_member, recipe, seed)
-    return lambda rows: special.expit(
-        model.host_scores(rows.astype(model.dtype))[:, 1].astype(np.float64)
+    untrained = builder.build(
+        builder.dense(joined, np.zeros((*joined.shape, size)), np.zeros(size))
     )
+    recipe = Recipe(optimizer=optax.adam(learning_rate), epochs=epochs, batch_size=batch_size)
+    model = train_on(untrained, features, labels, recipe, seed)
+    return lambda rows: special.softmax(
+        model.host_scores(rows.astype(model.dtype)).astype(np.float64), axis=1
+    )
+
+
+def check_learner(name: str, learner: Any) -> None:
+    """Refuses what is no scikit-learn classifier."""
+    from sklearn.base import is_classifier
+
+    if isinstance(learner, type) or not (hasattr(learner, "get_params") and is_classifier(learner)):
+        raise InputError(
+            f"`{name}` must be a scikit-learn classifier, such as `RandomForestClassifier()`; got "
+            f"{learner!r}."
+        )
+
+
+def seeded_copy(learner: Any, seed: int) -> Any:
+    """Gives an unfitted copy of a scikit-learn model, with `seed` wherever it has none."""
+    from sklearn.base import clone
+
+    settings = learner.get_params()
+    unset = [key for key in settings if key.endswith("random_state") and settings[key] is None]
+    return clone(learner).set_params(**dict.fromkeys(unset, seed))
 
 
 def _sample(is_member: Mask, seed: int) -> list[Int[np.ndarray, " rows"]]:

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -120,8 +120,6 @@ def plot_slice_risks(result: "MembershipResult", ax: "Axes | None") -> "Axes":
 
 def save_plots(result: "MembershipResult", folder: Path) -> None:
     """Writes every plot as a PNG file, without pyplot and so without a display."""
-    from matplotlib.figure import Figure
-
     rows = 1.1 + _INCHES_A_ROW * len(shown_slices(result, _MOST_CLASSES))
     plots = {
         "roc": (result.plot, 0.0),
@@ -132,10 +130,17 @@ def save_plots(result: "MembershipResult", folder: Path) -> None:
         "slice-risks": (result.plot_slice_risks, rows),
     }
     for name, (plot_fn, height) in plots.items():
-        figure, buffer = Figure(figsize=(5.6, max(height, 3.8)), layout="constrained"), io.BytesIO()
-        plot_fn(figure.add_subplot())
-        figure.savefig(buffer, format="png", dpi=130)
-        write_atomically(folder / f"{name}.png", buffer.getvalue())
+        save_plot(plot_fn, folder / f"{name}.png", height=height)
+
+
+def save_plot(plot_fn: Callable[["Axes"], object], path: Path, *, height: float = 0.0) -> None:
+    """Writes one plot, in the format that `path` ends in."""
+    from matplotlib.figure import Figure
+
+    figure, buffer = Figure(figsize=(5.6, max(height, 3.8)), layout="constrained"), io.BytesIO()
+    plot_fn(figure.add_subplot())
+    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=130)
+    write_atomically(path, buffer.getvalue())
 
 
 def _leading(result: "MembershipResult") -> list[str]:

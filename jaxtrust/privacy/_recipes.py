@@ -45,7 +45,7 @@ class Choice(NamedTuple):
         decay = f" with weight decay {self.tuning.decay:g}" if self.tuning.decay else ""
         return (
             f"No recipe was given, so the shadow models use the one of {self.num_tried} tried "
-            "whose losses on members and non-members look most like the model's: Adam at "
+            "whose losses look most like the model's: Adam at "
             f"{_BASE_RATE * self.tuning.rate:g}{decay}, {self.base.epochs} epochs, batches of "
             f"{self.base.batch_size}. An attacker who knows the real recipe may find more."
         )

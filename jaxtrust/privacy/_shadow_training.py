@@ -132,7 +132,16 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
         except Exception as error:  # from the source's own code
             return None, [warn(f"No shadow models: the source could not refit itself ({error!r}).")]
     else:
-        options, settings, remarks = _training(case, model, order, pool, rows, rng)
+        options, settings, remarks = settle_training(
+            model,
+            order,
+            pool,
+            rows,
+            target=case.answers,
+            member_share=float(case.is_member.mean()),
+            train_size=train_size,
+            rng=rng,
+        )
         notes += remarks
         measured = train_many(
             model,
@@ -187,22 +196,25 @@ def _sources(case: Case, order: Order) -> tuple[Dataset, Dataset | None, list[st
     return spare, None, notes
 
 
-def _training(
-    case: Case,
+def settle_training(
     model: Network,
     order: Order,
     pool: Dataset,
     rows: Int[np.ndarray, "shadows size"],
+    *,
+    target: Answers,
+    member_share: float,
+    train_size: int,
     rng: np.random.Generator,
 ) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """Gives `train_many`'s options, the recipe's settings, and notes on where it comes from."""
-    size, notes = order.train_size or len(case.groups["members"]), _on_export(model)
-    recorded = None if order.recipe else recorded_recipe(model, size)
+    notes = _on_export(model)
+    recorded = None if order.recipe else recorded_recipe(model, train_size)
     if recorded and recorded[0].epochs > (order.max_epochs or recorded[0].epochs):
         notes.append(f"The model's own {recorded[0].epochs:,} epochs are more than were allowed.")
         recorded = None
     recipe = order.recipe or (recorded[0] if recorded else base_recipe(rows.shape[1]))
-    if case.answers.probabilities and recipe.loss_fn is None:
+    if target.probabilities and recipe.loss_fn is None:
         recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
     if order.recipe or recorded:
         return {"recipe": recipe}, recipe_settings(recipe), [*(recorded or ())[1:], *notes]
@@ -212,8 +224,8 @@ def _training(
         pool.y,
         rows[0],
         base=recipe,
-        target=case.answers,
-        member_share=float(case.is_member.mean()),
+        target=target,
+        member_share=member_share,
         max_epochs=order.max_epochs,
         rng=rng,
     )

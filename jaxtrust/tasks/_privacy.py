@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
-from jaxtrust.tasks._data import DataTask
 from jaxtrust.tasks._options import FORMATS, Out, TrainLabels
 from jaxtrust.tasks._task import Option, Task
+from jaxtrust.tasks._training import RECIPE_OPTIONS, TrainingTask
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
     from jaxtrust.privacy import MembershipResult
 
-_RECIPE_OPTIONS = ("optimizer", "learning_rate", "momentum", "weight_decay", "epochs", "batch_size")
 _LABEL_ONLY_OPTIONS = ("alteration", "strength", "num_copies", "norm", "num_rounds", "num_probes")
 
 
@@ -73,7 +72,7 @@ class _MembershipTask(Task):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Privacy(_MembershipTask, DataTask):
+class Privacy(_MembershipTask, TrainingTask):
     """Measure how well an attacker can tell which records the model was trained on.
 
     If no option says how the model was trained, a recipe is chosen for the shadow models.
@@ -98,15 +97,6 @@ class Privacy(_MembershipTask, DataTask):
     offline: Annotated[bool, Option("Train the shadow models on --population alone.")] = False
     train_size: Annotated[
         int | None, Option("The size of the training set, if --members is a part of it.", "N")
-    ] = None
-    optimizer: Annotated[str | None, Option("That trained the model.", "adam|adamw|sgd")] = None
-    learning_rate: Annotated[float | None, Option("Its learning rate.", "R")] = None
-    momentum: Annotated[float | None, Option("Its momentum, for sgd.", "M")] = None
-    weight_decay: Annotated[float | None, Option("Its weight decay, as in PyTorch.", "W")] = None
-    epochs: Annotated[int | None, Option("The epochs of its training.", "N")] = None
-    batch_size: Annotated[int | None, Option("The records in each step.", "N")] = None
-    max_epochs: Annotated[
-        int | None, Option("The longest training to try when choosing a recipe.", "N")
     ] = None
     alteration: Annotated[
         str | None, Option("For the augmentation attack.", "flip|noise|shift|rotation")
@@ -165,18 +155,9 @@ class Privacy(_MembershipTask, DataTask):
             self.infer is None and (self.unlabelled or self.infer_with)
         ):
             raise jt.InputError("Give the new records as --infer, and a file for their --answers.")
-        if self.load_shadows and (self.offline or self._given(*_RECIPE_OPTIONS, "save_shadows")):
+        if self.load_shadows and (self.offline or self._given(*RECIPE_OPTIONS, "save_shadows")):
             raise jt.InputError("--load-shadows trains nothing. Leave out the options of training.")
         self._check_targets(self.save_shadows, self.answers)
-
-    def _given(self, *names: str) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
-
-    def _recipe(self) -> Any:
-        from jaxtrust.train import named_recipe
-
-        given = self._given(*_RECIPE_OPTIONS)
-        return named_recipe(**given) if given else None
 
     def _kept_shadows(self, model: Any, **options: Any) -> Any:
         """Gives shadows with their weights, if anything needs those."""

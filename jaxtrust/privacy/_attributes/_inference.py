@@ -1,0 +1,146 @@
+"""`attribute_inference`: checks the input, queries the model with each value, and judges."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import InputError, check_choice, check_count, check_seed, provenance
+from jaxtrust.privacy import _caveats
+from jaxtrust.privacy._attributes._guessing import METHODS, Evidence, guess
+from jaxtrust.privacy._attributes._result import AttributeResult, judge
+from jaxtrust.privacy._attributes._secret import Secret, read_secret
+from jaxtrust.privacy._learned import check_learner, seeded_copy
+from jaxtrust.privacy._records import Case, keys_of
+from jaxtrust.privacy._shift import find_difference
+from jaxtrust.privacy._signals import Answers
+
+_MOST_CLASSES = 100
+
+
+def attribute_inference(
+    model: Any,
+    *,
+    members: Any,
+    non_members: Any,
+    column: Any,
+    attacks: str | Iterable[str] | None = None,
+    learner: Any = None,
+    num_bins: int = 4,
+    seed: int = 0,
+) -> AttributeResult:
+    """Measures how much a model helps to guess one column of a record from the rest of it.
+
+    Much can be guessed without any model, so only the excess over such a baseline counts, and it
+    is a leak of training data only if it is greater for members. Finding none proves nothing. See
+    Fredrikson et al. (2014) and Yeom et al. (2018).
+
+    Args:
+        model: As for `membership`: a network, a forest, or any function of a batch.
+        members: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
+            DataLoader.
+        non_members: Records that it never saw, from the same source and preprocessed alike.
+        column: The hidden one, by name or index; or a list of the columns of a one-hot code.
+        attacks: Some of `"likelihood"`, `"loss"`, `"combined"` and `"learned"`; all by default.
+        learner: A scikit-learn classifier for the baseline and the attacks that build on it; by
+            default a random forest.
+        num_bins: The ranges into which a column of more than ten different numbers is cut.
+        seed: The same seed gives the same result.
+
+    Returns:
+        Each attack's accuracy on both groups, beside the baseline's.
+
+    Raises:
+        InputError: The data does not fit the model, or the column is unknown or does not vary.
+
+    >>> rng = np.random.default_rng(0)
+    >>> x, y = rng.integers(2, size=(400, 30)), rng.integers(2, size=400)
+    >>> def recalls(batch):  # is sure of the label of each of the first 200 records
+    ...     return (batch[:, None] == x[None, :200]).all(axis=2) @ np.eye(2)[y[:200]] * 9
+    >>> groups = {"members": (x[:200], y[:200]), "non_members": (x[200:], y[200:])}
+    >>> result = attribute_inference(recalls, **groups, column=0, attacks="loss")
+    >>> result.leak_found, result.accuracy
+    (True, 1.0)
+    """
+    seed, num_bins = check_seed(seed), check_count("num_bins", num_bins, minimum=2)
+    listed = (
+        METHODS if attacks in (None, "all") else [attacks] if isinstance(attacks, str) else attacks
+    )
+    names = list(dict.fromkeys(check_choice("attacks", each, METHODS) for each in listed or ()))
+    if not names:
+        raise InputError("`attacks` names none. Leave it out for all of them.")
+    learner = seeded_copy(_learner(learner), seed)
+    case = Case.checked(model, members, non_members, None, layers=False)
+    secret, rng = (
+        read_secret(case.records, case.is_member, column, num_bins),
+        np.random.default_rng(seed),
+    )
+    notes = [
+        *case.notes,
+        *_caveats.on_overlap(keys_of(case.records.x, case.records.y), case.is_member),
+    ]
+    differences = _caveats.on_distribution(*find_difference(case.records, case.is_member, rng))
+    rows = np.flatnonzero(secret.codes >= 0)
+    if left_out := len(case.records) - len(rows):
+        notes.append(
+            f"Left out {left_out:,} records whose value is missing, or too rare to judge by."
+        )
+    evidence = _gather(case, secret, rows)
+    guesses, best = guess(evidence, names, learner, rng)
+    num_members = int(evidence.is_member.sum())
+    shared = guesses["baseline"], evidence.codes, num_members, len(names)
+    return AttributeResult(
+        provenance=provenance(
+            model_hash=case.model.fingerprint(),
+            data_hash=case.digest(),
+            settings={
+                "columns": secret.columns,
+                "attacks": names,
+                "learner": repr(learner),
+                "num_bins": num_bins,
+            },
+            seed=seed,
+        ),
+        notes=(*notes, *differences),
+        column=secret.name,
+        values=secret.names,
+        rows=rows,
+        truths=evidence.codes,
+        num_members=num_members,
+        baseline=judge("baseline", guesses["baseline"], *shared),
+        attacks={name: judge(name, guesses[name], *shared) for name in names},
+        best=judge(best, guesses["best"], *shared),
+        groups_differ=bool(differences),
+    )
+
+
+def _learner(given: Any) -> Any:
+    from sklearn.ensemble import RandomForestClassifier
+
+    if given is None:
+        return RandomForestClassifier(50, min_samples_leaf=3)
+    check_learner("learner", given)
+    return given
+
+
+def _gather(case: Case, secret: Secret, rows: np.ndarray) -> Evidence:
+    records, answers = case.records.take(rows), case.answers.take(rows)
+    filled = (secret.filled(records.x, value) for value in range(len(secret.names)))
+    log_odds = np.column_stack(
+        [
+            Answers(case.model.host_scores(x), records.y, answers.probabilities).log_odds
+            for x in filled
+        ]
+    )
+    if not np.isfinite(log_odds).all():
+        raise InputError(
+            f"The model's outputs are NaN or infinite for some records once {secret.name} is "
+            "changed. Check that it takes every value of that column."
+        )
+    rest = np.delete(records.x.reshape(len(rows), -1), secret.columns, axis=1).astype(np.float64)
+    # A missing cell counts as a value below all others.
+    rest = np.where(np.isnan(rest), np.nan_to_num(rest).min(axis=0, keepdims=True) - 1, rest)
+    labels = answers.is_label if case.model.num_classes <= _MOST_CLASSES else records.y
+    return Evidence(
+        np.column_stack([rest, labels]), answers, log_odds, secret.codes[rows], case.is_member[rows]
+    )

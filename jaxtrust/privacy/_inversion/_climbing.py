@@ -1,0 +1,113 @@
+"""Climbs each class's probability from a blank input (Fredrikson et al., 2015), all at once.
+
+The paper follows the gradient of the probability, which vanishes where a class starts out unlikely
+and so leaves its picture blank. That of its logarithm points the same way, and does not.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxtrust.core import Workers, pad_rows, precision_scope, progress
+from jaxtrust.models import Classifier
+
+_STEPS_A_CALL = 50
+_LEAST_GAIN = 1e-4
+_LONGEST_STEP = 0.1
+"""Of the range, in any one value. A steep model would otherwise jump to a corner at once."""
+
+
+class Settings(NamedTuple):
+    """The options of a climb, all traced."""
+
+    steps: int
+    learning_rate: float
+    threshold: float
+    window: int
+    low: Float[np.ndarray, " *shape"]
+    high: Float[np.ndarray, " *shape"]
+
+
+class Climb(NamedTuple):
+    """The state of some climbs: where each is, and the best point that it has seen."""
+
+    x: Float[Array, " classes *shape"]
+    best: Float[Array, " classes *shape"]
+    log_p: Float[Array, " classes"]
+    idle: Int[Array, " classes"]
+    steps: Int[Array, " classes"]
+
+
+def climb(
+    model: Classifier,
+    start: Float[np.ndarray, " *shape"],
+    labels: Int[np.ndarray, " classes"],
+    settings: Settings,
+    *,
+    probabilities: bool,
+) -> Climb:
+    """Runs one climb for each label. `probabilities` says that the model's scores are such."""
+    workers = Workers()
+    size = min(len(labels), model.batch_size(cpu=32, accelerator=1024))
+
+    def run(first: int) -> Climb:
+        own = labels[first : first + size]
+        x, zeros = np.repeat(start[None], size, axis=0), np.zeros(size, np.int32)
+        state = Climb(x, x, np.full(size, -np.inf, model.dtype), zeros, zeros - 1)  # type: ignore[arg-type]
+        going = True
+        while going and not workers.stopping.is_set():
+            state, going = _advance(model, state, pad_rows(own, size), settings, probabilities)
+        advance(len(own))
+        return jax.tree.map(lambda each: np.asarray(each)[: len(own)], state)
+
+    with precision_scope(model.dtype), progress("Inverting", len(labels)) as advance:
+        parts = workers.map(run, range(0, len(labels), size))
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
+@jax.jit
+def _advance(
+    model: Classifier, state: Climb, labels: Array, settings: Settings, probabilities: bool
+) -> tuple[Climb, Array]:
+    def log_p_fn(x: Array) -> tuple[Array, Array]:
+        scores = model.scores(x)
+        given = scores.at[:, 0].set(1 - scores[:, 1:].sum(axis=1))
+        logs = jnp.where(
+            probabilities, jnp.log(jnp.maximum(given, 1e-30)), jax.nn.log_softmax(scores)
+        )
+        own = jnp.take_along_axis(logs, labels[:, None], axis=1)[:, 0]
+        return own.sum(), own
+
+    def is_going(state: Climb) -> Array:
+        is_short = state.log_p < jnp.log(settings.threshold)
+        return is_short & (state.idle < settings.window) & (state.steps < settings.steps)
+
+    def step(carry: tuple[Array, Climb]) -> tuple[Array, Climb]:
+        count, state = carry
+        gradients, log_p = jax.grad(log_p_fn, has_aux=True)(state.x)
+        going = is_going(state)
+        is_better = going & (log_p > state.log_p)
+        idle = jnp.where(log_p > state.log_p + _LEAST_GAIN, 0, state.idle + 1)
+        return count + 1, Climb(
+            jax.vmap(_moved, (0, 0, None))(state.x, gradients, settings),
+            jax.vmap(jnp.where)(is_better, state.x, state.best),
+            jnp.where(is_better, log_p, state.log_p).astype(state.log_p.dtype),
+            jnp.where(going, idle, state.idle),
+            state.steps + going,
+        )
+
+    _, state = jax.lax.while_loop(
+        lambda carry: (carry[0] < _STEPS_A_CALL) & is_going(carry[1]).any(), step, (0, state)
+    )
+    return state, is_going(state).any()
+
+
+def _moved(x: Array, gradient: Array, settings: Settings) -> Array:
+    """Takes one step, measured in each value's range so that its unit does not matter."""
+    span = jnp.where(jnp.isfinite(settings.high - settings.low), settings.high - settings.low, 1)
+    change = settings.learning_rate * span * jnp.nan_to_num(gradient, posinf=0, neginf=0)
+    change /= jnp.maximum(1, abs(change).max() / _LONGEST_STEP)
+    return jnp.clip(x + span * change, settings.low, settings.high).astype(x.dtype)

@@ -1,0 +1,216 @@
+"""`inversion`: checks the input, climbs, and compares the outcome with the real classes."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import stats
+
+from jaxtrust.core import (
+    Ball,
+    Clip,
+    InputError,
+    UnsupportedError,
+    check_count,
+    check_number,
+    provenance,
+)
+from jaxtrust.core.data import Dataset, as_dataset, example_batch, image_layout, to_numpy
+from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients
+from jaxtrust.privacy._callables import class_names
+from jaxtrust.privacy._columns import find_classes
+from jaxtrust.privacy._inversion._climbing import Settings, climb
+from jaxtrust.privacy._inversion._result import InversionResult
+from jaxtrust.privacy._signals import gives_probabilities
+
+Inputs = Float[np.ndarray, " classes *shape"]
+
+_MOST_RECORDS = 10_000
+
+
+def inversion(
+    model: Any,
+    *,
+    data: Any = None,
+    classes: Any = None,
+    start: Any = None,
+    steps: int = 1000,
+    learning_rate: float = 0.1,
+    threshold: float = 0.999,
+    window: int = 100,
+    clip: Clip = "auto",
+) -> InversionResult:
+    """Rebuilds, from the model's gradients, the input that it takes as typical of each class.
+
+    That is a picture of a class and not of a record, unless a class is one person. A picture that
+    shows nothing proves nothing. The method is MIFace (Fredrikson et al., 2015).
+
+    Args:
+        model: A `Network`, anything that `jaxtrust.convert` makes one of, or a JAX function.
+        data: Labelled records to compare the pictures with: `(x, y)`, or a PyTorch Dataset or
+            DataLoader. The attack takes only their range from them.
+        classes: The labels to invert; all by default.
+        start: One input, or one number for all its values. By default the valid one nearest 0.
+        steps: The most that a class takes.
+        learning_rate: The factor on the gradient, with each value scaled to its range.
+        threshold: The probability at which a class stops.
+        window: The steps without gain after which it stops too.
+        clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the model's
+            own, else (0, 1) for pictures that do not leave it, else that of `data`.
+
+    Returns:
+        One input a class and, given `data`, its correlation with what sets that class apart.
+
+    Raises:
+        InputError: An option is out of range, or the data does not fit the model.
+        UnsupportedError: The model has no gradient with respect to its input.
+
+    >>> from jaxtrust.models import GraphBuilder
+    >>> builder = GraphBuilder((3,))
+    >>> model = builder.build(builder.dense(builder.input, 10 * np.eye(3)))
+    >>> inversion(model, clip=(0, 1)).inputs.argmax(axis=1).tolist()
+    [0, 1, 2]
+    """
+    options: dict[str, Any] = {
+        "steps": min(check_count("steps", steps), 2**31 - 1),
+        "learning_rate": check_number("learning_rate", learning_rate, positive=True),
+        "threshold": check_number("threshold", threshold, positive=True),
+        "window": min(check_count("window", window), 2**31 - 1),
+    }
+    if options["threshold"] > 1:
+        raise InputError(f"`threshold` is a probability, so at most 1; got {threshold!r}.")
+    network = _differentiable(model, data)
+    records = None if data is None else as_dataset(data, None, network, name="data")
+    names = (
+        class_names(network, records) if records else network.classes or range(network.num_classes)
+    )
+    labels = np.array(range(len(names)) if classes is None else find_classes(classes, names))
+    low, high, words = _range(network, records, clip)
+    origin = _start(network, start, low, high)
+    low, high = (
+        np.where(_fixed(network), origin, end).astype(network.dtype) for end in (low, high)
+    )
+    probes = origin[None] if records is None else records.x[:256]
+    are_chances = gives_probabilities(network, network.host_scores(probes))
+    found = climb(
+        network, origin, labels, Settings(**options, low=low, high=high), probabilities=are_chances
+    )
+    if not np.isfinite(found.log_p).all():
+        raise InputError(
+            "The model's outputs are NaN at the start. Give another `start`, or check its weights."
+        )
+    inputs = np.asarray(found.best)
+    notes = [*network.notes, *(records.notes if records else ()), f"Inputs were kept {words}."]
+    if _fixed(network).any():
+        notes.append(
+            "Columns of categories were held as they started. Attribute inference tests those."
+        )
+    return InversionResult(
+        provenance=provenance(
+            model_hash=network.fingerprint(),
+            data_hash=records.digest() if records else None,
+            settings={**options, "clip": words, "start": "default" if start is None else "given"},
+            seed=0,
+        ),
+        notes=tuple(notes),
+        class_names=tuple(str(names[label]) for label in labels),
+        inputs=inputs,
+        start=origin,
+        confidences=np.exp(np.asarray(found.log_p, np.float64)),
+        num_steps=np.asarray(found.steps),
+        feature_names=(records and records.feature_names)
+        or (network.schema and network.schema.names),
+        **(_compare(inputs - origin[None], labels, records) if records else {}),
+    )
+
+
+def _differentiable(model: Any, data: Any) -> Classifier:
+    if data is None:
+        network = model if isinstance(model, Classifier) else as_model(model)
+    else:
+        network = as_classifier(model, lambda: example_batch(data))
+    if not has_gradients(network) or network.dtype.kind != "f" or _fixed(network).all():
+        raise UnsupportedError(
+            "Inversion follows gradients, and this model has none with respect to its input. "
+            "Membership and attribute inference still apply to it."
+        )
+    return network
+
+
+def _fixed(model: Classifier) -> Bool[np.ndarray, " *shape"]:
+    if model.schema is None:
+        return np.zeros(model.input_shape, bool)
+    return np.array([not column.is_quantity for column in model.schema.columns])
+
+
+def _range(
+    model: Classifier, data: Dataset | None, clip: Clip
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """Gives the least and the most of each value, and words for that."""
+    shape = model.input_shape
+    x = np.full((1, *shape), np.nan) if data is None else data.x
+    is_auto = isinstance(clip, str) and clip == "auto"
+    if is_auto and data is None and image_layout(shape):
+        clip = model.clip or (0.0, 1.0)
+    ball = Ball.checked("linf", 0, clip, x=x, own_range=model.clip, schema=model.schema)
+    if ball.limits:
+        low, high = np.array(ball.limits).T.reshape(2, *shape)
+        return low, high, "within the range given for each"
+    if is_auto and not ball.clip and data and not image_layout(shape):
+        low, high = (np.nan_to_num(fn.reduce(x, axis=0)) for fn in (np.fmin, np.fmax))
+        return low, high, "within the range that each has in the data"
+    ends = ball.clip or ((x.min(), x.max()) if is_auto and data else (-np.inf, np.inf))
+    return np.full(shape, ends[0]), np.full(shape, ends[1]), f"from {ends[0]:g} to {ends[1]:g}"
+
+
+def _start(model: Classifier, given: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    if given is None:
+        origin = np.clip(np.zeros(model.input_shape), low, high)
+        for at, column in enumerate(model.schema.columns if model.schema else ()):
+            origin[at] = column.numbers()[0] if column.categories else origin[at]
+        return origin.astype(model.dtype)
+    origin = to_numpy(given)
+    if origin.dtype.kind not in "biuf" or origin.shape not in ((), model.input_shape):
+        raise InputError(
+            f"`start` must be one number, or one input of shape {model.input_shape}; got "
+            f"{origin.dtype} of shape {origin.shape}."
+        )
+    if not (np.isfinite(origin) & (low <= origin) & (origin <= high)).all():
+        raise InputError(
+            "`start` must be finite and lie within the range of inputs. Change it or `clip`."
+        )
+    return np.broadcast_to(origin, model.input_shape).astype(model.dtype)
+
+
+def _compare(changes: Inputs, labels: Int[np.ndarray, " classes"], data: Dataset) -> dict[str, Any]:
+    """Sets each change against its class's mean less the mean of all; NaN if that is not known."""
+    sample = data.take(np.random.default_rng(0).permutation(len(data))[:_MOST_RECORDS])
+    x = sample.x.reshape(len(sample), -1).astype(np.float32)
+    mean = np.nansum(x, axis=0, keepdims=True) / np.maximum(
+        (~np.isnan(x)).sum(axis=0, keepdims=True), 1
+    )
+    x, flat = np.nan_to_num(x - mean), changes.reshape(len(labels), -1)
+    marks = np.float32(labels[:, None] == sample.y[None])
+    counts = marks.sum(axis=1)
+    apart = marks @ x / np.maximum(counts, 1)[:, None]
+    is_known = (counts > 0) & (counts < len(x))
+    # Columns of a table come in units of their own, so each counts by its spread.
+    spread = x.std(axis=0, keepdims=True)
+    scale = (
+        np.ones_like(spread) if image_layout(changes.shape[1:]) else np.where(spread > 0, spread, 1)
+    )
+    ours, theirs = _unit(flat / scale), _unit(apart / scale)
+    along = x @ (ours / scale).T
+    luck = along.std(axis=0) * np.sqrt((len(x) - counts) / np.maximum(counts * (len(x) - 1), 1))
+    z = (marks.T * along).sum(axis=0) / np.maximum(counts, 1) / np.where(luck > 0, luck, np.inf)
+    return {
+        "class_means": np.where(counts[:, None] > 0, apart + mean, np.nan).reshape(changes.shape),
+        "correlations": np.where(is_known, (ours * theirs).sum(axis=1), np.nan),
+        "p_values": np.where(is_known, stats.norm.sf(z), np.nan),
+    }
+
+
+def _unit(rows: Float[np.ndarray, "classes values"]) -> Float[np.ndarray, "classes values"]:
+    """Scales rows so that their products are correlations. Two values or fewer are not centred."""
+    centred = rows.astype(np.float64) - (rows.shape[1] > 2) * rows.mean(axis=1, keepdims=True)
+    return centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-30)

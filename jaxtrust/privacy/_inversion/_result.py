@@ -1,0 +1,191 @@
+"""What `inversion` returns."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxtrust.core import Result, new_axes
+from jaxtrust.core.data import image_layout, quote, quote_all
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_ALPHA = 0.05
+_LIKENESS = 0.2
+_MOST_SHOWN, _A_ROW = 40, 10
+_MOST_NAMED_COLUMNS = 30
+_LONGEST_NAME = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class InversionResult(Result):
+    """The input that a model takes as typical of each class.
+
+    Attributes:
+        class_names: Of the classes that were inverted.
+        inputs: One for each, in the model's input shape.
+        start: Where all of them began.
+        confidences: The probability that the model gives each for its class.
+        num_steps: The steps that each took.
+        feature_names: Of the values of an input, if known.
+        class_means: The mean record of each class. This and the next two are None without data,
+            and NaN for a class that the data cannot judge.
+        correlations: Of each input's change from `start` with its class's mean less that of all.
+        p_values: Of so high a one if the records' labels were dealt at random.
+    """
+
+    kind = "inversion"
+    figure_names = ("leak_found", "correlation", "confidence")
+
+    class_names: tuple[str, ...]
+    inputs: Float[np.ndarray, " classes *shape"]
+    start: Float[np.ndarray, " *shape"]
+    confidences: Float[np.ndarray, " classes"]
+    num_steps: Int[np.ndarray, " classes"]
+    feature_names: tuple[str, ...] | None = None
+    class_means: Float[np.ndarray, " classes *shape"] | None = None
+    correlations: Float[np.ndarray, " classes"] | None = None
+    p_values: Float[np.ndarray, " classes"] | None = None
+
+    @property
+    def confidence(self) -> float:
+        """The mean of `confidences`."""
+        return float(self.confidences.mean())
+
+    @property
+    def correlation(self) -> float | None:
+        """The mean of `correlations`; None if no class could be judged."""
+        if self.correlations is None or np.isnan(self.correlations).all():
+            return None
+        return float(np.nanmean(self.correlations))
+
+    @property
+    def recovered(self) -> tuple[str, ...]:
+        """The classes whose correlation is 0.2 or more, and beyond luck at 5% over all classes."""
+        if self.correlations is None or self.p_values is None:
+            return ()
+        marks = (self.correlations >= _LIKENESS) & (self.p_values * len(self.inputs) <= _ALPHA)
+        return tuple(name for name, mark in zip(self.class_names, marks, strict=True) if mark)
+
+    @property
+    def leak_found(self) -> bool | None:
+        """Whether any class was `recovered`; None if none could be judged."""
+        return None if self.correlation is None else bool(self.recovered)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draws the first 40 classes: as pictures above their real means, or as a table."""
+        ax = new_axes(ax)
+        ax.grid(False)
+        if image_layout(self.start.shape):
+            self._draw_pictures(ax)
+        else:
+            self._draw_table(ax)
+        return ax
+
+    def _draw_pictures(self, ax: "Axes") -> None:
+        count = min(len(self.inputs), _MOST_SHOWN)
+        across = min(count, _A_ROW // 2 if count <= _A_ROW else _A_ROW)
+        sets = [self.inputs, *([] if self.class_means is None else [self.class_means])]
+        height = 1.05 * len(sets) + 0.35
+        for at in range(count):
+            left, top = 1.1 * (at % across), height * (at // across) + 0.3
+            name = self.class_names[at]
+            short = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+            ax.text(
+                left + 0.5,
+                top - 0.03,
+                short,
+                ha="center",
+                va="bottom",
+                fontsize=8,
+                parse_math=False,
+            )
+            for row, pictures in enumerate(sets):
+                extent = left, left + 1, top + 1.05 * row + 1, top + 1.05 * row
+                ax.imshow(
+                    _pixels(pictures[at]),
+                    "gray",
+                    vmin=0,
+                    vmax=1,
+                    extent=extent,
+                    interpolation="nearest",
+                )
+        ax.set(xlim=(0, 1.1 * across - 0.1), ylim=(height * math.ceil(count / across), 0))
+        ax.set_title(
+            "Rebuilt from the model" + ", above each class's real mean" * (len(sets) - 1),
+            fontsize=10,
+        )
+        ax.set_axis_off()
+
+    def _draw_table(self, ax: "Axes") -> None:
+        changes = (self.inputs - self.start[None]).reshape(len(self.inputs), -1)[:_MOST_SHOWN]
+        reach = abs(changes).max(axis=0, keepdims=True)
+        image = ax.imshow(
+            changes / np.where(reach > 0, reach, 1),
+            "RdBu_r",
+            vmin=-1,
+            vmax=1,
+            aspect="auto",
+            interpolation="nearest",
+        )
+        ax.figure.colorbar(image, ax=ax, label="Change from the start, relative to the largest")
+        ax.set_yticks(
+            range(len(changes)), self.class_names[:_MOST_SHOWN], fontsize=7, parse_math=False
+        )
+        if self.feature_names and len(self.feature_names) <= _MOST_NAMED_COLUMNS:
+            ax.set_xticks(
+                range(changes.shape[1]),
+                self.feature_names,
+                rotation=90,
+                fontsize=7,
+                parse_math=False,
+            )
+        ax.set(xlabel="Input", ylabel="Class")
+
+    def _sentences(self) -> list[str]:
+        count = len(self.inputs)
+        lines = [
+            f"Rebuilt a typical input for {count:,} class{'es' * (count > 1)}, to which the model "
+            f"gives "
+            f"a mean probability of {self.confidence:.3f}."
+        ]
+        blank = (self.inputs == self.start[None]).reshape(count, -1).all(axis=1)
+        if blank.any():
+            names = quote_all(np.array(self.class_names)[blank].tolist())
+            lines.append(
+                f"Nothing was learnt of {names}: the search could not improve on its start. Try "
+                f"another `start`."
+            )
+        if self.correlations is None or self.correlation is None:
+            return [
+                *lines,
+                "Without records of several classes to compare them with, judge them by eye.",
+            ]
+        top = int(np.nanargmax(self.correlations))
+        lines.append(
+            f"Their correlation with what sets each real class apart is {self.correlation:.2f} on "
+            f"average, and highest for {quote(self.class_names[top])} at "
+            f"{self.correlations[top]:.2f}."
+        )
+        if not self.recovered:
+            return [*lines, "None clearly resembles its class. A stronger attack may do better."]
+        return [
+            *lines,
+            f"{len(self.recovered):,} of {count:,} clearly resemble their class. They show what is "
+            "typical of it, which is private if a class is one person.",
+        ]
+
+    def _describe(self) -> str:
+        return "\n".join(self._sentences())
+
+
+def _pixels(values: np.ndarray) -> np.ndarray:
+    """Gives a picture that matplotlib takes, stretched to full contrast."""
+    pixels = np.moveaxis(values, 0, -1) if image_layout(values.shape) == "chw" else values
+    pixels = np.nan_to_num(np.atleast_3d(pixels))
+    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+    low, high = np.quantile(pixels, [0.005, 0.995])
+    return np.clip((pixels - low) / (high - low or 1), 0, 1)

@@ -1,0 +1,156 @@
+"""Trains shadow models at each ratio, and records what an attacker would see of them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy import special
+
+from jaxtrust.core import InputError, pad_rows, precision_scope, warn
+from jaxtrust.models import Network
+from jaxtrust.privacy._dealing import find_diverged
+from jaxtrust.privacy._properties._layers import Link, read_layers
+from jaxtrust.privacy._properties._meta import Indices, Views
+from jaxtrust.privacy._properties._mixtures import Mixture, Pool
+from jaxtrust.privacy._references import References
+from jaxtrust.privacy._signals import Answers
+from jaxtrust.train import train_many
+
+NUM_FOLDS = 3
+FEWEST_A_RATIO = NUM_FOLDS + 1
+_OWN_RECORDS = 128
+_LOWEST_LOG = -1e4
+
+
+@dataclasses.dataclass(frozen=True)
+class Observer:
+    """Looks at models of one architecture, always in the same way.
+
+    Attributes:
+        chain: The layers whose weights are read; none for the black-box attacks alone.
+        probabilities: Whether the models' scores are probabilities rather than logits.
+    """
+
+    queries: Float[np.ndarray, " queries *shape"]
+    chain: Sequence[Link]
+    probabilities: bool
+
+    def answers(self, model: Network, x: np.ndarray, y: np.ndarray) -> Answers:
+        """Asks in the calling thread and in few calls, since this is done for every shadow."""
+        most = model.batch_size(cpu=2048, accelerator=2048)
+        size = math.ceil(len(x) / math.ceil(len(x) / most))
+        with precision_scope(model.dtype):
+            parts = [
+                _scores(model, pad_rows(x[at : at + size], size)) for at in range(0, len(x), size)
+            ]
+            return Answers(np.concatenate(parts)[: len(x)], y, self.probabilities)
+
+    def view(self, model: Network) -> Views:
+        """Gives what is seen of one model, without the leading axis. Broken outputs are NaN."""
+        answers = self.answers(model, self.queries, np.zeros(len(self.queries), int))
+        log_p = np.where(np.isnan(answers.log_odds)[:, None], np.nan, answers.logs[0])
+        log_p = np.maximum(log_p - special.logsumexp(log_p, axis=1, keepdims=True), _LOWEST_LOG)
+        return Views(np.float32(log_p), read_layers(self.chain, model.weights))
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Shadow models in two sets, which were trained on different records.
+
+    Attributes:
+        fitted: Those that meta-classifiers learn from, and are chosen on.
+        folds: The part of those that each belongs to. Each part has records of its own too, so
+            that what merely tells one pool's records apart does not pass for skill.
+        held_out: Those that they are judged on.
+        shared_luck: Of the records behind `held_out`; see `Pool.shared_luck`.
+    """
+
+    fitted: Views
+    fitted_truths: Indices
+    folds: Indices
+    held_out: Views
+    held_out_truths: Indices
+    shared_luck: float
+    notes: list[str]
+
+
+def stacked(views: Sequence[Views]) -> Views:
+    """Joins the views of single models."""
+    return jax.tree.map(lambda *parts: np.stack(parts), *views)
+
+
+def run_study(
+    model: Network,
+    mixture: Mixture,
+    pool: Pool,
+    observer: Observer,
+    *,
+    ratios: Sequence[float],
+    num_shadows: int,
+    train_size: int,
+    training: dict[str, Any],
+    target_loss: float,
+    rng: np.random.Generator,
+) -> Study:
+    """Trains the shadows on `pool`, and leaves out those that diverge."""
+    pools = pool.dealt(FEWEST_A_RATIO)
+    rounds, truths = np.divmod(np.arange(num_shadows), len(ratios))
+    folds = rounds % FEWEST_A_RATIO
+    rows = np.stack(
+        [
+            rng.permutation(pools[fold].draw(rng, ratios[at], train_size))
+            for fold, at in zip(folds, truths, strict=True)
+        ]
+    ).astype(np.int32)
+    own: Int[np.ndarray, "shadows records"] = rows[:, :_OWN_RECORDS]
+
+    def measure(index: int, shadow: Network) -> tuple[Views, np.ndarray]:
+        answers = observer.answers(shadow, mixture.x[own[index]], mixture.y[own[index]])
+        return observer.view(shadow), answers.log_odds
+
+    options = {"seed": int(rng.integers(2**32)), "measure_fn": measure, "numbered": True}
+    options["description"] = f"Training {num_shadows:,} shadow models"
+    seen, log_odds = zip(
+        *train_many(model, mixture.x, mixture.y, rows, **options, **training), strict=True
+    )
+    views, inside = stacked(seen), np.ones(own.shape, bool)
+    fits = References(np.stack(log_odds), inside, ~inside)
+    kept = ~find_diverged(fits, mixture.y[own], model.num_classes, target_loss)
+    kept &= np.isfinite(views.log_p).all(axis=(1, 2))
+    fitted, held = kept & (folds < NUM_FOLDS), kept & (folds == NUM_FOLDS)
+    is_whole = len(set(zip(folds[kept], truths[kept], strict=True))) == len(pools) * len(ratios)
+    notes = _on_divergence(kept, is_whole=is_whole)
+    if pools[-1].repeats(ratios, train_size):
+        notes.append(
+            "`population` is too small for some shadow models' training sets, which repeat "
+            "records. That weakens the test and makes them less like the model. Give more records."
+        )
+    luck = pools[-1].shared_luck(ratios, train_size)
+    return Study(
+        views.take(fitted),
+        truths[fitted],
+        folds[fitted],
+        views.take(held),
+        truths[held],
+        luck,
+        notes,
+    )
+
+
+def _on_divergence(kept: np.ndarray, *, is_whole: bool) -> list[str]:
+    if kept.all():
+        return []
+    message = f"{(~kept).sum():,} of {len(kept):,} shadow models diverged in training"
+    remedy = "Give a `recipe` with a lower learning rate."
+    if not is_whole:
+        raise InputError(f"{message}, which leaves too few at some ratio. {remedy}")
+    return [warn(f"{message} and were left out. {remedy}")]
+
+
+@jax.jit
+def _scores(model: Network, x: Array) -> Array:
+    return model.scores(x)
