@@ -1,5 +1,6 @@
 """Accuracy tables in the benchmark's layout: `{"NoAttack": 82.4, attack: {strength: percent}}`."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from os import PathLike
@@ -91,8 +92,10 @@ def _row(row: Any, what: str) -> dict[str, float]:
 
 def _percent(value: Any, what: str) -> float:
     bare = value.removesuffix("%") if isinstance(value, str) else value
-    if isinstance(bare, str) and ("," in bare or "/" in bare):
-        raise InputError(f"{what} must be a percentage such as 82.4, got {quote(value)}.")
-    if (number := as_number(bare, what)) > 100 + 1e-6:
-        raise InputError(f"{what} must be a percentage from 0 to 100, got {number:g}.")
-    return number
+    is_fraction = isinstance(bare, str) and "/" in bare
+    with contextlib.suppress(InputError):
+        if not is_fraction and (number := as_number(bare, what)) <= 100 + 1e-6:
+            return number
+    raise InputError(
+        f"{what} must be a percentage from 0 to 100, such as 82.4; got {describe(value)}."
+    )

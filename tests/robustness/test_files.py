@@ -80,6 +80,12 @@ def test_a_bad_config_names_its_fault(saved, text, message):
         read_config(saved(text))
 
 
+@pytest.mark.parametrize("value", ["NaN", "null", '"82,4"', '"8/10"', "101", "-1"])
+def test_a_bad_percentage_is_named(saved, value):
+    with pytest.raises(jt.InputError, match=r"NoAttack in .* must be a percentage"):
+        as_accuracies(saved(f'{{"NoAttack": {value}}}'), "")
+
+
 WORDS = ["Hue", "NoAttack", "end", "step", "seen", "1", "0.5", "-", ": ", "\n", "  ", *"{}[],?*&"]
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 0.5, 50, "", "1", "Hue"]),

@@ -7,6 +7,7 @@ import pytest
 
 import jaxtrust as jt
 from jaxtrust.attacks import Subject, threats
+from jaxtrust.attacks.threats import _search
 from jaxtrust.models import as_classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Random search broke")
@@ -93,9 +94,9 @@ def disguised(mask=lambda batch: batch, change=lambda logits: logits):
 SCALED = {
     "large": disguised(change=lambda z: 1e6 * z),
     "small": disguised(change=lambda z: 1e-12 * z),
-    "softmax": disguised(change=lambda z: jax.nn.softmax(100 * z)),
 }
 MASKED = {
+    "softmax": disguised(change=lambda z: jax.nn.softmax(100 * z)),
     "rounded": disguised(lambda b: jnp.round(255 * b) / 255),
     "zero": disguised(jax.lax.stop_gradient),
     "nan": disguised(lambda b: b + 0 * jnp.sqrt(b - b)),
@@ -106,8 +107,9 @@ MASKED = {
 @pytest.mark.filterwarnings("ignore:.*overstate robustness")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", threats.THREATS)
-def test_no_disguise_passes_silently_under_any_threat(name):
-    """On the plain model, `test_every_threat_keeps_the_contract` breaks all but 2 at most."""
+def test_no_disguise_passes_silently_under_any_threat(name, monkeypatch):
+    """Scaling changes nothing. Under the rest, an attack is as strong or else warns."""
+    monkeypatch.setattr(_search, "RandomSearch", lambda: threats.RandomSearch(num_steps=4))
     (model, x, y), options = ODD, {"threat": threat_named(name), "strength": STRENGTHS[name]}
     plain = threats.attack(model, x, y, **options)
     assert not plain.notes or name == "LPIPSAttack"

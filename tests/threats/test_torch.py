@@ -1,5 +1,8 @@
 """Attacks written in PyTorch, and LPIPS against a PyTorch computation."""
 
+import re
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -45,6 +48,17 @@ def test_a_module_finds_the_closed_form_on_a_channels_last_jax_model():
     radii = np.abs(np.diff(model(X))[:, 0]) / np.abs(np.diff(WEIGHTS)).sum()
     assert (result.num_survived["Mine"] == np.minimum(radii // 0.001, 10)).all()
     assert "cannot check" in result.summary()
+
+
+def test_the_manuals_two_attacks_run_from_its_configs(tmp_path):
+    text = (Path(__file__).parents[2] / "docs/threat-models.md").read_text()
+    for name, code in re.findall(r"Save this as `(.*?)`:\s+```python\n(.*?)```", text, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    (tmp_path / "config.yml").write_text("".join(re.findall("```yaml\n(.*?)```", text, re.DOTALL)))
+    result = jt.robustness.evaluate_bin(model, None, (X, Y), config=tmp_path / "config.yml")
+    radii = np.abs(np.diff(model(X))) / np.abs(np.diff(WEIGHTS)).sum()
+    assert (result.num_survived["Step"] == (radii > [[2 / 255, 8 / 255]]).sum(axis=1)).all()
+    assert result.accuracies["Shadow"]["0.1"] > result.accuracies["Shadow"]["0.5"]
 
 
 def test_a_module_that_meets_zero_gradients_warns():
