@@ -13,7 +13,7 @@ from benchmarks._dp_subjects import Mechanism
 
 
 class Fault(NamedTuple):
-    """A mechanism, its true epsilon, its twin unless listed before, and the audit's options."""
+    """A mechanism, its true epsilon rounded up, its twin if new, and the audit's options."""
 
     mechanism: Mechanism
     true_epsilon: float

@@ -18,22 +18,22 @@ from jaxtrust import dp
 
 # DP-Sniper's bounds hold with 90% confidence.
 _ALPHA = 0.1
-_SCALAR_DRAWS, _VECTOR_DRAWS = 100_000_000, 30_000_000
+_DRAWS, _WIDE_DRAWS = 100_000_000, 30_000_000
 _CLASSIC_DRAWS = 4_000_000
 
 
 def bound(name: str, num_samples: int | None = None) -> dp.DPResult:
-    """Audits one of DP-Sniper's mechanisms, with more draws if its output is a single value."""
+    """Audits one of DP-Sniper's mechanisms, with fewer draws if its output has over ten entries."""
     subject = SUBJECTS[name]
     output = jax.eval_shape(subject.mechanism, jax.random.key(0), np.ones(subject.num_queries))
-    is_scalar = sum(leaf.size for leaf in jax.tree.leaves(output)) == 1
+    is_wide = sum(leaf.size for leaf in jax.tree.leaves(output)) > 10
     return dp.audit(
         subject.mechanism,
         epsilon=0.1,
         neighbours=subject.neighbours,
         num_queries=subject.num_queries,
         alpha=_ALPHA,
-        num_samples=num_samples or (_SCALAR_DRAWS if is_scalar else _VECTOR_DRAWS),
+        num_samples=num_samples or (_WIDE_DRAWS if is_wide else _DRAWS),
     )
 
 

@@ -11,7 +11,7 @@ from benchmarks._case import Case, SelfTimed
 
 _NUM_DATASETS, _SUBSETS, _DRAWS = 500, 8, 20_000
 # The draws with which the audit is expected to reach DP-Sniper's bound.
-_TO_MATCH = {"Laplace": 20_000_000, "NoisyMax3": 300_000_000}
+_TO_MATCH = {"Laplace": 20_000_000, "NoisyMax3": 400_000_000}
 
 
 def cases() -> list[Case]:

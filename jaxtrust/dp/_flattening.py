@@ -60,6 +60,8 @@ def snapshot(output: Any, depth: int = 0) -> Any:
         return _as_float(output)
     if isinstance(output, Mapping):
         return {f"[{_key(key)}]": snapshot(item, depth + 1) for key, item in output.items()}
+    if isinstance(output, np.ma.MaskedArray):
+        return snapshot(output.tolist(), depth + 1)
     if hasattr(output, "__array__") and not hasattr(output, "to_dict"):
         array = np.asarray(output.detach().cpu() if hasattr(output, "detach") else output)
         if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":

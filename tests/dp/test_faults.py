@@ -28,7 +28,7 @@ QUICK = {"NaN survives the clamp"}
 )
 def test_the_fault_is_refuted_and_its_twin_is_not(fault):
     faulty, true_epsilon, twin, options = FAULTS[fault]
-    options = options | ({"num_samples": 4_000_000} if options.get("delta", 0) > 0.01 else {})
+    options = options | ({"num_samples": 4_000_000} if "delta" in options else {})
     found = jt.dp.audit(faulty, **OPTIONS | options)
     assert found.violated
     assert found.epsilon_lower_bound <= true_epsilon

@@ -138,6 +138,7 @@ OUTPUTS = {
     "output.total is": lambda *given: Release(10**20 * coin(*given)),
     "output.flag is": lambda *given: Named(coin(*given)),
     "output['a'][1] is": lambda *given: {"a": [None, coin(*given)]},
+    "output[0] is": lambda *given: np.ma.masked_array([0.0], [coin(*given)]),
     "the output has": lambda *given: [0.0] * (1 + coin(*given)),
     "(['": lambda *given: {"x" if coin(*given) else "y"},
     "the call raises OverflowError|a single value": raising,
