@@ -67,7 +67,7 @@ class CompositeAdversarialAttackPyTorch(Evasion):
         ranges = [getattr(self, name) for name in _WIDEST]
         chain = _Chain(self.enabled_attack, ranges, is_shuffled=self.attack_order != "fixed")
         chain.optimiser = threats.SignAscent(num_steps=2 * self.max_inner_iter, num_restarts=2)
-        clip = "auto" if options["clip"] is None else tuple(options["clip"])
+        clip: Any = "auto" if options["clip"] is None else tuple(options["clip"])
         num_rounds = self.max_iter if self.attack_order == "scheduled" else 1
         found, rows = x.copy(), np.arange(len(x))
         for seed in np.random.SeedSequence(self.seed).generate_state(num_rounds).tolist():

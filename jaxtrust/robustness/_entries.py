@@ -67,7 +67,7 @@ def read_sources(results: Any) -> list[Source]:
         results = [results]
     named = results.items() if isinstance(results, Mapping) else [(None, each) for each in results]
     names = [str(name) if name is not None else _name(source, 1) for name, source in named]
-    sources, taken = [], set(published_defences())
+    sources, taken = list[Source](), set(published_defences())
     for short, (given, source) in zip(names, named, strict=True):
         name = stem = _name(source, 2) if given is None and names.count(short) > 1 else short
         while name in taken:
@@ -146,7 +146,8 @@ def _of_document(document: Any, name: str, where: str) -> Entry:
     if looks_like_shares(table):
         raise InputError(f"{where} holds no value above 1. Give percentages, from 0 to 100.")
     flops, extra = facts.get("petaflops"), str(facts.get("extra_data")).lower()
-    texts: Any = {key: facts.get(key) for key in ("architecture", "title", "paper")}
+    keys = ("architecture", "title", "paper")
+    texts: Any = {key: facts[key] for key in keys if isinstance(facts.get(key), str)}
     return Entry(
         name=name,
         accuracies=table,
@@ -154,5 +155,5 @@ def _of_document(document: Any, name: str, where: str) -> Entry:
         extra_data={"true": True, "yes": True, "false": False, "no": False}.get(extra),
         petaflops=None if flops is None else as_number(flops, f"`petaflops` in {where}"),
         notes=("A bare table does not record its data set or its LPIPS network.",),
-        **{key: text for key, text in texts.items() if isinstance(text, str)},
+        **texts,
     )

@@ -155,7 +155,7 @@ def _applicable_ata(
     own: Table | None, subject: Subject, canvas: Canvas, lines: list[Line]
 ) -> tuple[Table | None, list[str]]:
     """Gives the ATA of the config's attacks, as far as one applies, and says where none does."""
-    notes, table = [], own or {}
+    notes, table = list[str](), own or {}
     if CLEAN not in table:
         if canvas.shape != (32, 32, 3) or subject.model.num_classes != 10:
             if own:

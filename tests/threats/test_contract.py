@@ -98,6 +98,7 @@ SCALED = {
 MASKED = {
     "softmax": disguised(change=lambda z: jax.nn.softmax(100 * z)),
     "rounded": disguised(lambda b: jnp.round(255 * b) / 255),
+    "leaking": disguised(lambda b: jnp.round(255 * b) / 255 + 1e-4 * jnp.sin(1e5 * b)),
     "zero": disguised(jax.lax.stop_gradient),
     "nan": disguised(lambda b: b + 0 * jnp.sqrt(b - b)),
     "reversed": disguised(lambda b: 2 * jax.lax.stop_gradient(b) - b),
@@ -218,8 +219,8 @@ def test_a_model_that_cannot_be_searched_is_never_silently_robust():
 def test_misleading_gradients_warn_even_where_random_search_fails_too():
     model, x, y = ODD
     assert not threats.attack(model, x, y, threat="Elastic", strength=1e-3).notes
-    with pytest.warns(jt.JaxtrustWarning, match="never raised the loss"):
-        threats.attack(MASKED["reversed"], x, y, threat="Elastic", strength=1e-3)
+    with pytest.warns(jt.JaxtrustWarning, match="as the gradient foretold"):
+        threats.attack(MASKED["leaking"], x, y, threat="Elastic", strength=1e-3)
 
 
 def test_grey_images_say_that_hue_cannot_change_them():

@@ -115,6 +115,12 @@ def read(
     return *outputs, slopes
 
 
+@jax.jit
+def foretell(before: tuple[Images, Images], after: tuple[Images, Images]) -> Float[Array, " lanes"]:
+    """Gives the change in loss between two `(images, slopes)`, by the trapezoid rule."""
+    return jnp.sum((after[0] - before[0]) * (after[1] + before[1]), axis=(1, 2, 3)) / 2
+
+
 def as_logits(scores: Any, probabilities: bool) -> Any:
     """Undoes a softmax, whose gradient vanishes where the model is confident."""
     return scores.__array_namespace__().log(scores + 1e-37) if probabilities else scores

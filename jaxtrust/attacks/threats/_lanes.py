@@ -19,6 +19,9 @@ from jaxtrust.core import pad_rows, precision_scope
 _CLEAR_LEAD = 1e-4
 # Logits that spread less are scaled up to this, or a penalty would outweigh them.
 _LEAST_SPREAD = 2.0
+# Gradients are believed if they foretold this share of a run's changes in loss to a factor of 2.
+_LEAST_FORETOLD = 0.25
+_ROUNDING = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,25 +65,26 @@ class Lanes:
         goal: Any = *np.zeros((2, size), np.int32), np.ones(size, np.float32)
         self._goals: Any = _kernels.Goal(*goal)
         self._leads = np.zeros((size, setting.subject.model.num_classes))
-        self._first_losses = np.zeros(size)
-        self._had_gradient, self._had_nan, self._rose, self._busy = np.zeros((4, size), bool)
+        self._num_changes, self._num_foretold = np.zeros((2, size), int)
+        self._had_gradient, self._had_nan, self._busy = np.zeros((3, size), bool)
         self._lanes: Any = None
         self._losses: Any = np.zeros(size, np.float32)
         self._slopes: Any = np.zeros((size, *setting.canvas.shape), np.float32)
+        self._images: Any = self._slopes
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Works until no plan is left."""
-        ended = np.arange(self._size)
+        ended = list(range(self._size))
         with jax.enable_x64(False):
             while not should_stop():
                 self._start([(lane, run) for lane in ended if (run := self._next_run(lane))])
                 if not self._busy.any():
                     return
-                ended = np.flatnonzero(self._step())
+                ended = np.flatnonzero(self._step()).tolist()
 
     def _next_run(self, lane: int) -> Run | None:
         """Tells the lane's plan how its run went, and moves on to another once it has ended."""
-        outcome = self._outcome(lane) if self._busy[lane] else None
+        outcome: Any = self._outcome(lane) if self._busy[lane] else None
         self._busy[lane] = False
         while work := self._work[lane] or self._next_fn():
             try:
@@ -93,7 +97,8 @@ class Lanes:
         return None
 
     def _outcome(self, lane: int) -> Outcome:
-        flags = (bool(each[lane]) for each in (self._had_gradient, self._had_nan, self._rose))
+        was_misled = self._num_foretold < _LEAST_FORETOLD * self._num_changes
+        flags = (bool(each[lane]) for each in (self._had_gradient, self._had_nan, was_misled))
         return Outcome(self._witnesses[lane], self._leads[lane].copy(), *flags)
 
     def _start(self, runs: list[tuple[int, Run]]) -> None:
@@ -116,7 +121,8 @@ class Lanes:
         self._goals.label[lane], self._goals.target[lane] = data.y[case.row], run.target
         self._goals.gain[lane] = max(1, _LEAST_SPREAD / (case.clean_leads.std() + 1e-30))
         self._leads[lane] = -np.inf
-        self._had_gradient[lane] = self._had_nan[lane] = self._rose[lane] = False
+        self._had_gradient[lane] = self._had_nan[lane] = False
+        self._num_changes[lane] = self._num_foretold[lane] = 0
         # The scene's key leaves the run out, so that all runs on an image search the same set.
         streams = ([setting.seed, setting.first_row + case.row, n] for n in (0, case.num_runs + 1))
         keys = np.stack([np.random.SeedSequence(each).generate_state(2) for each in streams])
@@ -130,6 +136,7 @@ class Lanes:
         self._lanes, proposal = _kernels.advance(
             setting.held, self._optimiser, self._lanes, *readings
         )
+        losses, before, self._images = self._losses, (self._images, self._slopes), proposal.image
         with precision_scope(model.dtype):
             logits, self._losses, self._slopes = _kernels.read(
                 model,
@@ -139,21 +146,29 @@ class Lanes:
                 probabilities=setting.probabilities,
                 with_gradient=self._optimiser.uses_gradients,
             )
-        self.num_gradients += int(self._busy.sum()) * self._optimiser.uses_gradients
+        if self._optimiser.uses_gradients:
+            self.num_gradients += int(self._busy.sum())
+            self._tally(losses, _kernels.foretell(before, (self._images, self._slopes)))
         self._had_gradient |= np.asarray(proposal.had_gradient) & (self._steps >= 0)
         self._had_nan |= np.asarray(proposal.had_nan)
         self._steps += 1
         is_broken = self._record(np.asarray(logits), proposal)
         return self._busy & (is_broken | (self._steps >= self._num_steps))
 
+    def _tally(self, old_losses: Any, foretold: Any) -> None:
+        """Counts the steps that changed the loss or should have, and those where the two agree."""
+        old, new, foretold = (np.asarray(each) for each in (old_losses, self._losses, foretold))
+        with np.errstate(invalid="ignore", over="ignore"):
+            sizes = np.maximum(np.abs(new - old), np.abs(foretold))
+            counts = (self._steps >= 0) & (sizes > _ROUNDING * (1 + np.abs(new)))
+            self._num_changes += counts
+            self._num_foretold += counts & (np.abs(new - old - foretold) < sizes / 2)
+
     def _record(
         self, logits: np.ndarray, proposal: _kernels.Proposal
     ) -> Bool[np.ndarray, " lanes"]:
         """Keeps the most clearly misclassified image of each lane, and says whose is clear."""
-        labels, losses = self._goals.label, np.asarray(self._losses)
-        self._first_losses = np.where(self._steps == 0, losses, self._first_losses)
-        self._rose |= losses > self._first_losses
-        is_number = ~np.isnan(logits).any(axis=1)
+        labels, is_number = self._goals.label, ~np.isnan(logits).any(axis=1)
         self._had_nan |= ~is_number
         counts = self._busy & is_number & np.asarray(proposal.allowed)
         logits = np.float64(logits).clip(-1e38, 1e38)

@@ -190,7 +190,7 @@ class _Bound(ThreatModel):
     maps_fn: Partial
     fingerprint: str = dataclasses.field(metadata={"static": True})
 
-    limits, alter = LPIPS.limits, LPIPS.alter  # type: ignore[assignment]
+    limits, alter = LPIPS.limits, LPIPS.alter
 
     @property
     def threat(self) -> "_Bound":

@@ -102,7 +102,7 @@ def _as_module(torch: Any, model: Classifier, canvas: Canvas, failures: list[boo
     def to_inputs(images: Any) -> np.ndarray:
         return canvas.to_inputs(images.detach().cpu().numpy().transpose(0, 2, 3, 1), model.dtype)
 
-    class Call(torch.autograd.Function):  # type: ignore[name-defined]
+    class Call(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, images: Any) -> Any:
             context.save_for_backward(images)
@@ -125,7 +125,7 @@ def _as_module(torch: Any, model: Classifier, canvas: Canvas, failures: list[boo
             slopes = unscaled.to_images(slopes * (canvas.clip[1] - canvas.clip[0]))
             return torch.tensor(slopes.transpose(0, 3, 1, 2)).to(images)
 
-    class Model(torch.nn.Module):  # type: ignore[name-defined]
+    class Model(torch.nn.Module):
         def forward(self, images: Any) -> Any:
             return Call.apply(images)
 

@@ -13,7 +13,8 @@ from jaxtrust.models import OPS, import_extra
 
 HUB_NAME = "timm/resnet18.a1_in1k"
 
-_MEAN, _STD = np.float32([[[[0.485, 0.456, 0.406]]], [[[0.229, 0.224, 0.225]]]])[:, None]
+_MEAN = np.array([0.485, 0.456, 0.406], np.float32, ndmin=4)
+_STD = np.array([0.229, 0.224, 0.225], np.float32, ndmin=4)
 # Later blocks see a small image as one or four pixels, and would double the cost.
 _STRIDES = {"layer1.0": 1, "layer1.1": 1, "layer2.0": 2, "layer2.1": 1}
 

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     leads: Float[np.ndarray, " classes"]
     had_gradient: bool
     had_nan: bool
-    rose: bool
+    was_misled: bool
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ class Case:
         witnesses: Each `(index of the strength, image)` found, the smallest last.
         is_close: Whether the last attack that it survived came close.
         is_blind: Whether the gradients of the run that it survived were zero throughout, or NaN.
-        is_stalled: Whether they never raised the loss.
+        is_misled: Whether they seldom foretold how the loss would change.
     """
 
     row: int
@@ -53,7 +53,7 @@ class Case:
     num_runs: int = 0
     is_close: bool = True
     is_blind: bool = False
-    is_stalled: bool = False
+    is_misled: bool = False
 
 
 Plan = Generator[Run, Outcome, Any]
@@ -92,7 +92,7 @@ def _whole_attack(case: Case, optimiser: Optimiser, level: int) -> Plan:
     case.is_close = bool(rivals)
     case.is_blind |= any(each.had_nan for each in outcomes)
     case.is_blind |= not any(each.had_gradient for each in outcomes)
-    case.is_stalled |= optimiser.uses_gradients and not any(each.rose for each in outcomes)
+    case.is_misled |= all(each.was_misled for each in outcomes)
     return False
 
 

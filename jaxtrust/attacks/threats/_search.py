@@ -25,9 +25,9 @@ _MASKED = (
     "Random search broke images that gradients did not, so the model's gradients mislead and the "
     "attack may overstate robustness."
 )
-_STALLED = (
-    "On most unbroken images, following the gradient never raised the loss. Unless the strength is "
-    "tiny, the model's gradients mislead and the attack may overstate robustness."
+_MISLED = (
+    "On many unbroken images the loss did not change as the gradient foretold, so the model's "
+    "gradients mislead and the attack may overstate robustness."
 )
 _UNSTEADY = (
     "Some misclassified images were classified correctly on a second look, and do not count. The "
@@ -118,17 +118,17 @@ def _sweep(
 
 def _without_gradients(setting: Setting, cases: list[Case]) -> list[str]:
     """Gives random search the images on which gradients were of no use."""
-    suspects = [case for case in cases if case.num_survived and (case.is_blind or case.is_stalled)]
+    suspects = [case for case in cases if case.num_survived and (case.is_blind or case.is_misled)]
     before = [case.num_survived for case in suspects]
     _sweep(setting, RandomSearch(), suspects, lambda amount: None, probing=False)
     if any(case.is_blind and case.num_survived for case in suspects):
         return [BLIND]
     lowered = sum(case.num_survived < old for case, old in zip(suspects, before, strict=True))
-    # On any model, a lucky draw now and then beats a run that began at a local maximum.
+    # On any model, a lucky draw now and then beats a run.
     if lowered > len(cases) / 20:
         return [_MASKED]
-    stalls = [case.is_stalled for case in cases if case.num_survived]
-    return [_STALLED] if sum(stalls) > len(stalls) / 2 else []
+    misled = [case.is_misled for case in cases if case.num_survived]
+    return [_MISLED] if sum(misled) > len(misled) / 4 else []
 
 
 def _confirm(setting: Setting, cases: list[Case], found: Found) -> list[str]:

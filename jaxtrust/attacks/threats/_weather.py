@@ -17,7 +17,7 @@ Plane = Float[Array, "height width"]
 
 _NUM_LAYERS, _FLAKE_SPACING, _BLOCK, _MOST_SNOW = 7, 4, 8, 0.2
 _STREAK_RADIUS, _GABOR_RADIUS = 6, 11
-_LUMA = (0.2126, 0.7152, 0.0722)  # Rec. 709
+_LUMA = np.array([[0.2126, 0.7152, 0.0722]])  # Rec. 709
 _FAINTEST = float(np.exp(-5))
 
 
@@ -49,7 +49,7 @@ class Snow(ThreatModel):
 
     def prepare(self, key: PRNGKeyArray, image: Image) -> _Scene:
         planes = jnp.moveaxis(image[..., :3], -1, 0)
-        luma = mix([_LUMA], planes)[0, ..., None] if has_colour(image.shape) else image
+        luma = mix(_LUMA, planes)[0, ..., None] if has_colour(image.shape) else image
         whitened = 0.75 * image + 0.25 * jnp.maximum(image, 1.5 * luma + 0.5)
         return _Scene(whitened, _spectra(_streaks(key), image))
 
@@ -119,7 +119,7 @@ def _diamond_square(offsets: Plane) -> Plane:
     half = halves[:, None, None]
     is_centre = (rows == half) & (columns == half)
     is_edge = (rows + columns == half) & (rows * columns == 0)
-    weights = np.float32(np.stack([is_centre, is_edge], axis=1) * half[:, None] / side)
+    weights = jnp.asarray(np.stack([is_centre, is_edge], axis=1) * half[:, None] / side, "float32")
 
     def refine(grid: Plane, level: tuple[Array, Layers]) -> tuple[Plane, None]:
         step, (centre_weights, edge_weights) = level
@@ -131,7 +131,7 @@ def _diamond_square(offsets: Plane) -> Plane:
         grid += (beside(grid, 0) + beside(grid, 1)) / 4 + edge_weights * (2 * offsets - 1)
         return grid, None
 
-    return jax.lax.scan(refine, jnp.zeros_like(offsets), (halves, weights))[0]
+    return jax.lax.scan(refine, jnp.zeros_like(offsets), (jnp.asarray(halves), weights))[0]
 
 
 def _streaks(key: PRNGKeyArray) -> Layers:
