@@ -30,16 +30,23 @@ class Schedule(NamedTuple):
         look_fn: Gives a run of some steps from the example itself, or from a given point.
         restarts_fn: Gives the kinds of run that restart from random points.
         opening: Runs towards any class, before those that have a target.
+        jolted_fn: Gives the kinds of run that replace the restarts where a short one does better.
     """
 
     look_fn: Callable[[int], Method]
     restarts_fn: Callable[[int], Sequence[Method]]
     rounds: Sequence[Round]
     opening: Sequence[Method] = ()
+    jolted_fn: Callable[[int], Sequence[Method]] | None = None
 
 
 def _narrowing(num_steps: int) -> list[Method]:
     return [Narrowing(num_steps, 3, 1, True), Narrowing(num_steps, 20, 2, True)]
+
+
+def _jolted(num_steps: int) -> list[Method]:
+    num_steps = min(num_steps + 9, 49)
+    return [Ascent(num_steps, 3, num_jolts=2 * num_steps // 3)]
 
 
 _DENSE = Schedule(
@@ -53,12 +60,14 @@ _SPARSE = Schedule(
     [Round(3, np.inf, 19), Round(3, 0.5, 19, 2), Round(2, 0.2, 49, 2), Round(2, 0.1, 99, 2)],
     _narrowing(19),
 )
-SCHEDULES = {"linf": _DENSE, "l2": _DENSE, "l1": _SPARSE}
+SCHEDULES = {"linf": _DENSE, "l2": _DENSE._replace(jolted_fn=_jolted), "l1": _SPARSE}
 
 _FIRST_STEPS, _OTHER_STEPS = 5, 4
 # With few inputs gradients are cheap, and a look from the example itself misses more.
 _FEW_INPUTS = 100
 _WIDE_ROUND = Round(NUM_TARGETS, np.inf, 9, 3)
+_JOLTED_LOOK = Round(1, np.inf, 5)
+_SHARE_GAINED_BY_JOLTS = 0.05
 
 
 def adapt(board: Board) -> None:
@@ -69,7 +78,10 @@ def adapt(board: Board) -> None:
     schedule = SCHEDULES[board.ball.norm]
     race = _Race(board, schedule)
     race.first_look()
-    race.restart(schedule.rounds)
+    rugged = race.find_rugged()
+    if rugged.any():
+        race.restart(schedule.rounds, rugged, schedule.jolted_fn)
+    race.restart(schedule.rounds, ~rugged)
     suspects = _masking.suspects(board, race.gains, race.promises)
     race.restart([_WIDE_ROUND, *schedule.rounds[1:]], suspects)
     board.masked |= suspects & board.open
@@ -106,14 +118,29 @@ class _Race:
             board.run(look_fn(20), np.flatnonzero(board.open))
         self.restart([_WIDE_ROUND], board.points[0].size <= _FEW_INPUTS)
 
-    def restart(self, rounds: Sequence[Round], among: Mask | bool = True) -> None:
+    def find_rugged(self) -> Mask:
+        """Marks the examples that a jolted run brings clearly nearer to breaking."""
+        before = self._left().min(axis=1)
+        if self._schedule.jolted_fn:
+            self.restart([_JOLTED_LOOK], True, self._schedule.jolted_fn)
+        return before - self._left().min(axis=1) > _SHARE_GAINED_BY_JOLTS
+
+    def restart(
+        self,
+        rounds: Sequence[Round],
+        among: Mask | bool = True,
+        methods_fn: Callable[[int], Sequence[Method]] | None = None,
+    ) -> None:
         """Runs from random points, ranking targets by the share of their first gap that is left."""
         for each in rounds:
-            left = self._peaks / np.where(self._gaps < 0, self._gaps, -np.inf)
+            left = self._left()
             places = np.argsort(np.argsort(left, axis=1, kind="stable"), axis=1)
             wanted = (places < each.num_targets) & (left < each.share) & np.reshape(among, (-1, 1))
-            for method in self._schedule.restarts_fn(each.num_steps):
+            for method in (methods_fn or self._schedule.restarts_fn)(each.num_steps):
                 self._climb(method, wanted, places, each.num_restarts)
+
+    def _left(self) -> Float[np.ndarray, "rows targets"]:
+        return self._peaks / np.where(self._gaps < 0, self._gaps, -np.inf)
 
     def _climb(
         self,

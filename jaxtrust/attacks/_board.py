@@ -162,6 +162,11 @@ class Board:
         if self.open[rows].any():
             drive(self.view, queue, self.is_late)
         self.closed |= queue.closers < _NEVER
+        # How far a run gets before an earlier one closes its example is a matter of timing.
+        needed = ~queue.is_moot(np.arange(len(rows)))
+        spent = int(queue.num_evaluations[needed].sum()) * self.view.num_draws
+        self.num_gradients += spent * method.rule.uses_gradient
+        self.num_queries += spent * (not method.rule.uses_gradient)
         return queue.findings
 
     def offer(self, rows: Int[np.ndarray, " count"], points: Points, leads: np.ndarray) -> None:
@@ -186,6 +191,7 @@ class _Queue:
             np.full(len(board.radii), -1),
         )
         self.findings = Report(np.full(len(rows), -np.inf), np.zeros(len(rows)))
+        self.num_evaluations = np.zeros(len(rows), int)
         self._next, self._lock, self._wide = 0, threading.Lock(), dict[float, Region]()
         # Numbering an example's runs apart from the others' keeps its draws independent of them.
         order = np.argsort(rows, kind="stable")
@@ -226,14 +232,11 @@ class _Queue:
     def report(self, ticket: int, finding: Finding, num_evaluations: int) -> None:
         board, row = self._board, self._rows[ticket]
         with self._lock:
-            spent = int(num_evaluations) * board.view.num_draws
+            self.num_evaluations[ticket] = num_evaluations
             if self.rule.uses_gradient:
-                board.num_gradients += spent
                 board.followed[row] = True
                 board.had_gradient[row] |= finding.had_gradient
                 board.had_nan[row] |= finding.had_nan
-            else:
-                board.num_queries += spent
             self.findings.peaks[ticket] = finding.peak
             self.findings.promises[ticket] = finding.promise
             if finding.clear:

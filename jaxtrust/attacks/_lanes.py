@@ -50,6 +50,7 @@ class Rule(NamedTuple):
         place: Gives the point to evaluate next.
         step: Moves on from that evaluation, which is told whether it was misclassified.
         strays: Whether points may lie outside the job's region, and then do not count.
+        is_trial: Tells whether the next point serves only for its gradient.
         keeps_last: Whether a run goes on to its last point, and gives that as its witness.
     """
 
@@ -58,6 +59,7 @@ class Rule(NamedTuple):
     step: Callable[[State, Iterate, Bool[Array, ""], Job, Norm], State]
     uses_gradient: bool = True
     strays: bool = False
+    is_trial: Callable[[State], Bool[Array, ""]] | None = None
     keeps_last: bool = False
 
 
@@ -163,6 +165,7 @@ def _update_one(
     # Lanes run in whole segments, so a finished or successful one must stop recording.
     live = (state.steps_taken <= num_steps) & ~found.clear
     counts = live & _is_inside(x, region, norm) if rule.strays else live
+    counts = counts & ~rule.is_trial(state) if rule.is_trial else counts
     better = counts & ((lead > found.lead) | rule.keeps_last)
     is_clear = (leads.min() > _CLEAR_LEAD * jnp.abs(draws).max()) & (not rule.keeps_last)
     found = found._replace(

@@ -25,7 +25,7 @@ class AttackResult(Result):
         adversarial: The inputs in the model's layout, changed only where the attack succeeded. A
             table that the model matches by its columns comes back as a DataFrame.
         adversarial_predictions: The model's class for each of those.
-        num_gradients: The gradients spent, which can vary a little with the workers' timing.
+        num_gradients: The gradients spent, but for runs that an earlier one made needless.
         num_queries: The further inputs that the model only scored.
     """
 

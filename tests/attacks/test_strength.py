@@ -154,6 +154,18 @@ def test_a_float64_model_is_attacked_in_float64():
     assert result.robust.tolist() == [False, True]
 
 
+def test_l2_finds_a_few_large_changes_in_a_model_that_ignores_small_ones():
+    """Half of the values count a little, and the rest much but only above 0.3."""
+    x = np.zeros((8, 200), np.float32)
+
+    def model(batch):
+        rise = batch[:, :100].sum(1) / 20 + jax.nn.relu(batch[:, 100:] - 0.3).sum(1)
+        return jnp.stack([jnp.full_like(rise, 1.2), rise], axis=1)
+
+    assert model(x.copy() + np.float32(np.arange(200) // 4 == 25)[None] * 0.7).argmax(1).all()
+    assert evaluate(model, x, np.zeros(8, int), norm="l2", eps=1.5, clip=(0, 1)).robust.sum() == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norm"),

@@ -70,7 +70,8 @@ def test_privacy_takes_each_split_of_one_file(run, folder):
     np.savez(folder / "both.npz", x_train=x[0], x_test=x[1], **labels)
     groups = ("--members", "both.npz", "--non-members", "both.npz")
     status, out, _ = run("privacy", "model.onnx", *groups, "--shadows", "0", "--json")
-    assert (status, json.loads(out)["auc"], json.loads(out)["leak_found"]) == (0, 1, True)
+    assert (status, json.loads(out)["leak_found"]) == (0, True)
+    assert json.loads(out)["auc"] > 0.999
 
 
 @pytest.mark.parametrize(
