@@ -7,12 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxtrust import attacks, bounds, dp, models, privacy, robustness, train, verify
+    from jaxtrust import attacks, bounds, dp, models, privacy, robustness, sweeps, train, verify
     from jaxtrust._stored import load_result
     from jaxtrust.auditing import audit
     from jaxtrust.certification import certify
     from jaxtrust.core import InputError, JaxtrustWarning, SoundnessError, Status, UnsupportedError
     from jaxtrust.models import convert, load
+    from jaxtrust.sweeps import sweep
 
 __all__ = [
     "InputError",
@@ -31,6 +32,8 @@ __all__ = [
     "models",
     "privacy",
     "robustness",
+    "sweep",
+    "sweeps",
     "train",
     "verify",
 ]
@@ -46,6 +49,7 @@ _HOMES = {
     "convert": "models",
     "load": "models",
     "load_result": "_stored",
+    "sweep": "sweeps",
 }
 
 

@@ -19,6 +19,7 @@ _CLASSES = {
     "multirobust": ("robustness", "MultiRobustResult"),
     "property": ("privacy", "PropertyResult"),
     "stochastic": ("dp", "StochasticResult"),
+    "sweep": ("sweeps", "SweepResult"),
     "threat": ("attacks.threats", "ThreatResult"),
     "verification": ("verify", "VerificationResult"),
 }

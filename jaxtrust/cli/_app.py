@@ -11,6 +11,7 @@ import typer
 import jaxtrust
 from jaxtrust.cli import _silva_options
 from jaxtrust.cli._interrupts import exit_on_interrupt
+from jaxtrust.cli._sweeping import Sweep
 from jaxtrust.tasks import TASKS, Option, Task
 
 _HELP = """Can I trust this model? Attacks show what can go wrong, and proofs show what cannot.
@@ -41,7 +42,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
-    for name, task_type in TASKS.items():
+    for name, task_type in (TASKS | {"sweep": Sweep}).items():
         text = inspect.getdoc(task_type) or ""
         app.command(name, help=text, short_help=text.partition("\n")[0])(_command(task_type))
     app.command(
@@ -97,7 +98,7 @@ def _fields(task_type: type[Task]) -> list[dataclasses.Field[Any]]:
         for name in inspect.get_annotations(cls)
     }
     return sorted(
-        dataclasses.fields(task_type),
+        (field for field in dataclasses.fields(task_type) if field.init),
         key=lambda field: -1 if typing.get_args(field.type)[1].positional else owners[field.name],
     )
 

@@ -1,6 +1,5 @@
 """Runs one task: prints its result, saves it, and turns the outcome into an exit status."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -9,11 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
-
 from jaxtrust._stored import result_class
 from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warnings_told
-from jaxtrust.core import Result, check_writable
+from jaxtrust.core import Result, check_writable, compile_cache_variables
 from jaxtrust.tasks import Gate, Task
 
 
@@ -23,6 +20,7 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
 
 
 def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
+    os.environ.update(compile_cache_variables())  # before any engine imports JAX
     checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
     for path in task.outputs():
         check_writable(path, task.inputs())
@@ -36,7 +34,6 @@ def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
 
 
 def _compute(task: Task) -> Result:
-    _use_compile_cache()
     # What a user's own code prints must not end up in the JSON.
     with warnings_told():
         result = task.run()
@@ -57,14 +54,3 @@ def _deliver(result: Result, outputs: Sequence[Path], *, as_json: bool) -> None:
             tell(f"Note: {note}")
     for path in outputs:
         (tell if as_json else show)(f"Wrote {path.absolute()}")
-
-
-def _use_compile_cache() -> None:
-    """Keeps compiled code between runs, unless the user has set up JAX's cache themselves."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrust"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -14,12 +14,14 @@ from jaxtrust.core._batching import (
     single_threaded_blas,
 )
 from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed
+from jaxtrust.core._compile_cache import compile_cache_variables
 from jaxtrust.core._encoding import decode, encode
 from jaxtrust.core._errors import (
     InputError,
     JaxtrustWarning,
     SoundnessError,
     UnsupportedError,
+    import_extra,
     warn,
 )
 from jaxtrust.core._files import (
@@ -35,9 +37,10 @@ from jaxtrust.core._files import (
 from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._holding import Holding
 from jaxtrust.core._limits import Clip
+from jaxtrust.core._parts import Part, PartDone, in_parts, is_split, part_scope
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
-from jaxtrust.core._provenance import Provenance, digest, provenance
+from jaxtrust.core._provenance import Provenance, digest, provenance, versions
 from jaxtrust.core._results import Result, Status, read_result
 from jaxtrust.core._statistics import clopper_pearson, describe_share
 
@@ -50,6 +53,8 @@ __all__ = [
     "Holding",
     "InputError",
     "JaxtrustWarning",
+    "Part",
+    "PartDone",
     "Provenance",
     "Result",
     "SoundnessError",
@@ -65,11 +70,15 @@ __all__ = [
     "check_size",
     "check_writable",
     "clopper_pearson",
+    "compile_cache_variables",
     "decode",
     "describe_share",
     "digest",
     "discard_unfinished_writes",
     "encode",
+    "import_extra",
+    "in_parts",
+    "is_split",
     "map_batches",
     "map_items",
     "new_axes",
@@ -78,6 +87,7 @@ __all__ = [
     "open_archive",
     "pad_rows",
     "parse_size",
+    "part_scope",
     "plot_counts",
     "precision_scope",
     "progress",
@@ -89,6 +99,7 @@ __all__ = [
     "single_threaded_blas",
     "size_limit",
     "stop_progress",
+    "versions",
     "warn",
     "write_atomically",
 ]

@@ -1,7 +1,9 @@
 """The errors and the warning that jaxtrust raises."""
 
+import importlib
 import inspect
 import warnings
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -27,3 +29,14 @@ def warn(message: str) -> str:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxtrustWarning, stacklevel=level)
     return message
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs `{error.name}`, which is not installed. In jaxtrust's folder, run: "
+            f'pip install ".[{extra}]"'
+        ) from None

@@ -37,10 +37,14 @@ def provenance(
     """Records a run on this machine. `settings` holds plain JSON values only."""
     import jax
 
-    versions = {name: metadata.version(name) for name in ("jaxtrust", "jax", "jaxlib", "numpy")}
-    versions["python"] = platform.python_version()
     device = f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}"
-    return Provenance(model_hash, data_hash, dict(settings), seed, versions, device)
+    return Provenance(model_hash, data_hash, dict(settings), seed, versions(), device)
+
+
+def versions() -> dict[str, str]:
+    """Gives those of jaxtrust, the numerical libraries and Python."""
+    found = {name: metadata.version(name) for name in ("jaxtrust", "jax", "jaxlib", "numpy")}
+    return found | {"python": platform.python_version()}
 
 
 def digest(*parts: Any) -> str:

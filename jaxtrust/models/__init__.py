@@ -1,5 +1,6 @@
 """The one form that every engine runs on, and the ways into it."""
 
+from jaxtrust.core import import_extra as import_extra
 from jaxtrust.models._black_box import BlackBox as BlackBox
 from jaxtrust.models._black_box import black_box_of as black_box_of
 from jaxtrust.models._builder import GraphBuilder
@@ -41,7 +42,6 @@ from jaxtrust.models._originals import remember_original as remember_original
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
 from jaxtrust.models._request import held_inputs_note as held_inputs_note
-from jaxtrust.models._request import import_extra as import_extra
 from jaxtrust.models._request import is_instance as is_instance
 from jaxtrust.models._request import lazy as lazy
 from jaxtrust.models._windows import windows as windows

@@ -5,7 +5,6 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from jaxtrust.core import InputError
@@ -119,17 +118,6 @@ def is_instance(obj: Any, module: str, name: str) -> bool:
 def lazy(module: str, name: str) -> Callable[..., Any]:
     """Gives a function that imports `module`, and so its framework, only when it is called."""
     return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports an optional dependency, or says which extra installs it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"This needs `{error.name}`, which is not installed. In jaxtrust's folder, run: "
-            f'pip install ".[{extra}]"'
-        ) from None
 
 
 def _choose(role: str, wanted: str | int | None, names: Sequence[str]) -> int:

@@ -4,10 +4,13 @@ A task's docstring is its command's help, and its fields are the options. Import
 loads no engine.
 """
 
-from jaxtrust.tasks import _attack, _dp, _jobs, _privacy, _robustness
+from jaxtrust.tasks import _attack, _dp, _inference, _jobs, _privacy, _robustness
 from jaxtrust.tasks._gates import Gate
+from jaxtrust.tasks._models import REFERENCE
 from jaxtrust.tasks._task import Option, Task
 
-TASKS = _jobs.TASKS | _attack.TASKS | _robustness.TASKS | _privacy.TASKS | _dp.TASKS
+TASKS = (
+    _jobs.TASKS | _attack.TASKS | _robustness.TASKS | _privacy.TASKS | _inference.TASKS | _dp.TASKS
+)
 
-__all__ = ["TASKS", "Gate", "Option", "Task"]
+__all__ = ["REFERENCE", "TASKS", "Gate", "Option", "Task"]

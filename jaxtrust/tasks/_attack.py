@@ -1,6 +1,7 @@
 """The task that attacks a model."""
 
 import dataclasses
+import functools
 import re
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,6 +32,7 @@ class Attack(BallTask):
     """Search for small changes that make the model answer wrongly."""
 
     kind = "attack"
+    splits = True
 
     data: Data
     eps: Radius
@@ -41,7 +43,11 @@ class Attack(BallTask):
     ] = None
     out: Out = None
 
-    def _run(self) -> "Result":
+    def check(self) -> None:
+        super().check()
+        self._method()
+
+    def _method(self) -> tuple[str, dict[str, Any]]:
         from jaxtrust.core import check_choice, check_count
 
         method = check_choice("--method", re.sub("[_ ]", "-", self.method), _METHODS)
@@ -50,9 +56,16 @@ class Attack(BallTask):
             if steps_name is None:
                 raise jt.InputError(f"--method {method} sets its own steps. Leave --steps out.")
             options = {steps_name: check_count("--steps", self.steps)}
+        return name, options
+
+    def _run(self) -> "Result":
+        from jaxtrust.tasks._joining import by_rows
+
+        name, options = self._method()
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
-        return getattr(jt.attacks, name)(model, data, seed=self.seed, **ball, **options)
+        attack_fn = functools.partial(getattr(jt.attacks, name), model, seed=self.seed, **options)
+        return by_rows(functools.partial(attack_fn, **ball), data, jt.attacks.AttackResult)
 
 
 TASKS: dict[str, type[Task]] = {"attack": Attack}

@@ -42,6 +42,13 @@ class DataTask(ModelTask):
         str | None, Option("The label of each of the model's outputs, in order.", "A,B,...")
     ] = None
 
+    def check(self) -> None:
+        from jaxtrust.core import check_count
+
+        super().check()
+        if self.limit is not None:
+            check_count("--limit", self.limit)
+
     def _load_for(self, path: Path) -> "Network":
         """Gives the model, learning its input's shape from the test data `path` if need be."""
         from jaxtrust.core.data import peek_examples
@@ -81,6 +88,13 @@ class BallTask(DataTask):
         list[str] | None, Option("The range of one column. Can be repeated.", "NAME=LOW:HIGH")
     ] = None
     no_clip: Annotated[bool, Option("Put no limit on the values of inputs.")] = False
+
+    def check(self) -> None:
+        from jaxtrust.core import check_number
+
+        super().check()
+        if isinstance(eps := self._ball(getattr(self, "eps", None))["eps"], float):
+            check_number("eps", eps)
 
     def _ball(self, eps: str | None) -> dict[str, Any]:
         given = {"--clip": self.clip, "--clip-column": self.clip_column, "--no-clip": self.no_clip}

@@ -1,6 +1,7 @@
 """The tasks that open, audit and certify a model."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -92,6 +93,10 @@ class Audit(HoldingTask):
     )
     budget: Annotated[float, Option("Roughly the most time to spend.", "SECONDS")] = 90.0
     train_labels_file: TrainLabels = None
+    sensitive: Annotated[
+        list[str] | None,
+        Option("A column that the model should not give away. Can be repeated.", "COLUMN"),
+    ] = None
 
     def outputs(self) -> list[Path]:
         if self.out.suffix.lower() == ".json" or not self.out.name:
@@ -104,6 +109,7 @@ class Audit(HoldingTask):
         train = self.train and self._read(self.train, model, "train", self.train_labels_file)
         if self.limit is not None:
             ball["num_examples"] = self.limit
+        ball["sensitive"] = self.sensitive or None
         result = jt.audit(model, train=train, test=test, budget=self.budget, seed=self.seed, **ball)
         return dataclasses.replace(result, model=f"{result.model} ({self.model.name})")
 
@@ -113,6 +119,7 @@ class Certify(HoldingTask):
     """Prove that no small change alters the model's answers, or find one that does."""
 
     kind = "certification"
+    splits = True
 
     data: Data
     eps: Radius
@@ -127,11 +134,14 @@ class Certify(HoldingTask):
     out: Out = None
 
     def _run(self) -> "Result":
+        from jaxtrust.certification import CertificationResult
+        from jaxtrust.tasks._joining import by_rows
+
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
-        return jt.certify(
+        certify_fn = functools.partial(
+            jt.certify,
             model,
-            data,
             timeout=self.timeout,
             method=self.method,
             find_radii=self.find_radii,
@@ -139,6 +149,7 @@ class Certify(HoldingTask):
             seed=self.seed,
             **ball,
         )
+        return by_rows(certify_fn, data, CertificationResult)
 
 
 TASKS: dict[str, type[Task]] = {

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import jaxtrust as jt
 from jaxtrust.tasks._task import Option, Task
 
-_REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
+REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,17 @@ class ModelTask(Task):
         str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
     ] = None
 
+    def check(self) -> None:
+        super().check()
+        if self.weights is not None and not self._is_code():
+            raise jt.InputError(
+                f"--weights goes with a model given as module:callable, and {self.model} is not "
+                "one. Name the code that builds the model, or leave --weights out."
+            )
+
+    def _is_code(self) -> bool:
+        return bool(REFERENCE.fullmatch(str(self.model))) and not self.model.exists()
+
     def _load(self, example_fn: Callable[[], Any] | None = None) -> Any:
         """Gives the model. `example_fn` gives rows of the job's data, in case it needs some."""
         from jaxtrust.models import Forest, with_example_from
@@ -65,15 +76,10 @@ class ModelTask(Task):
     def _source(self) -> Any:
         from jaxtrust.tasks._importing import import_function
 
-        if not self.model.exists() and _REFERENCE.fullmatch(str(self.model)):
-            built = _build(import_function(str(self.model)), str(self.model))
-            return built if self.weights is None else _with_weights(built, self.weights)
-        if self.weights is not None:
-            raise jt.InputError(
-                f"--weights goes with a model given as module:callable, and {self.model} is not "
-                "one. Name the code that builds the model, or leave --weights out."
-            )
-        return self.model
+        if not self._is_code():
+            return self.model
+        built = _build(import_function(str(self.model)), str(self.model))
+        return built if self.weights is None else _with_weights(built, self.weights)
 
     def _example(self) -> Any:
         import numpy as np

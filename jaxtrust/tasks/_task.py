@@ -30,6 +30,8 @@ class Task(abc.ABC):
 
     kind: ClassVar[str]
     """Of its result."""
+    splits: ClassVar[bool] = False
+    """Whether its work goes through `in_parts`, so that a sweep can share it out."""
 
     seed: Annotated[int, Option("The same seed gives the same result.", "N")] = 0
 
@@ -37,8 +39,15 @@ class Task(abc.ABC):
         """Does the job."""
         from jaxtrust.core import size_limit
 
+        self.check()
         with size_limit(getattr(self, "max_size", None)):
             return self._run()
+
+    def check(self) -> None:
+        """Refuses options that are wrong whatever the files hold. It loads no engine."""
+        from jaxtrust.core import check_seed
+
+        check_seed(self.seed)
 
     @abc.abstractmethod
     def _run(self) -> "Result": ...
@@ -47,6 +56,10 @@ class Task(abc.ABC):
         """Lists the files that the result is saved to."""
         out = getattr(self, "out", None)
         return [] if out is None else [out]
+
+    def listed_inputs(self) -> list[Path]:
+        """Lists the files that the job reads because one of its `inputs` names them."""
+        return []
 
     def inputs(self) -> list[Path]:
         """Lists the files that the job reads."""

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import jaxtrust as jt
 from jaxtrust.tasks._models import ModelTask
@@ -50,15 +50,26 @@ class Verify(ModelTask):
     def outputs(self) -> list[Path]:
         return super().outputs() if self.instances is None else []
 
-    def _run(self) -> "Result":
-        from jaxtrust.verify import run_instances
+    def listed_inputs(self) -> list[Path]:
+        if self.instances is None:
+            return []
+        lines = jt.verify.read_instances(self.instances)
+        return sorted({self.instances.parent / name for line in lines for name in line[:2]})
 
-        if self.instances is None and self.model and self.vnnlib:
-            return self._run_one(self.model, self.vnnlib)
-        if self.instances is None or self.out is None or self.model or self.result:
+    def check(self) -> None:
+        super().check()
+        is_one = self.instances is None and self.model and self.vnnlib
+        is_list = self.instances and self.out and not (self.model or self.result)
+        if not (is_one or is_list):
             raise jt.InputError(
                 "Give either MODEL and PROPERTY, or --instances with --out and no --result."
             )
+
+    def _run(self) -> "Result":
+        from jaxtrust.verify import run_instances
+
+        if self.instances is None or self.out is None:
+            return self._run_one(cast(Path, self.model), cast(Path, self.vnnlib))
         return run_instances(
             self.instances,
             self.out,

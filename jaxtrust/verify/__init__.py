@@ -1,6 +1,7 @@
 """Decides whether a network keeps a property on a set of inputs: a proof, or a counterexample."""
 
 from jaxtrust.verify._instances import InstancesResult as InstancesResult
+from jaxtrust.verify._instances import read_instances as read_instances
 from jaxtrust.verify._instances import run_instances as run_instances
 from jaxtrust.verify._objective import Objective
 from jaxtrust.verify._preparing import prepare as prepare

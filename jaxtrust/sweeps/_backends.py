@@ -1,0 +1,147 @@
+"""The engines that run batches, behind one interface."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from jaxtrust.core import InputError, check_choice, check_count, import_extra
+from jaxtrust.sweeps import _hardware
+from jaxtrust.sweeps._batches import run_batch
+from jaxtrust.sweeps._job import Job
+from jaxtrust.sweeps._processes import Run
+from jaxtrust.sweeps._slurm import SlurmOptions, submit_arrays
+from jaxtrust.tasks import REFERENCE
+
+_USUAL_ON_A_CLUSTER = 32
+_SECONDS_TO_CONNECT = 30
+
+
+class Backend(NamedTuple):
+    """An engine that is ready for work.
+
+    Attributes:
+        submit_fn: Starts `run_batch` on each batch, and gives futures with `done` and `result`.
+        num_workers: About how many batches run at once.
+        sharing: As `Run` has it.
+    """
+
+    submit_fn: Callable[[Run, Sequence[Sequence[Job]]], Sequence[Any]]
+    num_workers: int
+    sharing: Mapping[str, int]
+
+
+class Choice(NamedTuple):
+    """The user's choice of engine: a name in `_OPENERS`, and the object if they gave one."""
+
+    name: str
+    engine: Any
+    workers: int | None
+    slurm: SlurmOptions
+
+    @classmethod
+    def checked(cls, backend: Any, workers: Any, scheduler: Any, slurm: SlurmOptions) -> "Choice":
+        """Takes the arguments of `sweep`."""
+        workers = None if workers is None else check_count("workers", workers)
+        if scheduler is not None:
+            if backend is not None and str(backend).lower() != "dask":
+                raise InputError("Only Dask has a scheduler's address. Leave out one or the other.")
+            return cls("dask", str(scheduler), workers, slurm)
+        if hasattr(backend, "scheduler_info"):
+            return cls("dask", backend, workers, slurm)
+        if isinstance(backend, Executor) or REFERENCE.fullmatch(str(backend)):
+            return cls("executor", backend, workers, slurm)
+        name = check_choice("backend", backend or "local", ("local", "dask", "slurm"))
+        return cls(name, None, workers, slurm)
+
+    def open(self) -> contextlib.AbstractContextManager[Backend]:
+        """Connects to the engine, or starts it."""
+        return contextlib.contextmanager(_OPENERS[self.name])(self)
+
+
+def _on_executor(executor: Any, count: int) -> Backend:
+    def submit(run: Run, batches: Sequence[Sequence[Job]]) -> list[Any]:
+        return [executor.submit(run_batch, run, batch) for batch in batches]
+
+    return Backend(submit, count, {"": count})
+
+
+def _local(choice: Choice) -> Iterator[Backend]:
+    """Each thread only waits on a process of its own, so one that dies does not break the pool."""
+    count = choice.workers or _hardware.usual_workers()
+    pool = ThreadPoolExecutor(count, thread_name_prefix="jaxtrust-sweep")
+    try:
+        yield _on_executor(pool, count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _executor(choice: Choice) -> Iterator[Backend]:
+    with contextlib.ExitStack() as stack:
+        executor = choice.engine
+        if isinstance(executor, str):
+            from jaxtrust.tasks._importing import import_function
+
+            found = import_function(executor)
+            executor = found() if callable(found) else found
+            if not isinstance(executor, Executor):
+                raise InputError(f"{choice.engine} must give a concurrent.futures.Executor.")
+            stack.enter_context(executor)
+        yield _on_executor(executor, choice.workers or getattr(executor, "_max_workers", 1))
+
+
+def _dask(choice: Choice) -> Iterator[Backend]:
+    with _dask_client(choice) as client:
+        if not client.nthreads():
+            print("Waiting for the Dask cluster to get workers.", file=sys.stderr, flush=True)
+        threads, sharing = client.nthreads(), collections.Counter[str]()
+        for address, place in client.run(_hardware.place, on_error="ignore").items():
+            sharing[place] += threads.get(address, 0)
+
+        def submit(run: Run, batches: Sequence[Sequence[Job]]) -> list[Any]:
+            return [client.submit(run_batch, run, _Opaque(batch), pure=False) for batch in batches]
+
+        count = choice.workers or sharing.total() or _USUAL_ON_A_CLUSTER
+        yield Backend(submit, count, {"": max(sharing.values(), default=1), **sharing})
+
+
+class _Opaque(collections.UserList[Job]):
+    """A list that Dask does not search for tasks of its own."""
+
+
+@contextlib.contextmanager
+def _dask_client(choice: Choice) -> Iterator[Any]:
+    distributed = import_extra("distributed", "cluster")
+    if choice.engine is not None and not isinstance(choice.engine, str):
+        yield choice.engine
+        return
+    with contextlib.ExitStack() as stack:
+        address = choice.engine or stack.enter_context(
+            distributed.LocalCluster(
+                n_workers=choice.workers or _hardware.usual_workers(),
+                threads_per_worker=1,
+                processes=False,
+                host="127.0.0.1",
+                dashboard_address=None,
+            )
+        )
+        try:
+            client = distributed.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {address} ({error}). Give the address that "
+                "`dask scheduler` printed."
+            ) from None
+        yield stack.enter_context(client)
+
+
+def _slurm(choice: Choice) -> Iterator[Backend]:
+    options = choice.slurm
+    count = choice.workers or (_hardware.usual_workers() if options.local else _USUAL_ON_A_CLUSTER)
+    with submit_arrays(options, count) as submit_fn:
+        yield Backend(submit_fn, count, {"": count if options.local else 1})
+
+
+_OPENERS = {"local": _local, "executor": _executor, "dask": _dask, "slurm": _slurm}

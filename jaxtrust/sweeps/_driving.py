@@ -1,0 +1,138 @@
+"""Hands a sweep's open jobs to a back end until each has an outcome."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtrust.core import InputError, progress
+from jaxtrust.sweeps._backends import Backend, Choice
+from jaxtrust.sweeps._batches import make_batches
+from jaxtrust.sweeps._folder import Folder
+from jaxtrust.sweeps._job import Job
+from jaxtrust.sweeps._processes import Run, retire_runners
+
+_IDLE_ROUNDS = 3
+_LONGEST_PAUSE = 1.0
+_SECONDS_BETWEEN_TABLES = 5.0
+
+
+def open_jobs(folder: Folder, jobs: Sequence[Job]) -> list[Job]:
+    """Gives those that are not done, each with the number of its next attempt."""
+    pairs = ((job, folder.read(job.name)) for job in jobs)
+    return [
+        dataclasses.replace(job, attempt=report.attempts + 1) if report else job
+        for job, report in pairs
+        if not (report and report.status == "done")
+    ]
+
+
+def drive(
+    folder: Folder,
+    jobs: Sequence[Job],
+    choice: Choice,
+    modules: list[str],
+    refresh_fn: Callable[[], object],
+) -> None:
+    """Runs `jobs`, after any parts of them. `refresh_fn` is called now and then."""
+    parts = open_jobs(folder, [part for job in jobs for part in job.parts()])
+    waiting, token = [*parts, *jobs], f"run{secrets.token_hex(8)}"
+    with folder.storing():
+        folder.work(token).touch()
+    with choice.open() as backend, progress("Sweeping", len(waiting)) as advance:
+        run = Run(folder, token, Path.cwd(), modules, backend.sharing)
+        watch = _Watch(
+            folder, {job.name for job in waiting if job.attempt == 1}, advance, refresh_fn
+        )
+        try:
+            _run_rounds(run, waiting, backend, watch)
+        finally:
+            for path in folder.work("").glob(f"{token}*"):
+                path.unlink(missing_ok=True)
+            retire_runners(run)
+
+
+def _run_rounds(run: Run, waiting: list[Job], backend: Backend, watch: "_Watch") -> None:
+    """Starts again what a lost worker has left, for as long as that gets anywhere."""
+    num_idle = 0
+    while waiting:
+        unready = {job.id for job in waiting if job.part is not None}
+        ready = [job for job in waiting if job.part is not None or job.id not in unready]
+        failure = _run_round(run, ready, backend, watch)
+        whole = {job.id for job in waiting if job.part is None and run.folder.is_settled(job)}
+        left = [job for job in waiting if not (job.id in whole or run.folder.is_settled(job))]
+        num_idle, waiting = (num_idle + 1) * (len(left) == len(waiting)), left
+        if num_idle == _IDLE_ROUNDS:
+            raise InputError(
+                f"The workers keep being lost, with {len(waiting):,} jobs to go ({failure}). "
+                "Finished jobs are kept: see to the back end, and run the same sweep again."
+            )
+
+
+def _run_round(run: Run, jobs: list[Job], backend: Backend, watch: "_Watch") -> str:
+    futures: Sequence[Any] = []
+    failure, pause = "no error was reported", 0.01
+    try:
+        futures = backend.submit_fn(run, make_batches(jobs, backend.num_workers))
+        while futures:
+            time.sleep(pause := min(1.1 * pause, _LONGEST_PAUSE))
+            is_done = [future.done() for future in futures]
+            ended = [future for future, flag in zip(futures, is_done, strict=True) if flag]
+            futures = [future for future, flag in zip(futures, is_done, strict=True) if not flag]
+            failure = next(filter(None, map(_failure_of, ended)), None) or failure
+            watch.look()
+    except InputError:
+        raise
+    except RuntimeError as error:  # an executor that is broken or shut down
+        return _worded(error)
+    finally:
+        for future in futures:
+            with contextlib.suppress(Exception):
+                future.cancel()
+    return failure
+
+
+def _failure_of(future: Any) -> str | None:
+    try:
+        future.result()
+    except InputError:
+        raise
+    except Exception as error:
+        return _worded(error)
+    return None
+
+
+def _worded(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+
+
+class _Watch:
+    """Follows the records as they appear, at a cost that stays a small share of the time."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        names: set[str],
+        advance: Callable[[float], None],
+        refresh_fn: Callable[[], object],
+    ) -> None:
+        self._folder, self._advance, self._refresh_fn = folder, advance, refresh_fn
+        self._awaited = {folder.record(name).name for name in names}
+        self._next_look, self._next_table = 0.0, time.monotonic() + _SECONDS_BETWEEN_TABLES
+
+    def look(self) -> None:
+        if (started := time.monotonic()) < self._next_look:
+            return
+        before = len(self._awaited)
+        for name in ("jobs", "parts"):
+            with contextlib.suppress(OSError):
+                self._awaited.difference_update(os.listdir(self._folder.root / name))  # noqa: PTH208
+        self._advance(before - len(self._awaited))
+        if started > self._next_table:
+            self._refresh_fn()
+            self._next_table = time.monotonic() + _SECONDS_BETWEEN_TABLES
+        self._next_look = started + 20 * (time.monotonic() - started)

@@ -1,0 +1,63 @@
+"""A sweep as one self-contained page. Text is always escaped, and nothing is fetched."""
+
+import base64
+import io
+import json
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from jaxtrust.core import new_axes
+from jaxtrust.sweeps._charts import Chart, charts_of, varying
+from jaxtrust.sweeps._result import JobReport, SweepResult
+
+_CHARTS_A_TASK, _MOST_ROWS = 2, 2000
+
+
+def render(result: SweepResult) -> str:
+    """Gives the page: for each task, its charts and a table that can be sorted."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxtrust.sweeps"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["plain"] = _plain
+    tasks: dict[str, list[JobReport]] = {}
+    for job in result.jobs:
+        tasks.setdefault(job.task, []).append(job)
+    return environment.get_template("sweep.html").render(
+        headline=result._headline(), sections=[_section(*pair) for pair in tasks.items()]
+    )
+
+
+def _section(task: str, jobs: Sequence[JobReport]) -> dict[str, Any]:
+    keys = varying(jobs)
+    shown = sorted(jobs, key=lambda job: job.status != "failed") if len(jobs) > _MOST_ROWS else jobs
+    return {
+        "task": task,
+        "shared": {key: each for key, each in jobs[0].settings.items() if key not in keys},
+        "settings": keys,
+        "figures": list(dict.fromkeys(name for job in jobs for name in job.figures)),
+        "jobs": shown[:_MOST_ROWS],
+        "num_hidden": len(shown[_MOST_ROWS:]),
+        "charts": {each.figure: _picture(each) for each in charts_of(jobs, most=_CHARTS_A_TASK)},
+    }
+
+
+def _picture(chart: Chart) -> str:
+    figure, buffer = Figure(figsize=(5.6, 4), layout="constrained"), io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # glyphs that it lacks
+        chart.draw(new_axes(figure.add_subplot()))
+        figure.savefig(buffer, format="png", dpi=150)
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,172 @@
+"""The process in which jobs run, one after the other: `python -m jaxtrust.sweeps._runner SOCKET`.
+
+It writes each job's record itself, and ends as soon as its supervisor does.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import (
+    InputError,
+    JaxtrustWarning,
+    Part,
+    PartDone,
+    Result,
+    discard_unfinished_writes,
+    encode,
+    part_scope,
+)
+from jaxtrust.sweeps._folder import Folder, StorageError
+from jaxtrust.sweeps._inputs import stamp
+from jaxtrust.sweeps._job import Call, Job
+
+_LONGEST_FIGURE = 200
+
+
+def main(connection: Connection) -> None:
+    """Answers each job with whether the process is still fit for more, or with a `StorageError`."""
+    # Slurm sends these to every process when it pre-empts. They are for the supervisor to act on.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    with contextlib.suppress(OSError):  # when memory runs out, this is the one to kill
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    warnings.simplefilter("always", JaxtrustWarning)
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    inbox: queue.SimpleQueue[tuple[Folder, Job]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
+    while True:
+        folder, job = inbox.get()
+        try:
+            with _logged(folder, job):
+                is_fit = _run(folder, job)
+            connection.send(is_fit)
+        except StorageError as error:
+            connection.send(error)
+
+
+def _listen(connection: Connection, inbox: "queue.SimpleQueue[tuple[Folder, Job]]") -> None:
+    try:
+        while True:
+            inbox.put(connection.recv())
+    except (EOFError, OSError):
+        discard_unfinished_writes()
+    except BaseException:
+        traceback.print_exc()
+    os.killpg(0, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _logged(folder: Folder, job: Job) -> Iterator[None]:
+    path = folder.log(job.name)
+    with folder.storing(), path.open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    yield
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if not path.stat().st_size:
+            path.unlink()
+
+
+def _run(folder: Folder, job: Job) -> bool:
+    started, earlier, home = time.perf_counter(), 0.0, Path.cwd()
+    try:
+        _check_inputs(job)
+        role, earlier = _role(folder, job)
+        body, figures = _outcome(job, role)
+        _check_inputs(job)
+    except BaseException as error:
+        is_expected = isinstance(error, InputError)
+        if not is_expected:
+            with contextlib.suppress(OSError):
+                traceback.print_exc()
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        text = "Out of memory. " * isinstance(error, MemoryError) + cause
+        seconds = time.perf_counter() - started
+        folder.write(
+            job, {}, status="failed", error=str(error) if is_expected else text, seconds=seconds
+        )
+        # A fault on a device, or a failed allocation, can spoil all that follows in the process.
+        return not (isinstance(error, MemoryError) or "RuntimeError" in type(error).__name__)
+    finally:
+        os.chdir(home)
+    seconds = earlier + time.perf_counter() - started
+    folder.write(job, body, status="done", figures=figures, seconds=seconds)
+    for part in job.parts():
+        folder.record(part.name).unlink(missing_ok=True)
+    return True
+
+
+def _check_inputs(job: Job) -> None:
+    for path, expected in job.stamps.items():
+        if stamp(path) != expected:
+            raise InputError(
+                f"{path} has changed since the sweep started, or this worker cannot see it. Run "
+                "the sweep again."
+            )
+
+
+def _role(folder: Folder, job: Job) -> tuple[Any, float]:
+    """Gives what `part_scope` takes for this job, and the seconds that its parts took."""
+    if job.part is not None:
+        return Part(job.part, job.num_parts), 0.0
+    records = [json.loads(folder.record(part.name).read_bytes()) for part in job.parts()]
+    for number, record in enumerate(records, 1):
+        if record["job"]["status"] != "done":
+            raise InputError(f"Part {number} of {job.num_parts}: {record['job']['error']}")
+    return [each["value"] for each in records] or None, sum(e["job"]["seconds"] for e in records)
+
+
+def _outcome(job: Job, role: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Gives the body of the job's record, and its figures."""
+    try:
+        with part_scope(role):
+            value = job.work.run()
+    except PartDone as part:
+        return {"value": part.args[0]}, {}
+    if job.part is not None:  # the job has nothing to share out, and is done again as a whole
+        return {"value": None}, {}
+    if isinstance(value, Result):
+        for path in () if isinstance(job.work, Call) else job.work.outputs():
+            value.save(path)
+        return value.to_dict(), value.figures()
+    try:
+        json.dumps(stored := encode(value), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"What {job.task} returned cannot be stored ({error}). Return a result of jaxtrust, or "
+            "numbers, text, arrays, DataFrames, and lists or dicts of them."
+        ) from None
+    return {"value": stored}, _figures_of(value if isinstance(value, Mapping) else {"value": value})
+
+
+def _figures_of(values: Mapping[Any, Any]) -> dict[str, Any]:
+    single = {
+        str(name): np.asarray(each).item() if getattr(each, "shape", None) == () else each
+        for name, each in values.items()
+    }
+    return {
+        name: each
+        for name, each in single.items()
+        if isinstance(each, int | float) or (isinstance(each, str) and len(each) <= _LONGEST_FIGURE)
+    }
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    main(Connection(int(sys.argv[1])))

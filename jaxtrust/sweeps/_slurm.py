@@ -1,0 +1,181 @@
+"""What a sweep asks of Slurm, and its job arrays, through submitit."""
+
+import contextlib
+import dataclasses
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxtrust.core import InputError, check_count, import_extra, parse_size
+from jaxtrust.sweeps._batches import run_batch
+from jaxtrust.sweeps._job import Job
+from jaxtrust.sweeps._options import by_key
+from jaxtrust.sweeps._processes import Run
+
+_LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize
+_ALIASES = {"mem": "memory", "cpus_per_task": "cpus", "gpus_per_node": "gpus", "gpu": "gpus"}
+_CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?")
+_UNIT = re.compile(r"(\d{1,6}(?:\.\d+)?) *(m|min|h|d)")
+_WORD = re.compile(r"[\w.,:&|*\[\]()=/+-]+")
+
+
+@dataclasses.dataclass(frozen=True)
+class SlurmOptions:
+    """What each task of an array gets. `time` is in minutes, and `memory` in bytes."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus: str | None = None
+    cpus: int | None = None
+    time: int = 240
+    memory: int | None = None
+    setup: tuple[str, ...] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    local: bool = False
+
+    @classmethod
+    def checked(cls, table: Any) -> "SlurmOptions":
+        """Reads the `[slurm]` table."""
+        if not isinstance(table, Mapping):
+            raise InputError('`slurm` must be one table, with keys such as partition = "gpu".')
+        given = by_key(table, (field.name for field in dataclasses.fields(cls)), _ALIASES)
+        return cls(**{key: _READERS.get(key, _word)(key, raw) for key, raw in given.items()})
+
+    def parameters(self) -> dict[str, Any]:
+        """Gives them as submitit takes them."""
+        given = {
+            name: getattr(self, name) for name in ("partition", "account", "qos", "constraint")
+        }
+        given |= {
+            "gres": None if self.gpus in (None, "0") else f"gpu:{self.gpus}",
+            "cpus_per_task": self.cpus,
+            "mem": self.memory and f"{math.ceil(self.memory / 2**20)}M",
+            "setup": list(self.setup),
+            "additional_parameters": dict(self.options),
+        }
+        return {"time": self.time, **{name: value for name, value in given.items() if value}}
+
+
+@contextlib.contextmanager
+def submit_arrays(options: SlurmOptions, count: int) -> Iterator[Callable[..., list[Any]]]:
+    """Gives a back end's `submit_fn`, which keeps at most `count` tasks of an array running."""
+    submitit = import_extra("submitit", "cluster")
+    if not (options.local or shutil.which("sbatch")):
+        raise InputError(
+            "There is no `sbatch` here. Start the sweep on the cluster's login node, or rehearse "
+            "with `local = true` under [slurm]."
+        )
+
+    def submit(run: Run, batches: Sequence[Sequence[Job]]) -> list[Any]:
+        folder = run.folder.root / "slurm"
+        if options.local:
+            executor = submitit.LocalExecutor(folder)
+            executor.update_parameters(timeout_min=options.time)
+            batches = [[job for each in batches[at::count] for job in each] for at in range(count)]
+        else:
+            executor = submitit.SlurmExecutor(folder)
+            parameters = options.parameters()
+            executor.update_parameters(job_name="jaxtrust", array_parallelism=count, **parameters)
+        work, tasks = [_Requeued(run, batch) for batch in batches if batch], []
+        for start in range(0, len(work), _LONGEST_ARRAY):
+            try:
+                tasks += executor.submit_array(work[start : start + _LONGEST_ARRAY])
+            except submitit.core.utils.FailedJobError as error:
+                raise InputError(f"Slurm refused the jobs: {error} Check [slurm].") from None
+        return list(map(_Task, tasks))
+
+    yield submit
+
+
+@dataclasses.dataclass(frozen=True)
+class _Requeued:
+    """A batch that goes back into Slurm's queue when it is pre-empted or runs out of time."""
+
+    run: Run
+    jobs: Sequence[Job]
+
+    def __call__(self) -> str | None:
+        try:
+            run_batch(self.run, self.jobs)
+        except InputError as error:  # submitit would pass on only its traceback
+            return str(error)
+        return None
+
+    def checkpoint(self) -> Any:
+        return import_extra("submitit", "cluster").helpers.DelayedSubmission(self)
+
+
+class _Task:
+    """A task of an array, as a future."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+
+    def done(self) -> bool:
+        return bool(self._task.done())
+
+    def cancel(self) -> None:
+        self._task.cancel(check=False)
+
+    def result(self) -> None:
+        if refusal := self._task.result():
+            raise InputError(refusal)
+
+
+def _word(key: str, raw: Any) -> str:
+    if type(raw) not in (str, int) or not _WORD.fullmatch(str(raw)):
+        raise InputError(f"`{key}` must be one word or number, as sbatch takes it; got {raw!r}.")
+    return str(raw)
+
+
+def _minutes(key: str, raw: Any) -> int:
+    """Reads minutes, a number with a unit, or any of sbatch's forms."""
+    text, minutes = str(raw).strip().lower(), 0.0
+    if match := _UNIT.fullmatch(text):
+        minutes = float(match[1]) * {"h": 60, "d": 1440}.get(match[2], 1)
+    elif match := _CLOCK.fullmatch(text):
+        days, *clock = (int(part or 0) for part in match.groups())
+        weights = (60, 1, 1 / 60) if match[1] or match[4] else (1, 1 / 60, 0)
+        minutes = 1440 * days + sum(w * part for w, part in zip(weights, clock, strict=True))
+    if minutes <= 0:
+        raise InputError(f'`{key}` must be minutes, or like "4h" or "1-12:00:00"; got {raw!r}.')
+    return math.ceil(minutes)
+
+
+def _memory(key: str, raw: Any) -> int:
+    if (size := parse_size(raw, f"`{key}`")) < 2**20:
+        raise InputError(f'`{key}` needs a unit, as in "16G"; got {raw!r}.')
+    return size
+
+
+def _lines(key: str, raw: Any) -> tuple[str, ...]:
+    lines = raw if isinstance(raw, list | tuple) else [raw]
+    if not all(isinstance(line, str) for line in lines):
+        raise InputError(f'`{key}` must be shell lines, as in ["module load cuda"]; got {raw!r}.')
+    return tuple(lines)
+
+
+def _table(key: str, raw: Any) -> dict[str, Any]:
+    if not (isinstance(raw, Mapping) and all(type(e) in (str, int, bool) for e in raw.values())):
+        raise InputError(f"`{key}` must hold sbatch's options, as in {{nice = 100}}; got {raw!r}.")
+    return dict(raw)
+
+
+def _flag(key: str, raw: Any) -> bool:
+    if not isinstance(raw, bool):
+        raise InputError(f"`{key}` must be true or false, got {raw!r}.")
+    return raw
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "cpus": check_count,
+    "time": _minutes,
+    "memory": _memory,
+    "setup": _lines,
+    "options": _table,
+    "local": _flag,
+}
