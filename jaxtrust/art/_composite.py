@@ -1,5 +1,6 @@
 """ART's composite attack, which chains four of our threat models with a turn and Linf noise."""
 
+import dataclasses
 import math
 from typing import Any, ClassVar
 
@@ -8,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, LossGradientsMixin
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from jaxtrust.art._evading import Evasion
 from jaxtrust.attacks import threats
 from jaxtrust.core import InputError, check_choice
 
 Image = Float[Array, "height width channels"]
-Scene = tuple[Image, Int[Array, " stages"]]
 Range = tuple[float, float]
 
 # In the order of ART's numbers for them. The last has a value for each pixel.
@@ -64,13 +64,15 @@ class CompositeAdversarialAttackPyTorch(Evasion):
         self._keep(locals())
 
     def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
-        ranges = [getattr(self, name) for name in _WIDEST]
-        chain = _Chain(self.enabled_attack, ranges, is_shuffled=self.attack_order != "fixed")
-        chain.optimiser = threats.SignAscent(num_steps=2 * self.max_inner_iter, num_restarts=2)
+        ranges = np.array([getattr(self, name) for name in _WIDEST], np.float32)
+        stages, rng = tuple(map(int, self.enabled_attack)), np.random.default_rng(self.seed)
+        optimiser = threats.SignAscent(num_steps=2 * self.max_inner_iter, num_targets=1)
         clip: Any = "auto" if options["clip"] is None else tuple(options["clip"])
-        num_rounds = self.max_iter if self.attack_order == "scheduled" else 1
+        order_fn = np.arange if self.attack_order == "fixed" else rng.permutation
         found, rows = x.copy(), np.arange(len(x))
-        for seed in np.random.SeedSequence(self.seed).generate_state(num_rounds).tolist():
+        for _ in range(self.max_iter if self.attack_order == "scheduled" else 1):
+            chain = _Chain(np.asarray(order_fn(len(stages)), np.int32), ranges, stages, optimiser)
+            seed = int(rng.integers(2**31))
             result = threats.attack(
                 model, x[rows], y[rows], threat=chain, strength=1, clip=clip, seed=seed
             )
@@ -99,23 +101,33 @@ class CompositeAdversarialAttackPyTorch(Evasion):
                 )
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Chain(threats.ThreatModel):
-    """The parameters are the five amounts and then the noise. The strength is not used."""
+    """The parameters are the five amounts and then the noise. The strength is not used.
 
-    def __init__(self, stages: tuple[int, ...], ranges: list[Range], *, is_shuffled: bool) -> None:
-        self.stages, self.is_shuffled = tuple(map(int, stages)), is_shuffled
-        self.ranges = [(float(low), float(high)) for low, high in ranges]
+    The order is data, so a new one does not compile. All images share it, or under `vmap` every
+    place in the chain would compute every stage.
+    """
 
-    def prepare(self, key: PRNGKeyArray, image: Image) -> Scene:
-        order = jnp.arange(len(self.stages))
-        return image, jax.random.permutation(key, order) if self.is_shuffled else order
+    order: Int[np.ndarray, " stages"]
+    ranges: Float[np.ndarray, "6 2"]
+    stages: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    optimiser: Any = dataclasses.field(metadata={"static": True})
 
-    def limits(self, scene: Scene, strength: Array) -> tuple[np.ndarray, np.ndarray]:
-        counts = [1] * _NOISE + [scene[0].size * (_NOISE in self.stages)]
-        lower, upper = np.repeat(self.ranges, counts, axis=0).T
+    @property
+    def threat(self) -> "_Chain":
+        return self
+
+    def _held(self, shape: tuple[int, ...]) -> "_Chain":
+        return self
+
+    def limits(self, image: Image, strength: Array) -> tuple[Array, Array]:
+        of_noise = jnp.tile(self.ranges[_NOISE], (image.size * (_NOISE in self.stages), 1))
+        lower, upper = jnp.concatenate([self.ranges[:_NOISE], of_noise]).T
         return lower, upper
 
-    def alter(self, amounts: Float[Array, " amounts"], scene: Scene, strength: Array) -> Image:
+    def alter(self, amounts: Float[Array, " amounts"], image: Image, strength: Array) -> Image:
         def dial(name: str, amount: Array) -> Any:
             return lambda image: threats.THREATS[name].alter(amount, image, strength)
 
@@ -132,7 +144,7 @@ class _Chain(threats.ThreatModel):
             changed = jax.lax.switch(at, [stage_fns[each] for each in self.stages], image)
             return jnp.clip(changed, 0, 1), None
 
-        return jax.lax.scan(apply, *scene)[0]
+        return jax.lax.scan(apply, image, jnp.asarray(self.order))[0]
 
 
 def _turned(image: Image, degrees: Array) -> Image:
