@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
+import cloudpickle
 import jax
 import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor

@@ -28,6 +28,9 @@ _SCREEN_SHARE = 0.25
 # For each later round of the search: its streams, the pairs that it keeps, its share of the draws.
 # Whatever the search leaves goes to the confirmation.
 _ROUNDS = (("resample", 10, 0.15), ("refine", 4, 0.1), ("choose", 2, 0.1))
+# A draw of a vector costs the search, which sorts many statistics, several times what it costs the
+# confirmation. So beyond this many draws the search grows only with their square root.
+_FULL_SEARCH = 20_000_000
 
 _PILOT_VALUES = 2**23
 _KEPT_PILOT = 6000
@@ -67,6 +70,13 @@ class Search:
         found = self._confirm(finalists)
         return found._replace(notes=notes + found.notes)
 
+    @property
+    def _budget(self) -> int:
+        """The draws of which the search takes its shares."""
+        if self.sampler.width == 1:
+            return self.num_samples
+        return min(self.num_samples, math.isqrt(_FULL_SEARCH * self.num_samples))
+
     def _search(self) -> tuple[list[Candidate], tuple[str, ...]]:
         tracks, pilots, notes = self._screen()
         pairs, scores = self.neighbours.pairs, list[tuple[Pair, Track]]()
@@ -86,14 +96,14 @@ class Search:
             for pair, track in scores:
                 for place in pair:
                     followed[place].append(track)
-            self._count(stage, followed, int(share * self.num_samples) // len(followed))
+            self._count(stage, followed, int(share * self._budget) // len(followed))
             ranking = self._rank([*tracks, *(track for _, track in scores)], pairs)
         return self._finalists(ranking), notes
 
     def _screen(self) -> tuple[list[Track], list[Draws], tuple[str, ...]]:
         """Keeps the first draws whole, to choose statistics and cuts, and only counts the rest."""
         datasets, pairs = self.neighbours
-        each = max(1, int(_SCREEN_SHARE * self.num_samples) // len(datasets))
+        each = max(1, int(_SCREEN_SHARE * self._budget) // len(datasets))
         size = min(each, max(64, _PILOT_VALUES // (self.sampler.width + 1) // len(datasets)))
         pilots = self.sampler.collect(self._streams("pilot", range(len(datasets))), size)
         self._used += size * len(datasets)

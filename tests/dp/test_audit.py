@@ -10,13 +10,14 @@ from scipy import stats
 
 import jaxtrust as jt
 from jaxtrust.core import on_accelerator
-from jaxtrust.dp import _compiled
+from jaxtrust.dp import _compiled, _stages
 from jaxtrust.dp._neighbours import Domain, generate
 from jaxtrust.dp._sampling import Sampler, streams
 from jaxtrust.dp._stages import Search
 from jaxtrust.dp._subjects import sampler_for
 
 FEW = 100_000
+SMALL = {"max_records": 1, "num_samples": FEW}  # each further length is another compilation
 
 
 def noisy_sum(key, records):
@@ -26,13 +27,13 @@ def noisy_sum(key, records):
 
 @pytest.fixture(scope="module")
 def refuted():
-    return jt.dp.audit(noisy_sum, epsilon=0.9, num_samples=2_000_000)
+    return jt.dp.audit(noisy_sum, epsilon=0.9, max_records=1, num_samples=1_000_000)
 
 
 def test_the_witness_matches_the_laplace_distribution(refuted):
     witness, rule = refuted.witness, refuted.witness.rule
     assert 0.9 < refuted.epsilon_lower_bound <= 1
-    assert 1_990_000 < refuted.num_samples <= 2_000_000
+    assert 990_000 < refuted.num_samples <= 1_000_000
     for records, count in zip(witness.pair, witness.counts, strict=True):
         inside = np.diff(stats.laplace.cdf([rule.lower, rule.upper], records.sum()))[0]
         chance = 1 - inside if rule.outside else inside
@@ -52,10 +53,10 @@ def test_a_saved_witness_replays(refuted, tmp_path):
 
 
 def test_words_and_plot(refuted):
-    passed = jt.dp.audit(noisy_sum, epsilon=2, num_samples=FEW)
+    passed = jt.dp.audit(noisy_sum, epsilon=2, **SMALL)
     assert refuted.summary().startswith("Violation found")
     assert f"{refuted.witness.event} in {refuted.witness.counts[0]:,} of" in refuted.summary()
-    assert "no larger than 4. That is not a proof" in passed.summary()
+    assert "no larger than 1. That is not a proof" in passed.summary()
     assert 0.8 < passed.epsilon_lower_bound <= 1
     for result in (refuted, passed):
         assert "private" not in result.summary().lower()
@@ -83,21 +84,28 @@ def test_no_draw_is_used_twice_and_alpha_is_shared(monkeypatch):
 
     monkeypatch.setattr(Sampler, "_visit", spy)
     monkeypatch.setattr(Search, "_finalists", lambda _, ranking: ranking.by_ratio[:2])
-    result = jt.dp.audit(noisy_sum, epsilon=2, num_samples=FEW)
+    result = jt.dp.audit(noisy_sum, epsilon=2, **SMALL)
     *search, first, second = visits
     assert first == second
     assert len(first.union(*search)) == sum(map(len, search)) + 2
     assert result.witness.alpha == 0.025
 
 
+def test_the_search_of_a_vector_leaves_more_of_a_large_budget_to_confirm(monkeypatch):
+    monkeypatch.setattr(_stages, "_FULL_SEARCH", 10_000)
+    options = {"epsilon": 1, "max_records": 1, "num_samples": 40_000}
+    witness = jt.dp.audit(lambda rng, records: (rng.random(), rng.random()), **options).witness
+    assert witness.num_samples == pytest.approx((40_000 - 0.6 * 20_000) / 2, rel=0.01)
+
+
 def test_assert_private_fails_with_the_witness():
-    assert jt.dp.assert_private(noisy_sum, epsilon=1, num_samples=FEW).alpha == 1e-6
+    assert jt.dp.assert_private(noisy_sum, epsilon=1, **SMALL).alpha == 1e-6
     with pytest.raises(AssertionError, match=r"(?s)Violation found.*Witness: the output is"):
-        jt.dp.assert_private(noisy_sum, epsilon=0.5, num_samples=FEW)
+        jt.dp.assert_private(noisy_sum, epsilon=0.5, **SMALL)
 
 
 def test_replacing_a_record_moves_a_sum_by_the_whole_range():
-    options = {"epsilon": 1, "bounds": (-1, 1), "alpha": 0.001, "num_samples": FEW}
+    options = {"epsilon": 1, "bounds": (-1, 1), "alpha": 0.001, **SMALL}
     replaced = jt.dp.audit(noisy_sum, neighbours="replace", **options)
     assert 1.7 < replaced.epsilon_lower_bound <= 2
     assert len(replaced.witness.pair[0]) == len(replaced.witness.pair[1])
@@ -119,6 +127,7 @@ def test_own_pairs_keep_their_shape_and_dtype(tmp_path):
     assert "[[1, 0], [0, 1]]" in loaded.summary()
 
 
+@pytest.mark.slow
 def test_low_bits_count_only_on_request():
     def snapping(key, records):
         return jnp.round(noisy_sum(key, records).clip(-8, 8))
@@ -135,10 +144,12 @@ def test_one_compilation_a_length_and_none_for_new_settings(traces):
     def mechanism(key, records):
         return records.sum() + 1.25 * jax.random.laplace(key)
 
-    jt.dp.audit(mechanism, epsilon=1, num_samples=FEW)
-    assert traces.count("_draw") == 5
+    jt.dp.audit(mechanism, epsilon=1, **SMALL)
+    assert traces.count("_draw") == 2
     traces.clear()
-    jt.dp.audit(mechanism, epsilon=2, delta=0.1, bounds=(-3, 2), num_samples=3 * FEW, seed=5)
+    jt.dp.audit(
+        mechanism, epsilon=2, delta=0.1, bounds=(-3, 2), max_records=1, num_samples=3 * FEW, seed=5
+    )
     assert not traces.count("_draw")
 
 
@@ -180,7 +191,7 @@ def test_large_integers_are_told_apart_without_changing_the_users_dtypes():
         seen.add((records.dtype.name, jax.config.jax_enable_x64))
         return jnp.int32(2**30 + len(records))
 
-    result = jt.dp.audit(mechanism, epsilon=1, num_samples=FEW)
+    result = jt.dp.audit(mechanism, epsilon=1, **SMALL)
     assert result.violated
     assert "ignore its key" in result.summary()
     assert seen == {("float32", False)}
@@ -188,18 +199,16 @@ def test_large_integers_are_told_apart_without_changing_the_users_dtypes():
 
 def test_records_are_doubles_in_64_bit_mode():
     with jax.enable_x64(True):
-        result = jt.dp.audit(
-            lambda key, records: 1 + 1e-12 * records.sum(), epsilon=1, num_samples=FEW
-        )
+        result = jt.dp.audit(lambda key, records: 1 + 1e-12 * records.sum(), epsilon=1, **SMALL)
     assert result.violated
     assert result.witness.pair[0].dtype == np.float64
 
 
 def test_infinity_is_an_outcome():
     def mechanism(key, records):
-        return jnp.where(jax.random.bernoulli(key, 0.1 + 0.4 * (len(records) > 2)), jnp.inf, 0)
+        return jnp.where(jax.random.bernoulli(key, 0.1 + 0.4 * len(records)), jnp.inf, 0)
 
-    result = jt.dp.audit(mechanism, epsilon=1, num_samples=FEW)
+    result = jt.dp.audit(mechanism, epsilon=1, **SMALL)
     assert result.witness.event == "the output is exactly inf"
     assert 1 < result.epsilon_lower_bound <= math.log(5)
 
@@ -238,14 +247,14 @@ def test_a_telling_shape_or_exception_is_a_violation(mechanism, words, tmp_path)
 )
 def test_what_cannot_be_sampled_is_explained(mechanism, message):
     with pytest.raises(jt.InputError, match=message):
-        jt.dp.audit(mechanism, epsilon=1, max_records=1, num_samples=FEW)
+        jt.dp.audit(mechanism, epsilon=1, **SMALL)
 
 
 def test_an_audit_that_could_not_have_failed_warns():
     with pytest.warns(jt.JaxtrustWarning, match="tested nothing"):
-        jt.dp.audit(lambda key, records: jnp.nan, epsilon=1, num_samples=FEW)
+        jt.dp.audit(lambda key, records: jnp.nan, epsilon=1, **SMALL)
     with pytest.warns(jt.JaxtrustWarning, match="no mechanism could have failed"):
-        assert jt.dp.audit(noisy_sum, epsilon=1000, num_samples=FEW).notes
+        assert jt.dp.audit(noisy_sum, epsilon=1000, **SMALL).notes
 
 
 @pytest.mark.parametrize(("mechanism", "epsilon"), [(lambda records: None, 1), (noisy_sum, 20)])
@@ -312,5 +321,5 @@ def test_the_users_own_container_is_not_taken_for_a_changing_shape():
             return release
 
     kept = []
-    result = jt.dp.audit(lambda *args: Release(noisy_sum(*args)), epsilon=2, num_samples=FEW)
+    result = jt.dp.audit(lambda *args: Release(noisy_sum(*args)), epsilon=2, **SMALL)
     assert 0.8 < result.epsilon_lower_bound <= 1

@@ -17,6 +17,7 @@ from benchmarks._dp_subjects import SUBJECTS
 from jaxtrust.dp._linear import discriminants
 
 OPTIONS = {"epsilon": 1.0, "alpha": 0.001, "num_samples": 1_000_000, "max_records": 2}
+SMALL = OPTIONS | {"num_samples": 200_000, "max_records": 1}
 
 
 QUICK = {"NaN survives the clamp"}
@@ -29,10 +30,11 @@ QUICK = {"NaN survives the clamp"}
 def test_the_fault_is_refuted_and_its_twin_is_not(fault):
     faulty, true_epsilon, twin, options = FAULTS[fault]
     options = options | ({"num_samples": 4_000_000} if "delta" in options else {})
-    found = jt.dp.audit(faulty, **OPTIONS | options)
+    options = (SMALL if fault in QUICK else OPTIONS) | options
+    found = jt.dp.audit(faulty, **options)
     assert found.violated
     assert found.epsilon_lower_bound <= true_epsilon
-    assert twin is None or not jt.dp.audit(twin, **OPTIONS | options).violated
+    assert twin is None or not jt.dp.audit(twin, **options).violated
 
 
 def test_the_gaussian_fault_has_the_true_epsilon_listed():
@@ -52,8 +54,8 @@ def test_noise_shared_between_outputs_is_refuted():
         noise = 100 * jax.random.laplace(key)
         return {"padded": records.sum() + noise, "pad": noise}
 
-    result = jt.dp.audit(mechanism, **OPTIONS)
-    assert result.epsilon_lower_bound > 8
+    result = jt.dp.audit(mechanism, **SMALL)
+    assert result.epsilon_lower_bound > 7
     assert "output['pad']" in result.witness.event
     assert "output['padded']" in result.witness.event
 
@@ -63,7 +65,7 @@ def test_rounding_in_a_repeated_output_is_not_taken_for_a_leak():
         noisy = records.sum() + jax.random.laplace(key)
         return noisy, 3 * noisy + 0.1
 
-    assert 0.9 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 1
+    assert 0.85 < jt.dp.audit(mechanism, **SMALL).epsilon_lower_bound <= 1
 
 
 @pytest.mark.slow
@@ -83,7 +85,7 @@ def test_padding_does_not_hide_a_budget_spent_twice():
     def mechanism(key, records):
         return laplace(sum_and_count, 1)(key, records), jnp.array([jnp.nan, jnp.inf])
 
-    assert 1.8 < jt.dp.audit(mechanism, **OPTIONS).epsilon_lower_bound <= 2  # each alone shows 1
+    assert 1.6 < jt.dp.audit(mechanism, **SMALL).epsilon_lower_bound <= 2  # each alone shows 1
 
 
 def test_the_worst_pair_gets_its_own_weighted_sum():

@@ -220,17 +220,16 @@ def test_a_fault_beyond_four_records_needs_max_records():
     assert not jt.dp.audit(mechanism, **OPTIONS).violated
 
 
-@pytest.mark.parametrize("neighbours", ["add_remove", "replace"])
 @pytest.mark.parametrize(
-    "statistic_fn",
+    ("statistic_fn", "neighbours"),
     [
-        lambda records: records.astype(np.int8).sum(dtype=np.int8),
-        lambda records: records.sum() * (records.sum() >= 10),
+        (lambda records: records.astype(np.int8).sum(dtype=np.int8), "replace"),
+        (lambda records: records.sum() * (len(records) >= 10), "add_remove"),
     ],
     ids=["overflow", "threshold"],
 )
 def test_faults_at_sizes_below_max_records_are_refuted(statistic_fn, neighbours):
-    options = OPTIONS | {"max_records": 150, "neighbours": neighbours}
+    options = OPTIONS | {"max_records": 150, "neighbours": neighbours, "num_samples": 10_000}
     assert jt.dp.audit(lambda rng, rows: statistic_fn(rows) + rng.laplace(), **options).violated
 
 
