@@ -10,6 +10,7 @@ _CLASSES = {
     "attribute": ("privacy", "AttributeResult"),
     "audit": ("auditing", "AuditResult"),
     "certification": ("certification", "CertificationResult"),
+    "doctor": ("auditing", "DoctorResult"),
     "dp": ("dp", "DPResult"),
     "inspection": ("auditing", "Inspection"),
     "instances": ("verify", "InstancesResult"),

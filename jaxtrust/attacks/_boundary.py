@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from jaxtrust.attacks._board import Mask, Points, per_row
 from jaxtrust.attacks._probes import Sites, estimate_normals, query_labels
-from jaxtrust.core import Ball, progress
+from jaxtrust.core import Ball, progress, shrinks_batches
 from jaxtrust.models import Classifier
 
 _TOLERANCE = 0.01
@@ -65,6 +65,7 @@ def find_boundary(
     return hop(model, x, ball, Hops(**effort), starts=x if starts is None else starts, seed=seed)
 
 
+@shrinks_batches
 def hop(
     model: Classifier,
     x: Points,

@@ -15,7 +15,7 @@ from jaxtrust.attacks._search import Plan, confirm, in_groups, warn_of_masking
 from jaxtrust.attacks._shell import NUM_DRAWS, Setting
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks._views import View
-from jaxtrust.core import Clip, check_choice
+from jaxtrust.core import Clip, check_choice, shrinks_batches
 from jaxtrust.models import check_attackable, check_changeable, has_gradients
 
 _PROBE_STEPS = 5
@@ -39,6 +39,7 @@ class Curve(NamedTuple):
     notes: tuple[str, ...]
 
 
+@shrinks_batches
 def search_curve(
     subject: Subject,
     norm: str,

@@ -10,7 +10,7 @@ from jaxtyping import Int
 from jaxtrust.attacks._board import Board, Mask, Points
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks._views import View
-from jaxtrust.core import Ball, on_accelerator, progress, warn
+from jaxtrust.core import Ball, on_accelerator, progress, shrinks_batches, warn
 
 Plan = Callable[[Board], Any]
 """Makes runs on a board."""
@@ -60,6 +60,7 @@ def warn_of_masking(blind: Mask, masked: Mask, broken: Mask) -> tuple[str, ...]:
     return tuple(map(warn, notes))
 
 
+@shrinks_batches
 def search(
     subject: Subject,
     ball: Ball,

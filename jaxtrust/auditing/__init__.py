@@ -2,6 +2,8 @@
 
 from jaxtrust.auditing._audit import audit
 from jaxtrust.auditing._demo import demo as demo
+from jaxtrust.auditing._doctor import DoctorResult as DoctorResult
+from jaxtrust.auditing._doctor import doctor as doctor
 from jaxtrust.auditing._inspection import Inspection as Inspection
 from jaxtrust.auditing._inspection import inspect_model as inspect_model
 from jaxtrust.auditing._result import AuditResult

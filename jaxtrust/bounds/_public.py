@@ -8,7 +8,14 @@ from jaxtyping import Float
 from jaxtrust.bounds._backward import Region
 from jaxtrust.bounds._batch import Bounder
 from jaxtrust.bounds._relaxations import Box
-from jaxtrust.core import InputError, Workers, check_choice, check_count, round_towards
+from jaxtrust.core import (
+    InputError,
+    Workers,
+    check_choice,
+    check_count,
+    round_towards,
+    shrinks_batches,
+)
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import as_network, check_attackable
 
@@ -71,6 +78,7 @@ def interval(
     return _bound("interval", model, lower, upper, rows, 0, precision)
 
 
+@shrinks_batches
 def _bound(
     method: str, model: Any, lower: Any, upper: Any, rows: Any, num_steps: int, precision: Any
 ) -> Ranges:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.bounds import Bounder, Box, Region
-from jaxtrust.core import Ball, SoundnessError, Workers, progress
+from jaxtrust.core import Ball, SoundnessError, Workers, progress, shrinks_batches
 from jaxtrust.models import Network, as_network
 
 # The worst case of float32 rounding takes about 1% of the logits' spread off a margin.
@@ -32,6 +32,7 @@ class Proofs(NamedTuple):
         return self.margins > 0
 
 
+@shrinks_batches
 def prove(
     subject: Subject,
     ball: Ball,

@@ -13,6 +13,8 @@ from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warn
 from jaxtrust.core import Result, check_writable, compile_cache_variables
 from jaxtrust.tasks import Gate, Task
 
+_ALWAYS_FAIL = ("violated", "failed_checks")
+
 
 def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     """Gives the exit status."""
@@ -30,7 +32,7 @@ def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     failures = [failure for gate in checked if (failure := gate.failure(figures))]
     for failure in failures:
         tell(f"Gate failed: {failure}.")
-    return GATE_FAILED if failures or figures.get("violated") else RAN
+    return GATE_FAILED if failures or any(map(figures.get, _ALWAYS_FAIL)) else RAN
 
 
 def _compute(task: Task) -> Result:

@@ -9,6 +9,7 @@ from jaxtrust.core._batching import (
     map_items,
     num_cores,
     on_accelerator,
+    one_cpu_device,
     pad_rows,
     precision_scope,
     single_threaded_blas,
@@ -42,6 +43,7 @@ from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance, versions
 from jaxtrust.core._results import Result, Status, read_result
+from jaxtrust.core._shrinking import shrinks_batches, shrunk
 from jaxtrust.core._statistics import clopper_pearson, describe_share
 
 __all__ = [
@@ -84,6 +86,7 @@ __all__ = [
     "new_axes",
     "num_cores",
     "on_accelerator",
+    "one_cpu_device",
     "open_archive",
     "pad_rows",
     "parse_size",
@@ -96,6 +99,8 @@ __all__ = [
     "read_result",
     "read_text",
     "round_towards",
+    "shrinks_batches",
+    "shrunk",
     "single_threaded_blas",
     "size_limit",
     "stop_progress",

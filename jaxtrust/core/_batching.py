@@ -20,11 +20,13 @@ from jaxtyping import Shaped
 from numpy.typing import DTypeLike
 
 from jaxtrust.core._checks import check_choice
+from jaxtrust.core._shrinking import shrunk
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _CPU_BUDGET = 2**28
+_kept_to_cpu = contextvars.ContextVar("kept_to_cpu", default=False)
 _blas_lock, _blas_limits = threading.Lock(), list[Any]()
 
 
@@ -32,10 +34,23 @@ def on_accelerator() -> bool:
     """Whether kernels should take their accelerator form. `JAXTRUST_KERNELS` overrides it."""
     import jax
 
-    form = os.environ.get("JAXTRUST_KERNELS")
+    form = "cpu" if _kept_to_cpu.get() else os.environ.get("JAXTRUST_KERNELS")
     if form:
         return check_choice("JAXTRUST_KERNELS", form, ("cpu", "accelerator")) == "accelerator"
     return jax.default_backend() != "cpu"
+
+
+@contextlib.contextmanager
+def one_cpu_device() -> Iterator[None]:
+    """Keeps all work in this scope on the first CPU device, in the CPU's form of the kernels."""
+    import jax
+
+    token = _kept_to_cpu.set(True)
+    try:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            yield
+    finally:
+        _kept_to_cpu.reset(token)
 
 
 def precision_scope(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
@@ -69,7 +84,10 @@ def _blas() -> Any:
 
 
 def batch_size_for(bytes_per_item: int, *, cpu: int, accelerator: int) -> int:
-    """Gives this platform's preferred batch size, halved until it fits one worker's memory."""
+    """Gives this platform's preferred batch size, halved until it fits one worker's memory.
+
+    The estimate can be wrong, so the caller should run under `shrinks_batches`.
+    """
     import jax
 
     memory = jax.local_devices()[0].memory_stats() or {}
@@ -77,7 +95,7 @@ def batch_size_for(bytes_per_item: int, *, cpu: int, accelerator: int) -> int:
     size = accelerator if on_accelerator() else cpu
     while size > 1 and size * bytes_per_item > budget:
         size //= 2
-    return size
+    return shrunk(size)
 
 
 def pad_rows(
@@ -100,7 +118,7 @@ class Workers:
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         self.devices: list[Any] = [chosen] if chosen else jax.local_devices()
         if len(self.devices) == 1 and jax.default_backend() == "cpu":
-            self.devices *= num_cores()
+            self.devices = self.devices * num_cores()  # not in place: the list is JAX's own
         self.stopping = threading.Event()
 
     def run(self, work_fn: Callable[[], None], *, at_most: int | None = None) -> None:

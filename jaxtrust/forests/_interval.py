@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrust.core import batch_size_for, map_batches, precision_scope
+from jaxtrust.core import batch_size_for, map_batches, precision_scope, shrinks_batches
 from jaxtrust.core.trees import Trees
 from jaxtrust.forests._regions import Regions
 from jaxtrust.forests._verdicts import Verdicts
@@ -37,6 +37,7 @@ def bound(trees: Trees, regions: Regions) -> Verdicts:
     return Verdicts(top, stable, np.zeros_like(stable), np.zeros_like(stable), seconds)
 
 
+@shrinks_batches
 def _bound_rows(
     trees: Trees, tables: Tables, lower: np.ndarray, upper: np.ndarray, labels: np.ndarray
 ) -> tuple[np.ndarray, ...]:

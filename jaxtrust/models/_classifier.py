@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxtrust.core import InputError, batch_size_for, map_batches, precision_scope
+from jaxtrust.core import InputError, batch_size_for, map_batches, precision_scope, shrinks_batches
 from jaxtrust.core.data import Label, Schema
 
 
@@ -63,6 +63,7 @@ class Classifier(abc.ABC):
         """Traces one logit a class, for use inside an engine's compiled step."""
         return as_class_scores(self._logits(x))
 
+    @shrinks_batches
     def host_scores(
         self, x: Float[np.ndarray, " rows *shape"]
     ) -> Float[np.ndarray, "rows classes"]:

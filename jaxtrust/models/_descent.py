@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrust.core import batch_size_for, map_batches, precision_scope
+from jaxtrust.core import batch_size_for, map_batches, precision_scope, shrinks_batches
 from jaxtrust.core.trees import Trees, to_order
 
 MISSING = np.iinfo(np.int64).max
@@ -65,6 +65,7 @@ def as_ordered(x: Float[np.ndarray, " *shape"]) -> Int[np.ndarray, " *shape"]:
     return np.where(np.isnan(x), MISSING, to_order(x))
 
 
+@shrinks_batches
 def sum_leaves(
     tables: Tables, x: Float[np.ndarray, "rows features"]
 ) -> Float[np.ndarray, "rows classes"]:

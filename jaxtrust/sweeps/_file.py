@@ -20,7 +20,7 @@ from jaxtrust.sweeps._sources import own_sources, search_path
 from jaxtrust.tasks import TASKS, Task
 
 _MOST_JOBS = 1_000_000
-_NOT_SWEPT = ("demo", "convert", "leaderboard")
+_NOT_SWEPT = ("demo", "doctor", "convert", "leaderboard")
 _LIMITS = ("job_timeout", "job_memory")
 _OWN_KEYS = ("task", "parts", "depends_on", *_LIMITS)
 _OUTPUTS = ("out", "result", "plots", "save_shadows", "answers")

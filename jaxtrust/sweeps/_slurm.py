@@ -5,8 +5,10 @@ import dataclasses
 import math
 import re
 import shutil
+import subprocess
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtrust.core import InputError, check_count, import_extra, parse_size
 from jaxtrust.sweeps._batches import run_batch
@@ -15,6 +17,7 @@ from jaxtrust.sweeps._options import by_key
 from jaxtrust.sweeps._processes import Run
 
 _LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize
+_LONGEST_PAUSE = 60.0
 _ALIASES = {"mem": "memory", "cpus_per_task": "cpus", "gpus_per_node": "gpus", "gpu": "gpus"}
 _CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?")
 _UNIT = re.compile(r"(\d{1,6}(?:\.\d+)?) *(m|min|h|d)")
@@ -86,7 +89,8 @@ def submit_arrays(options: SlurmOptions, count: int) -> Iterator[Callable[..., l
                 tasks += executor.submit_array(work[start : start + _LONGEST_ARRAY])
             except submitit.core.utils.FailedJobError as error:
                 raise InputError(f"Slurm refused the jobs: {error} Check [slurm].") from None
-        return list(map(_Task, tasks))
+        queue = None if options.local else _Queue()
+        return [_Task(task, queue) for task in tasks]
 
     yield submit
 
@@ -109,20 +113,43 @@ class _Requeued:
         return import_extra("submitit", "cluster").helpers.DelayedSubmission(self)
 
 
-class _Task:
+class _Queue:
+    """The tasks that Slurm still has. submitit would ask `sacct`, which not every cluster runs."""
+
+    def __init__(self) -> None:
+        self._listed: set[str] | None = None
+        self._since = self._asked = time.monotonic()
+
+    def has(self, job_id: str) -> bool:
+        """Whether the task is waiting or running, as far as is known."""
+        now = time.monotonic()
+        if now - self._asked > min(max(1, (now - self._since) / 10), _LONGEST_PAUSE):
+            query = ["squeue", "--me", "--noheader", "--array", "--all", "--format=%i"]
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                listed = subprocess.run(query, capture_output=True, check=True, timeout=60)
+                self._listed = set(listed.stdout.decode().split())
+            self._asked = time.monotonic()
+        return self._listed is None or job_id in self._listed
+
+
+class _Task(NamedTuple):
     """A task of an array, as a future."""
 
-    def __init__(self, task: Any) -> None:
-        self._task = task
+    task: Any
+    queue: _Queue | None
 
     def done(self) -> bool:
-        return bool(self._task.done())
+        if self.queue is None:
+            return bool(self.task.done())
+        return self.task.paths.result_pickle.exists() or not self.queue.has(self.task.job_id)
 
     def cancel(self) -> None:
-        self._task.cancel(check=False)
+        self.task.cancel(check=False)
 
     def result(self) -> None:
-        if refusal := self._task.result():
+        if not self.task.paths.result_pickle.exists():
+            raise RuntimeError(f"a task ended early; see {self.task.paths.stderr}")
+        if refusal := self.task.result():
             raise InputError(refusal)
 
 

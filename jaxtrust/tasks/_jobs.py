@@ -36,6 +36,21 @@ class Demo(Task):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Doctor(Task):
+    """List the devices and extras, and check every engine here. Exits with 1 if one fails."""
+
+    kind = "doctor"
+
+    seed: int = dataclasses.field(default=0, init=False)
+    out: Out = None
+
+    def _run(self) -> "Result":
+        from jaxtrust.auditing import doctor
+
+        return doctor()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Inspect(ModelTask):
     """Show a model's layers, shapes and parameters, and which engines apply."""
 
@@ -153,5 +168,5 @@ class Certify(HoldingTask):
 
 
 TASKS: dict[str, type[Task]] = {
-    cls.__name__.lower(): cls for cls in (Demo, Inspect, Convert, Audit, Certify, Verify)
+    cls.__name__.lower(): cls for cls in (Demo, Doctor, Inspect, Convert, Audit, Certify, Verify)
 }

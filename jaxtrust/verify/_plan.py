@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxtrust.bounds import Chain, Rounding, nonlinear_nodes, splittable
-from jaxtrust.core import on_accelerator
+from jaxtrust.core import on_accelerator, shrunk
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
 
@@ -68,7 +68,7 @@ def make_plan(
     wanted = min(scale * _STEP_COST / (num_rows * row_cost), memory / per_domain)
     return Plan(
         Rounding(dtype, problem.model.dtype.name),
-        _power_of_two(wanted, 2, (256 if chain else 64) * scale),
+        max(2, shrunk(_power_of_two(wanted, 2, (256 if chain else 64) * scale))),
         num_lines,
         width,
         num_steps,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtrust.core import Status, Workers, precision_scope, single_threaded_blas
+from jaxtrust.core import Status, Workers, precision_scope, shrinks_batches, single_threaded_blas
 from jaxtrust.verify import _frontier
 from jaxtrust.verify._attack import draw_starts
 from jaxtrust.verify._branching import FEW_INPUTS, is_closed, promising_points
@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     ran_out_of_memory: bool = False
 
 
+@shrinks_batches
 def decide(
     problem: Problem,
     settings: Settings,

@@ -54,6 +54,11 @@ def test_batches_shrink_to_fit_memory(kernel_form):
     assert batch_size_for(2**40, cpu=8, accelerator=512) == 1
 
 
+def test_workers_leave_the_list_of_devices_alone():
+    Workers()
+    assert len(jax.local_devices()) == jax.local_device_count()
+
+
 def test_work_reaches_every_local_device():
     script = """
 import threading, jax.numpy as jnp
