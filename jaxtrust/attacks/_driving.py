@@ -42,7 +42,7 @@ class Queue(Protocol):
 
 def drive(view: View, queue: Queue, is_late_fn: Callable[[], bool]) -> None:
     """Makes all runs of `queue` on all workers, unless time runs out."""
-    workers, model = Workers(), view.model
+    model = view.model
     hosted = not queue.rule.uses_gradient and not is_traceable(model)
     if hosted:  # each call of the model has its price, and its code runs one call at a time
         wanted = min(_MOST_HOSTED_LANES, 8 * 4 ** int(np.log2(max(queue.size - 1, 2) / 2) / 2))
@@ -55,6 +55,7 @@ def drive(view: View, queue: Queue, is_late_fn: Callable[[], bool]) -> None:
         _work(view, queue, size, hosted, lambda: workers.stopping.is_set() or is_late_fn())
 
     with precision_scope(model.dtype):
+        workers = Workers()
         workers.run(work, at_most=1 if hosted else -(-queue.size // size))
 
 

@@ -165,7 +165,7 @@ def _laplace(key: PRNGKeyArray, answers: Float[Array, " 1"]) -> Float[Array, ""]
 
 
 def _differential_privacy() -> Any:
-    pairs = [(np.zeros(1), np.ones(1))]
+    pairs = [(np.full(1, at), np.full(1, at + 1.0)) for at in (0.0, 2.0)]
     result = dp.audit(_laplace, epsilon=0.5, pairs=pairs, alpha=1e-6, num_samples=2**20)
     found = result.epsilon_lower_bound
     _require(0.9 < found <= 1, f"An epsilon of 1 was bounded by {found:.3g}.")

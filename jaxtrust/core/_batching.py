@@ -53,11 +53,20 @@ def one_cpu_device() -> Iterator[None]:
         _kept_to_cpu.reset(token)
 
 
-def precision_scope(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
-    """Turns 64-bit mode on, for this scope and thread only, if `dtype` needs it."""
+@contextlib.contextmanager
+def precision_scope(dtype: DTypeLike) -> Iterator[None]:
+    """Turns 64-bit mode on, for this scope and thread only, if `dtype` needs it.
+
+    A TPU has no true float64, so there the scope's work goes to the CPU.
+    """
     import jax
 
-    return jax.enable_x64(True) if np.dtype(dtype) == np.float64 else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        if np.dtype(dtype) == np.float64:
+            stack.enter_context(jax.enable_x64(True))
+            if jax.default_backend() == "tpu":
+                stack.enter_context(one_cpu_device())
+        yield
 
 
 @contextlib.contextmanager
