@@ -188,9 +188,8 @@ class _Job:
         return _steps.start(self.method, *stacked)
 
     def _models(self, states: _steps.State, count: int) -> list[Network]:
-        stacked = jax.device_get(_steps.merge(self.model.graph, states.parameters, states.others))
-        each = [tuple(weight[place] for weight in stacked) for place in range(count)]
-        return list(map(self.model.with_weights, jax.device_put(each)))
+        stacked = _steps.merge(self.model.graph, states.parameters, states.others)
+        return [self.model.with_weights(_steps.pick(stacked, place)) for place in range(count)]
 
     def _data_here(self) -> tuple[Array, Array]:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]

@@ -16,7 +16,7 @@ _WORK_AN_ACCELERATOR_CALL = 2**37
 _WORK_TO_UPDATE_A_WEIGHT = 16
 _MOST_STEPS_A_CALL = 512
 _CPU_WIDTH = 8
-_MODELS_TO_GO_WIDE = 24
+_MODELS_TO_GO_WIDE, _MODELS_TO_GO_WIDER = 24, 128
 _COPIES_OF_THE_WEIGHTS = 8  # with gradients and two moments, going in and coming out
 
 
@@ -60,6 +60,7 @@ def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: in
         # A tiny model's step is mostly overhead, which models that run side by side share. The
         # padding of a last group is then not free, so it takes many models to pay.
         wide = width == _CPU_WIDTH and num_models >= _MODELS_TO_GO_WIDE
+        width *= 2 if wide and num_models >= _MODELS_TO_GO_WIDER else 1
     return Plan(batch_size, num_steps, max(1, min(steps_per_call, _MOST_STEPS_A_CALL)), width, wide)
 
 
@@ -70,13 +71,14 @@ class Schedule:
         self, rng: np.random.Generator, rows: Int[np.ndarray, " size"], batch_size: int
     ) -> None:
         self._rng, self._rows = rng, rows
-        self._shape = math.ceil(len(rows) / batch_size), batch_size
+        size = math.ceil(len(rows) / batch_size) * batch_size
+        self._places = np.arange(size).reshape(-1, batch_size) % len(rows)
         self._ahead = np.zeros((0, batch_size), rows.dtype)
 
     def take(self, count: int) -> Int[np.ndarray, "steps batch"]:
         """Gives the next `count` steps."""
-        num_epochs = math.ceil((count - len(self._ahead)) / self._shape[0])
+        num_epochs = math.ceil((count - len(self._ahead)) / len(self._places))
         drawn = (self._rng.permutation(self._rows) for _ in range(num_epochs))
-        steps = np.concatenate([self._ahead, *(np.resize(each, self._shape) for each in drawn)])
+        steps = np.concatenate([self._ahead, *(each[self._places] for each in drawn)])
         self._ahead = steps[count:]
         return steps[:count]

@@ -19,6 +19,11 @@ from jaxtrust.train._recipe import Recipe
 
 Weights = tuple[Array, ...]
 
+COMPILER_OPTIONS = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
+)
+"""On a CPU, XLA's older emitters compile one model's step in half the time, and it runs faster."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Method:
@@ -70,8 +75,7 @@ def start(
     return jax.vmap(functools.partial(_start_one, method))(weights, key_data, tunings)
 
 
-@functools.partial(jax.jit, static_argnames=("method", "wide"))
-def advance(
+def _advance(
     method: Method,
     states: State,
     x: Float[Array, " records *shape"],
@@ -97,6 +101,25 @@ def advance(
     if wide:
         return jax.vmap(run, in_axes=(0, 0, None))(states, schedules, num_steps.max())
     return lax.map(lambda each: run(*each), (states, schedules, num_steps))
+
+
+# Models that run side by side are tiny, and every core has its own: splitting an op only costs.
+_WIDE_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ADVANCE = {
+    wide: jax.jit(_advance, static_argnames=("method", "wide"), compiler_options=options)
+    for wide, options in {True: _WIDE_OPTIONS, False: COMPILER_OPTIONS}.items()
+}
+
+
+def advance(*arguments: Any, wide: bool) -> State:
+    """Does as `_advance`, compiled in the way that suits its form."""
+    return _ADVANCE[wide](*arguments, wide=wide)
+
+
+@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+def pick(stacked: Weights, place: int) -> Weights:
+    """Gives one model's weights from a group's, without a trip through the host."""
+    return tuple(weight[place] for weight in stacked)
 
 
 def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:

@@ -174,7 +174,7 @@ def test_other_data_seeds_weights_and_equal_optimizers_do_not_retrace(kernel_for
 
     first, second = mlp(), dataclasses.replace(mlp(fill=1.0), notes=("another file",))
     run(first, seed=0, epochs=2)
-    assert "advance" in traces
+    assert "_advance" in traces
     traces.clear()
     run(second, seed=1, epochs=5)
     assert traces == []
@@ -197,7 +197,7 @@ def test_a_function_that_was_changed_is_not_run_as_it_was(field, traces):
     assert first_layer_moves()
     traces.clear()
     assert first_layer_moves()
-    assert "advance" not in traces
+    assert "_advance" not in traces
     state["scale"] = 0.0
     assert not first_layer_moves()
 
@@ -232,7 +232,8 @@ def test_the_size_of_a_call_does_not_grow_with_the_job(kernel_form):
         for scale in (1, 100)
     ]
     assert plans[0]._replace(num_steps=0) == plans[1]._replace(num_steps=0)
-    assert plans[0].wide == (kernel_form == "accelerator")
+    few = _plan.make_plan(cnn(), Recipe(), train_size=500, num_models=8)
+    assert (plans[0].wide, few.wide) == (True, kernel_form == "accelerator")
 
 
 @pytest.mark.slow
