@@ -58,8 +58,7 @@ class _Learned(AttributeInferenceAttack):
         if np.shape(x)[1:] != (self._width,) or any(len(each) != len(x) for each in extras):
             raise InputError(
                 f"`x` must hold the {self._width:,} columns other than the attacked feature, with "
-                f"a row "
-                f"for each label or prediction; got the shape {np.shape(x)}."
+                f"a row for each label or prediction; got the shape {np.shape(x)}."
             )
         found = self._predict_fn(self._scaler.transform(self._features(np.asarray(x), extras)))
         if self._learner.is_continuous:

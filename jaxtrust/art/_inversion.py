@@ -96,8 +96,7 @@ class MIFace(InferenceAttack):
         if self.max_iter > 1 and (stopped := int((steps == 1).sum())):
             warn(
                 f"MIFace stopped after one step for {stopped:,} of {len(x):,} rows, as ART's does "
-                f"where "
-                "a class starts out unlikely. Their blank pictures show no privacy: set "
+                "where a class starts out unlikely. Their blank pictures show no privacy: set "
                 "`threshold=1.0`, or use `jaxtrust.privacy.inversion`."
             )
         return inputs.astype(np.float32)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.attacks import Subject
+from jaxtrust.auditing import _inference
 from jaxtrust.auditing._plan import Gap
 from jaxtrust.auditing._privacy import attack_membership
 from jaxtrust.auditing._result import AuditResult
@@ -43,6 +44,7 @@ def audit(
     frozen: Iterable[str | int] | None = None,
     one_hot: Mapping[str, Iterable[str | int]] | None = None,
     free: Iterable[str | int] | Mapping[str | int, Iterable[Any] | None] | None = None,
+    sensitive: Any = None,
     num_examples: int = 100,
     recipe: Recipe | None = None,
     budget: float = 90.0,
@@ -65,6 +67,8 @@ def audit(
         frozen: Columns of a table that stay as they are.
         one_hot: Named groups of columns that hold a one-hot code, as for `certify`.
         free: The categories of a forest that may change, as for `certify`.
+        sensitive: Columns to test by attribute inference, each a name, an index or the list of a
+            one-hot code. By default up to two with names like sex, race or religion.
         num_examples: How many test records are attacked and certified: the first ones, or a
             random sample if the data is grouped by class.
         recipe: How the model was trained, which strengthens the privacy attacks.
@@ -97,7 +101,9 @@ def audit(
     if eps is not None and not hasattr(eps, "items"):
         eps = check_number("eps", eps, positive=True)
 
-    with progress("Auditing", 2) as advance:
+    hidden = _inference.sensitive_columns(sensitive, subject.data)
+
+    with progress("Auditing", 3) as advance:
         shared: Any = {"budget": budget, "seed": seed}
         bracket, remarks, gaps = measure_bracket(
             subject, norm, eps, clip, Holding(frozen, one_hot, free), num_examples, **shared
@@ -106,9 +112,22 @@ def audit(
         membership, more = attack_membership(
             network, members, subject.data, recipe=recipe, **shared
         )
+        advance(1)
+        attributes, unhidden = _inference.infer_attributes(
+            network, members, subject.data, hidden, seed
+        )
+        shares, unshared = _inference.infer_class_share(
+            network, members, subject.data, recipe=recipe, **shared
+        )
+        inversion, uninverted = _inference.invert(network, members or subject.data, clip, budget)
     notes = [*subject.notes, *(members.notes if members else ()), *remarks]
-    notes += membership.notes if membership else ()
-    settings = {"num_examples": num_examples, "recipe": recipe and recipe_settings(recipe)}
+    parts = membership, *attributes, shares, inversion
+    notes += [note for part in parts if part for note in part.notes]
+    settings: dict[str, Any] = {
+        "num_examples": num_examples,
+        "recipe": recipe and recipe_settings(recipe),
+    }
+    settings["sensitive"] = [each.column for each in attributes]
     return AuditResult(
         provenance=provenance(
             model_hash=network.fingerprint(),
@@ -123,7 +142,10 @@ def audit(
         commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),
         robustness=bracket,
         membership=membership,
-        not_checked=(*gaps, *more, _OUT_OF_SCOPE),
+        attributes=attributes,
+        class_share=shares,
+        inversion=inversion,
+        not_checked=(*gaps, *more, *unhidden, *unshared, *uninverted, _OUT_OF_SCOPE),
     )
 
 

@@ -8,11 +8,13 @@ ATTACK_ENDS = 0.3
 ROBUSTNESS_ENDS = 0.7
 """The shares of the budget by which the main attack, and all work on robustness, must be over.
 
-Shadow models get the rest.
+The membership test gets the rest.
 """
 
 MULTIPLY_ADDS_A_SECOND = 2e10
 """About two CPU cores. Sizes are planned from this, not from a clock, so that runs repeat."""
+
+FORWARD_PASSES_A_STEP = 6
 
 
 @dataclasses.dataclass(frozen=True)

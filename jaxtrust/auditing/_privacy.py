@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from jaxtrust.auditing._plan import MULTIPLY_ADDS_A_SECOND, ROBUSTNESS_ENDS, Gap
+from jaxtrust.auditing._plan import (
+    FORWARD_PASSES_A_STEP,
+    MULTIPLY_ADDS_A_SECOND,
+    ROBUSTNESS_ENDS,
+    Gap,
+)
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Forest, Network
 from jaxtrust.privacy import MembershipResult, membership
@@ -13,7 +18,6 @@ _NUM_SHADOWS = 8
 _FEWEST_EPOCHS = 3
 _MOST_EPOCHS = 30
 _CANDIDATES = 4
-_FORWARD_PASSES_A_STEP = 6
 
 
 def attack_membership(
@@ -37,7 +41,7 @@ def attack_membership(
         result = membership(model, members=members, non_members=non_members, shadows=0, seed=seed)
         reason = "They train copies of the model, and jaxtrust does not train forests."
         return result, [Gap("The strongest privacy attacks", reason)]
-    seconds = _FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
+    seconds = FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
     num_models = _NUM_SHADOWS + (0 if recipe else _CANDIDATES)
     epochs = int((1 - ROBUSTNESS_ENDS) * budget / (num_models * len(members) * seconds or 1))
     affordable = epochs >= (recipe.epochs if recipe else _FEWEST_EPOCHS)

@@ -35,6 +35,8 @@ def render(result: "AuditResult") -> str:
     )
     plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
+    plotters |= {f"attribute {each.column}": each for each in result.attributes}
+    plotters |= {"property": result.class_share, "inversion": result.inversion}
     charts = {topic: _chart(each.plot) for topic, each in plotters.items() if each}
     bracket, membership = result.robustness, result.membership
     if membership and membership.leak_found:

@@ -6,13 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrust.auditing import _findings
+from jaxtrust.auditing import _findings, _inference_findings
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._findings import Finding
 from jaxtrust.auditing._plan import Gap
 from jaxtrust.core import Result, plot_counts, write_atomically
 from jaxtrust.dp import DPResult
-from jaxtrust.privacy import MembershipResult
+from jaxtrust.privacy import AttributeResult, InversionResult, MembershipResult, PropertyResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,6 +30,9 @@ class AuditResult(Result):
         robustness: Proofs and attacks at several radii, on some of the test examples. None,
             as are both figures from it, if the model cannot be attacked.
         membership: The privacy test, if training data was given.
+        attributes: The test of each sensitive column of a table.
+        class_share: Property inference on the commonest class, if it fitted the budget.
+        inversion: The rebuilt classes of a model of pictures.
         mechanisms: Tests of differential-privacy claims that the report shows too, by name.
         not_checked: Each `subject` that was left out, with the `reason`.
         command: The command line that made this result, if one did.
@@ -52,6 +55,9 @@ class AuditResult(Result):
     commonest_share: float
     robustness: Bracket | None
     membership: MembershipResult | None
+    attributes: tuple[AttributeResult, ...] = ()
+    class_share: PropertyResult | None = None
+    inversion: InversionResult | None = None
     mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
     not_checked: tuple[Gap, ...]
     command: str | None = None
@@ -98,6 +104,9 @@ class AuditResult(Result):
             _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
             *([_findings.on_robustness(self.robustness)] if self.robustness else []),
             *([_findings.on_membership(self.membership)] if self.membership else []),
+            *map(_inference_findings.on_attribute, self.attributes),
+            *([_inference_findings.on_property(self.class_share)] if self.class_share else []),
+            *([_inference_findings.on_inversion(self.inversion)] if self.inversion else []),
             *(_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
         )
 

@@ -108,7 +108,7 @@ class Inversion(_PlottedTask):
     ] = None
     start: Annotated[float | None, Option("The value that all inputs start from.", "X")] = None
     steps: Annotated[int, Option("The most that a class takes.", "N")] = 1000
-    learning_rate: Annotated[float, Option("The factor on the gradient.", "R")] = 0.1
+    learning_rate: Annotated[float, Option("The step, as a share of the range.", "R")] = 0.02
     threshold: Annotated[float, Option("The probability at which a class stops.", "P")] = 0.999
     window: Annotated[int, Option("The steps without gain after which it stops.", "N")] = 100
     clip: Annotated[
@@ -142,7 +142,8 @@ class Attribute(_PlottedTask):
     ]
     train_labels_file: TrainLabels = None
     attacks: Annotated[
-        str | None, Option("Which to run: of likelihood, loss, combined and learned.", "A,B,...")
+        str | None,
+        Option("Which to run: of likelihood, loss, combined, learned, matching.", "A,B,..."),
     ] = None
     num_bins: Annotated[int, Option("The ranges that a column of numbers is cut into.", "N")] = 4
 

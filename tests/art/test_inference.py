@@ -80,6 +80,7 @@ def test_learned_attacks_answer_as_arts_do(name, forest, feature, options):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:Using a target size")
 def test_the_network_is_as_good_as_arts(forest):
     options = {"nn_model_epochs": 30, "nn_model_learning_rate": 0.003}
     torch.manual_seed(0)

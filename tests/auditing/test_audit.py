@@ -3,6 +3,7 @@ import json
 import re
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -110,3 +111,31 @@ def test_data_sorted_by_class_is_sampled_at_random():
     assert set(labels[_choose_rows(labels, 50, seed=0)]) == set(range(5))
     shuffled = np.random.default_rng(0).permutation(labels)
     assert _choose_rows(shuffled, 50, seed=0).tolist() == list(range(50))
+
+
+@pytest.mark.slow
+def test_a_model_of_pictures_gets_inversion_and_property_inference(tmp_path):
+    rng = np.random.default_rng(0)
+    patterns, y = rng.random((2, 1, 8, 8)), (rng.random(2000) < 0.3).astype(int)
+    x = np.float32(0.2 * patterns[y] + 0.8 * rng.random((2000, 1, 8, 8)))
+    builder = GraphBuilder((1, 8, 8))
+    flat = builder.reshape(builder.input, (64,))
+    recipe = jt.train.Recipe(optimizer=optax.adam(0.01), epochs=20)
+    untrained = builder.build(builder.dense(flat, np.zeros((64, 2)), np.zeros(2)))
+    model = jt.train.fit(untrained, x[:500], y[:500], recipe=recipe)
+    groups = {"train": (x[:500], y[:500]), "test": (x[500:], y[500:])}
+    result = jt.audit(model, **groups, recipe=recipe, num_examples=4)
+    assert [each.topic for each in result.findings[3:]] == ["property", "inversion"]
+    assert result.inversion.leak_found
+    assert result.class_share.ratio == pytest.approx(1 - y[:500].mean(), abs=1e-3)
+    assert [each.level for each in result.findings[3:]] == ["caution", "caution"]
+    assert result._page().count("image/svg+xml") >= 4
+    assert jt.load_result(result.save(tmp_path / "report.json")).to_dict() == result.to_dict()
+
+
+def test_inference_that_did_not_run_is_listed_and_a_wrong_column_is_refused(result):
+    reasons = " ".join(gap.reason for gap in result.not_checked)
+    assert "--sensitive" in reasons
+    assert "500 records each" in reasons
+    with pytest.raises(jt.InputError, match="`sensitive` names 'sex'"):
+        jt.audit(relu_network(LAYERS), train=sample(0, 20), test=sample(1, 20), sensitive="sex")

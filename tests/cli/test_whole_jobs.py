@@ -32,7 +32,7 @@ def test_the_demo_runs_every_engine_and_accuses_only_the_faulty_mechanism(demo):
         0.5 < report["certified_accuracy"] <= report["robust_accuracy"] < report["clean_accuracy"]
     )
     assert report["data"]["membership"]["num_shadows"] > 0
-    assert [finding["level"] for finding in report["findings"][3:]] == ["open", "problem"]
+    assert [finding["level"] for finding in report["findings"][-2:]] == ["open", "problem"]
 
 
 @pytest.mark.parametrize("width", [1280, 360])

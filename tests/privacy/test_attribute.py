@@ -48,7 +48,7 @@ def test_a_model_that_memorised_its_members_leaks(tmp_path):
     assert result.baseline_accuracy < 0.6  # the tree is never judged on what it was fitted on
     loaded = jt.load_result(result.save(tmp_path / "attribute.json"))
     assert loaded.to_dict() == result.to_dict()
-    assert len(loaded.plot().patches) == 10
+    assert len(loaded.plot().patches) == 12
 
 
 def test_two_groups_of_non_members_show_no_leak():
@@ -56,6 +56,7 @@ def test_two_groups_of_non_members_show_no_leak():
         memoriser(slice(600, 900)), **GROUPS, column=0, learner=TREE
     )
     assert (result.leak_found, result.beats_baseline) == (False, False)
+    assert result.output_reveals is False
     assert "not a proof" in result.summary()
 
 
@@ -64,6 +65,7 @@ def test_an_output_that_shows_everyones_value_is_reported_but_not_as_memorised()
         lambda x: x[:, 1] + 9 * x[:, 0] * np.sign(x[:, 1]), **GROUPS, column=0, learner=TREE
     )
     assert (result.leak_found, result.beats_baseline, result.best.name) == (False, True, "learned")
+    assert (result.output_reveals, result.attacks["matching"].accuracy) == (True, 1)
     assert "helps to guess" in result.summary()
 
 
@@ -126,13 +128,13 @@ def test_records_in_both_groups_get_a_warning():
 def test_the_command_and_the_audit_on_a_forest_with_text(tmp_path):
     rng = np.random.default_rng(1)
     table = pd.DataFrame(rng.normal(size=(1200, 3)), columns=["a", "b", "c"])
-    table["religion"], y = rng.choice(["<b>x", "y", "z"], 1200), rng.integers(2, size=1200)
+    table["religion"], y = rng.choice(["<b>x", "y", "z"], 1200), table.a + rng.normal(size=1200) > 0
     encoder = make_column_transformer((OneHotEncoder(), ["religion"]), remainder="passthrough")
     source = make_pipeline(encoder, RandomForestClassifier(10, bootstrap=False, random_state=0))
-    model = jt.convert(source.fit(table[:600], y[:600]))
+    model = jt.convert(source.fit(table[:600], 1 * y[:600]))
     files = {name: tmp_path / f"{name}.csv" for name in GROUPS}
     for path, rows in zip(files.values(), (slice(600), slice(600, None)), strict=True):
-        table.assign(label=y)[rows].to_csv(path, index=False)
+        table.assign(label=1 * y)[rows].to_csv(path, index=False)
     options = {"model": model.save(tmp_path / "m.jaxtrust"), "label_column": "label"}
     result = TASKS["attribute"](**options, **files, column=["religion"]).run()
     assert (result.values, result.leak_found) == (("<b>x", "y", "z"), True)

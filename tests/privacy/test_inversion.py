@@ -38,8 +38,9 @@ def test_each_class_is_rebuilt_and_judged_by_its_mean(tmp_path, traces):
     loaded = jt.load_result(result.save(tmp_path / "inversion.json"))
     assert loaded.to_dict() == result.to_dict()
     assert len(loaded.plot().images) == 6
+    other = matcher(2 * PATTERNS)
     traces.clear()
-    short = jt.privacy.inversion(matcher(2 * PATTERNS), steps=3, learning_rate=1e-3, threshold=0.9)
+    short = jt.privacy.inversion(other, steps=3, learning_rate=1e-3, threshold=0.9)
     assert (short.num_steps.tolist(), short.leak_found, traces) == ([3, 3, 3], None, [])
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.svm import LinearSVC
+from sklearn.linear_model import RidgeClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 import jaxtrust as jt
@@ -274,7 +274,11 @@ def test_the_command_sweeps_with_every_attack(model, tmp_path):
 def test_an_alteration_is_found_with_the_users_classifier():
     x, y = sample(3, SIZE)
     x[:90] += 2
-    options = QUICK | {"attacks": None, "meta_classifier": LinearSVC(), "ratios": [0.1, 0.9]}
+    options = QUICK | {
+        "attacks": None,
+        "meta_classifier": RidgeClassifier(100),
+        "ratios": [0.1, 0.9],
+    }
     result = jt.privacy.property_inference(
         trained(x, y),
         population=POPULATION,

@@ -22,6 +22,7 @@ Codes = Int[np.ndarray, " records"]
 _NUM_FOLDS = 5
 _MOST_FITTED = 6000
 _FLOOR = 0.01
+_ROUNDING = 1e-5
 _WEIGHTS = np.append(0, np.geomspace(0.05, 50, 16))
 
 
@@ -103,6 +104,13 @@ def _learned(fold: _Fold) -> Scores:
     return fold.learn(np.hstack(seen))
 
 
+def _matching(fold: _Fold) -> Scores:
+    """Keeps the values that give the output which was seen, and lets the baseline choose."""
+    seen = fold.evidence.answers.log_odds[fold.scored, None]
+    gaps = abs(_loss(fold) - seen)
+    return np.where(gaps <= gaps.min(axis=1, keepdims=True) + _ROUNDING, fold.blind, -np.inf)
+
+
 class Method(NamedTuple):
     """One attack: the value with the highest score is its guess."""
 
@@ -115,7 +123,10 @@ METHODS = {
     "loss": Method("Least loss", _loss),
     "combined": Method("Baseline and least loss", _combined),
     "learned": Method("Learner that sees the output", _learned),
+    "matching": Method("Matching the output", _matching),
 }
+MATCHING = "matching"
+"""It succeeds on nearly any model that reads the column, so as the best it would hide the rest."""
 
 
 def balanced_accuracy(guesses: Codes, codes: Codes) -> float:
@@ -137,7 +148,7 @@ def guess(
         fitted = np.concatenate(others)
         fold = _Fold(evidence, learner, _thinned(fitted, evidence.codes), tuning, judged)
         scores = {name: METHODS[name].score_fn(fold) for name in names}
-        best = max(scores, key=lambda name: fold.merit(scores[name]))
+        best = max(scores, key=lambda name: (name != MATCHING, fold.merit(scores[name])))
         scores |= {"baseline": fold.blind, "best": scores[best]}
         return {name: each[len(tuning) :].argmax(axis=1) for name, each in scores.items()}, best
 

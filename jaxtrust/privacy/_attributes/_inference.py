@@ -41,7 +41,8 @@ def attribute_inference(
             DataLoader.
         non_members: Records that it never saw, from the same source and preprocessed alike.
         column: The hidden one, by name or index; or a list of the columns of a one-hot code.
-        attacks: Some of `"likelihood"`, `"loss"`, `"combined"` and `"learned"`; all by default.
+        attacks: Some of `"likelihood"`, `"loss"`, `"combined"`, `"learned"` and `"matching"`;
+            all by default. The last two also see the model's output for the true record.
         learner: A scikit-learn classifier for the baseline and the attacks that build on it; by
             default a random forest.
         num_bins: The ranges into which a column of more than ten different numbers is cut.

@@ -9,7 +9,7 @@ from scipy import stats
 
 from jaxtrust.core import COLOURS, Result, new_axes
 from jaxtrust.core.data import quote_all
-from jaxtrust.privacy._attributes._guessing import METHODS, Codes, balanced_accuracy
+from jaxtrust.privacy._attributes._guessing import MATCHING, METHODS, Codes, balanced_accuracy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -97,7 +97,8 @@ class AttributeResult(Result):
         num_members: How many of them, at the front, are members.
         baseline: The same learner without the model.
         attacks: Each attack, by name.
-        best: For each fifth of the records, the attack that did best on another fifth.
+        best: For each fifth of the records, the attack that did best on another fifth; but not
+            `"matching"`, unless it ran alone.
         groups_differ: Whether the members and non-members seem to differ in kind.
     """
 
@@ -105,6 +106,7 @@ class AttributeResult(Result):
     figure_names = (
         "leak_found",
         "beats_baseline",
+        "output_reveals",
         "accuracy",
         "baseline_accuracy",
         "excess",
@@ -123,12 +125,19 @@ class AttributeResult(Result):
 
     @property
     def beats_baseline(self) -> bool:
-        """Whether the model helps any attack on members, at a 5% error rate."""
-        return any(each.excess_p_value <= _ALPHA for each in self.attacks.values())
+        """Whether the model helps any attack but `"matching"` on members, at a 5% error rate."""
+        others = (each for name, each in self.attacks.items() if name != MATCHING)
+        return any(each.excess_p_value <= _ALPHA for each in others)
+
+    @property
+    def output_reveals(self) -> bool | None:
+        """Whether it helps `"matching"`, which sees a record's output; None if that did not run."""
+        matching = self.attacks.get(MATCHING)
+        return None if matching is None else matching.excess_p_value <= _ALPHA
 
     @property
     def leak_found(self) -> bool:
-        """Whether it also helps that attack more on members than on others, at that rate."""
+        """Whether it helps any attack on members, and more than on others, at a 5% error rate."""
         return any(each.p_value <= _ALPHA for each in self.attacks.values())
 
     @property
@@ -181,14 +190,20 @@ class AttributeResult(Result):
                 f"The model gives away {self.column}, and more so for the records that it was "
                 f"trained on.{caveat}"
             )
+        if self.output_reveals and not self.beats_baseline:
+            return (
+                "Someone who sees the model's output for a record, and can query it, learns of "
+                f"{self.column}. That was not found to hold more for the records that it was "
+                "trained on."
+            )
         if self.beats_baseline:
             return (
                 f"The model helps to guess {self.column}, though not clearly more for the records "
-                f"that it was trained on than for others."
+                "that it was trained on than for others."
             )
         return (
             f"The model was not found to help in guessing {self.column}. That is not a proof of "
-            f"privacy."
+            "privacy."
         )
 
     def _sentences(self) -> list[str]:
@@ -196,14 +211,18 @@ class AttributeResult(Result):
         lines = [
             self._verdict(),
             f"Telling {quote_all(self.values)} apart on {self.num_members:,} members, the best "
-            f"attack has a "
-            f"balanced accuracy of {best.accuracy:.1%}. Without the model, the other columns and "
-            f"the "
-            f"label give {self.baseline_accuracy:.1%}; guessing gets {1 / len(self.values):.1%}.",
+            f"attack has a balanced accuracy of {best.accuracy:.1%}. Without the model, the other "
+            f"columns and the label give {self.baseline_accuracy:.1%}; guessing gets "
+            f"{1 / len(self.values):.1%}.",
             f"So the model adds {100 * best.excess:.1f} points (95% interval {100 * lower:.1f} to "
             f"{100 * upper:.1f}), against {100 * (best.excess - best.member_excess):.1f} on "
             f"{len(self.rows) - self.num_members:,} non-members.",
         ]
+        if self.output_reveals:
+            lines.append(
+                "Apart from that, trying each value until the record's own output is matched gets "
+                f"{self.attacks[MATCHING].accuracy:.1%}."
+            )
         leaking = [f'"{name}"' for name, each in self.attacks.items() if each.p_value <= _ALPHA]
         return lines + [f"Clearly more is added on members by {', '.join(leaking)}."] * bool(
             leaking

@@ -1,7 +1,7 @@
 """Climbs each class's probability from a blank input (Fredrikson et al., 2015), all at once.
 
 The paper follows the gradient of the probability, which vanishes where a class starts out unlikely
-and so leaves its picture blank. That of its logarithm points the same way, and does not.
+and so leaves its picture blank. We take steps of a fixed size in the same direction.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,6 @@ from jaxtrust.models import Classifier
 
 _STEPS_A_CALL = 50
 _LEAST_GAIN = 1e-4
-_LONGEST_STEP = 0.1
-"""Of the range, in any one value. A steep model would otherwise jump to a corner at once."""
 
 
 class Settings(NamedTuple):
@@ -43,7 +41,7 @@ class Climb(NamedTuple):
 
 def climb(
     model: Classifier,
-    start: Float[np.ndarray, " *shape"],
+    starts: Float[np.ndarray, " classes *shape"],
     labels: Int[np.ndarray, " classes"],
     settings: Settings,
     *,
@@ -55,7 +53,7 @@ def climb(
 
     def run(first: int) -> Climb:
         own = labels[first : first + size]
-        x, zeros = np.repeat(start[None], size, axis=0), np.zeros(size, np.int32)
+        x, zeros = pad_rows(starts[first : first + size], size), np.zeros(size, np.int32)
         state = Climb(x, x, np.full(size, -np.inf, model.dtype), zeros, zeros - 1)  # type: ignore[arg-type]
         going = True
         while going and not workers.stopping.is_set():
@@ -108,6 +106,7 @@ def _advance(
 def _moved(x: Array, gradient: Array, settings: Settings) -> Array:
     """Takes one step, measured in each value's range so that its unit does not matter."""
     span = jnp.where(jnp.isfinite(settings.high - settings.low), settings.high - settings.low, 1)
-    change = settings.learning_rate * span * jnp.nan_to_num(gradient, posinf=0, neginf=0)
-    change /= jnp.maximum(1, abs(change).max() / _LONGEST_STEP)
+    is_blocked = jnp.where(gradient > 0, x >= settings.high, x <= settings.low)
+    slope = jnp.where(is_blocked | ~jnp.isfinite(gradient), 0, span * gradient)
+    change = settings.learning_rate * slope / jnp.maximum(abs(slope).max(), 1e-30)
     return jnp.clip(x + span * change, settings.low, settings.high).astype(x.dtype)

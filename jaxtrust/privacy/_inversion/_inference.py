@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import stats
@@ -19,13 +20,14 @@ from jaxtrust.core.data import Dataset, as_dataset, example_batch, image_layout,
 from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients
 from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._columns import find_classes
-from jaxtrust.privacy._inversion._climbing import Settings, climb
+from jaxtrust.privacy._inversion._climbing import Climb, Settings, climb
 from jaxtrust.privacy._inversion._result import InversionResult
 from jaxtrust.privacy._signals import gives_probabilities
 
 Inputs = Float[np.ndarray, " classes *shape"]
 
 _MOST_RECORDS = 10_000
+_CONVINCING = 0.99
 
 
 def inversion(
@@ -35,7 +37,7 @@ def inversion(
     classes: Any = None,
     start: Any = None,
     steps: int = 1000,
-    learning_rate: float = 0.1,
+    learning_rate: float = 0.02,
     threshold: float = 0.999,
     window: int = 100,
     clip: Clip = "auto",
@@ -50,9 +52,10 @@ def inversion(
         data: Labelled records to compare the pictures with: `(x, y)`, or a PyTorch Dataset or
             DataLoader. The attack takes only their range from them.
         classes: The labels to invert; all by default.
-        start: One input, or one number for all its values. By default the valid one nearest 0.
+        start: One input, or one number for all its values. By default mid-grey for pictures and
+            else the valid input nearest 0; classes that get nowhere from one try the other.
         steps: The most that a class takes.
-        learning_rate: The factor on the gradient, with each value scaled to its range.
+        learning_rate: The largest change to a value in one step, as a share of its range.
         threshold: The probability at which a class stops.
         window: The steps without gain after which it stops too.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the model's
@@ -86,15 +89,14 @@ def inversion(
     )
     labels = np.array(range(len(names)) if classes is None else find_classes(classes, names))
     low, high, words = _range(network, records, clip)
-    origin = _start(network, start, low, high)
+    origins = _starts(network, start, low, high)
     low, high = (
-        np.where(_fixed(network), origin, end).astype(network.dtype) for end in (low, high)
+        np.where(_fixed(network), origins[0], end).astype(network.dtype) for end in (low, high)
     )
-    probes = origin[None] if records is None else records.x[:256]
+    probes = np.stack(origins) if records is None else records.x[:256]
     are_chances = gives_probabilities(network, network.host_scores(probes))
-    found = climb(
-        network, origin, labels, Settings(**options, low=low, high=high), probabilities=are_chances
-    )
+    settings = Settings(**options, low=low, high=high)
+    found, starts = _search(network, origins, labels, settings, are_chances)
     if not np.isfinite(found.log_p).all():
         raise InputError(
             "The model's outputs are NaN at the start. Give another `start`, or check its weights."
@@ -115,12 +117,34 @@ def inversion(
         notes=tuple(notes),
         class_names=tuple(str(names[label]) for label in labels),
         inputs=inputs,
-        start=origin,
+        starts=starts,
         confidences=np.exp(np.asarray(found.log_p, np.float64)),
         num_steps=np.asarray(found.steps),
         feature_names=(records and records.feature_names)
         or (network.schema and network.schema.names),
-        **(_compare(inputs - origin[None], labels, records) if records else {}),
+        **(_compare(inputs - starts, labels, records) if records else {}),
+    )
+
+
+def _search(
+    model: Classifier,
+    origins: list[np.ndarray],
+    labels: Int[np.ndarray, " classes"],
+    settings: Settings,
+    probabilities: bool,
+) -> tuple[Climb, Inputs]:
+    """Gives each class's climb and its start. Those that fail try the second origin, if any."""
+    starts = np.repeat(origins[0][None], len(labels), axis=0)
+    first = climb(model, starts, labels, settings, probabilities=probabilities)
+    is_blank = (first.best == starts).reshape(len(labels), -1).all(axis=1)
+    failed = is_blank | (first.log_p < np.log(min(_CONVINCING, settings.threshold)))
+    if len(origins) == 1 or not failed.any():
+        return first, starts
+    others = np.broadcast_to(np.clip(origins[1], settings.low, settings.high), starts.shape)
+    second = climb(model, others, labels, settings, probabilities=probabilities)
+    is_better = np.asarray(failed & (is_blank | (second.log_p > first.log_p)))
+    return jax.tree.map(
+        lambda old, new: np.where(is_better, new.T, old.T).T, (first, starts), (second, others)
     )
 
 
@@ -163,12 +187,16 @@ def _range(
     return np.full(shape, ends[0]), np.full(shape, ends[1]), f"from {ends[0]:g} to {ends[1]:g}"
 
 
-def _start(model: Classifier, given: Any, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _starts(model: Classifier, given: Any, low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
+    """Gives the starts to try in turn. Many networks have no live unit on a black picture."""
     if given is None:
-        origin = np.clip(np.zeros(model.input_shape), low, high)
+        is_bounded = np.isfinite(low) & np.isfinite(high)
+        middle = np.where(is_bounded, low, 0) / 2 + np.where(is_bounded, high, 0) / 2
+        both = np.clip([0 * middle, middle], low, high).astype(model.dtype)
         for at, column in enumerate(model.schema.columns if model.schema else ()):
-            origin[at] = column.numbers()[0] if column.categories else origin[at]
-        return origin.astype(model.dtype)
+            if column.categories:
+                both[:, at] = column.numbers()[0]
+        return list(both[::-1] if image_layout(model.input_shape) else both)
     origin = to_numpy(given)
     if origin.dtype.kind not in "biuf" or origin.shape not in ((), model.input_shape):
         raise InputError(
@@ -179,7 +207,7 @@ def _start(model: Classifier, given: Any, low: np.ndarray, high: np.ndarray) -> 
         raise InputError(
             "`start` must be finite and lie within the range of inputs. Change it or `clip`."
         )
-    return np.broadcast_to(origin, model.input_shape).astype(model.dtype)
+    return [np.broadcast_to(origin, model.input_shape).astype(model.dtype)]
 
 
 def _compare(changes: Inputs, labels: Int[np.ndarray, " classes"], data: Dataset) -> dict[str, Any]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _ALPHA = 0.05
 _LIKENESS = 0.2
+_FAILED = 0.5
 _MOST_SHOWN, _A_ROW = 40, 10
 _MOST_NAMED_COLUMNS = 30
 _LONGEST_NAME = 10
@@ -27,13 +28,13 @@ class InversionResult(Result):
     Attributes:
         class_names: Of the classes that were inverted.
         inputs: One for each, in the model's input shape.
-        start: Where all of them began.
+        starts: Where each began.
         confidences: The probability that the model gives each for its class.
         num_steps: The steps that each took.
         feature_names: Of the values of an input, if known.
         class_means: The mean record of each class. This and the next two are None without data,
             and NaN for a class that the data cannot judge.
-        correlations: Of each input's change from `start` with its class's mean less that of all.
+        correlations: Of each input's change from its start with its class's mean less that of all.
         p_values: Of so high a one if the records' labels were dealt at random.
     """
 
@@ -42,7 +43,7 @@ class InversionResult(Result):
 
     class_names: tuple[str, ...]
     inputs: Float[np.ndarray, " classes *shape"]
-    start: Float[np.ndarray, " *shape"]
+    starts: Float[np.ndarray, " classes *shape"]
     confidences: Float[np.ndarray, " classes"]
     num_steps: Int[np.ndarray, " classes"]
     feature_names: tuple[str, ...] | None = None
@@ -79,7 +80,7 @@ class InversionResult(Result):
         """Draws the first 40 classes: as pictures above their real means, or as a table."""
         ax = new_axes(ax)
         ax.grid(False)
-        if image_layout(self.start.shape):
+        if image_layout(self.inputs.shape[1:]):
             self._draw_pictures(ax)
         else:
             self._draw_table(ax)
@@ -121,7 +122,7 @@ class InversionResult(Result):
         ax.set_axis_off()
 
     def _draw_table(self, ax: "Axes") -> None:
-        changes = (self.inputs - self.start[None]).reshape(len(self.inputs), -1)[:_MOST_SHOWN]
+        changes = (self.inputs - self.starts).reshape(len(self.inputs), -1)[:_MOST_SHOWN]
         reach = abs(changes).max(axis=0, keepdims=True)
         image = ax.imshow(
             changes / np.where(reach > 0, reach, 1),
@@ -149,15 +150,13 @@ class InversionResult(Result):
         count = len(self.inputs)
         lines = [
             f"Rebuilt a typical input for {count:,} class{'es' * (count > 1)}, to which the model "
-            f"gives "
-            f"a mean probability of {self.confidence:.3f}."
+            f"gives a mean probability of {self.confidence:.3f}."
         ]
-        blank = (self.inputs == self.start[None]).reshape(count, -1).all(axis=1)
-        if blank.any():
-            names = quote_all(np.array(self.class_names)[blank].tolist())
+        blank = (self.inputs == self.starts).reshape(count, -1).all(axis=1)
+        if (failed := blank | (self.confidences < _FAILED)).any():
+            names = quote_all(np.array(self.class_names)[failed].tolist())
             lines.append(
-                f"Nothing was learnt of {names}: the search could not improve on its start. Try "
-                f"another `start`."
+                f"The search got nowhere for {names}. Try another `start`, or more `steps`."
             )
         if self.correlations is None or self.correlation is None:
             return [

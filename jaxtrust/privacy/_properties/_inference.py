@@ -176,9 +176,9 @@ def property_inference(
     found, best = attacker.attack(stacked([attacker.observer.view(network)]))
     if not found[best].fits_model:
         message = (
-            "The model's answers or weights lie outside those of all shadow models. Check `recipe` "
-            "and `train_size`, that the true share can be among `ratios`, and that the model was "
-            "not trained on the queries."
+            "The model's answers or weights lie outside those of all shadow models. Check "
+            "`recipe` and `train_size`, that the true share can be among `ratios`, and that the "
+            "model was not trained on the queries."
         )
         notes.append(warn(message))
     return PropertyResult(
