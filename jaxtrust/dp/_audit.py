@@ -19,6 +19,7 @@ from jaxtrust.core import (
     digest,
     num_cores,
     provenance,
+    shrinks_batches,
 )
 from jaxtrust.dp._calling import Mechanism
 from jaxtrust.dp._compiled import CompiledSampler
@@ -185,6 +186,7 @@ class _Job:
     num_samples: int | None
     seed: int
 
+    @shrinks_batches
     def run_compiled(self, programs: Programs, neighbours: Neighbours) -> Finding:
         if finding := _compare_forms(programs, neighbours, self.seed):
             return finding

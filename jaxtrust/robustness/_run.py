@@ -1,6 +1,7 @@
 """Runs a config's attacks a chunk of images at a time, saving after each."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from importlib import metadata
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxtrust.attacks import Subject, search_curve
 from jaxtrust.attacks.threats import Canvas
-from jaxtrust.core import digest, on_accelerator, progress
+from jaxtrust.core import digest, in_parts, is_split, on_accelerator, progress
 from jaxtrust.robustness._checkpoint import Checkpoint, Progress
 from jaxtrust.robustness._config import Line, Lp
 from jaxtrust.robustness._result import curve, percent
@@ -54,6 +55,8 @@ class Run:
         stored = Checkpoint(state_file(self.prefix)) if self.prefix else None
         done = [stored.resume(each) for each in done] if stored else done
         num_resumed = sum(len(each.num_survived) for each in done)
+        if is_split():
+            done = self._in_parts(lines, done)
         earlier = {
             each.name: each
             for each in (stored.entries if stored else ())
@@ -62,9 +65,20 @@ class Run:
         kept = [each for name, each in earlier.items() if name not in [line.name for line in lines]]
         with progress("Benchmark", len(lines) * total - num_resumed) as advance:
             for at, line in enumerate(lines):
-                done[at] = self._finish(line, done[at], stored, advance)
+                done[at] = self._finish(line, done[at], range(total), stored, advance)
                 self._write(kept + done)
         return done, self._notes(num_resumed / (len(lines) * total), kept)
+
+    def _in_parts(self, lines: list[Line], done: list[Progress]) -> list[Progress]:
+        """Lets a sweep's workers take some images each. A part that is killed starts again."""
+        fresh = [Progress(*each.identity, np.zeros(0, np.int16)) for each in done]  # type: ignore[arg-type, call-arg]
+
+        def work(rows: range) -> tuple[Progress, ...]:
+            pairs = zip(lines, fresh, strict=True)
+            return tuple(self._finish(*pair, rows, None, lambda _: None) for pair in pairs)
+
+        parts = in_parts(len(self.subject.data), work, tuple[Progress, ...])
+        return [functools.reduce(_extended, own) for own in zip(*parts, strict=True)]
 
     def _identity(self) -> str:
         # A bare function has no weights to hash, but another one is unlikely to give its outputs.
@@ -80,23 +94,18 @@ class Run:
         self,
         line: Line,
         done: Progress,
+        rows: range,
         stored: Checkpoint | None,
         advance: Callable[[float], None],
     ) -> Progress:
         size = _CHUNK_ON_ACCELERATOR if on_accelerator() else _CHUNK_ON_CPU
-        while (first := len(done.num_survived)) < len(self.subject.data):
-            found = self._attack(line, self.subject.take(slice(first, first + size)), first)
+        while (first := rows.start + len(done.num_survived)) < rows.stop:
+            chunk = self.subject.take(slice(first, min(first + size, rows.stop)))
+            found = self._attack(line, chunk, first)
             is_part = len(found.num_survived) < len(self.subject.data)
             scope = f" That count is for {len(found.num_survived)} of the images." * is_part
             notes = [note + scope * bool(re.search(r"\b\d", note)) for note in found.notes]
-            done = dataclasses.replace(
-                done,
-                num_survived=np.concatenate(
-                    [done.num_survived, found.num_survived], dtype=np.int16
-                ),
-                num_gradients=done.num_gradients + int(found.num_gradients),
-                notes=_distinct((*done.notes, *notes)),
-            )
+            done = _extended(done, found._replace(notes=notes))
             if stored:
                 stored.record(done)
             advance(len(found.num_survived))
@@ -130,6 +139,15 @@ class Run:
         if share_resumed:
             notes.append(f"Resumed from {state_file(self.prefix)}, with {share_resumed:.0%} done.")
         return notes
+
+
+def _extended(done: Progress, more: Any) -> Progress:
+    return dataclasses.replace(
+        done,
+        num_survived=np.concatenate([done.num_survived, more.num_survived], dtype=np.int16),
+        num_gradients=done.num_gradients + int(more.num_gradients),
+        notes=_distinct((*done.notes, *more.notes)),
+    )
 
 
 def _distinct(notes: tuple[str, ...]) -> tuple[str, ...]:

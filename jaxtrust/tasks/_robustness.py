@@ -27,6 +27,7 @@ class MultiRobust(DataTask):
     """
 
     kind = "multirobust"
+    splits = True
 
     data: Annotated[Path, Option(f"CIFAR-10's binary download, {FORMATS}.", "DATA", True)]
     out: Annotated[

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxtrust.bounds import Chain, Rounding, nonlinear_nodes, splittable
@@ -44,7 +43,7 @@ class Plan(NamedTuple):
 
 def choose_dtype(problem: Problem, precision: int | None) -> str:
     """Dense layers on a CPU get float64, which costs little there and leaves less to rounding."""
-    is_cheap = not _has_convolutions(problem) and jax.default_backend() == "cpu"
+    is_cheap = not _has_convolutions(problem) and not on_accelerator()
     return f"float{max(precision or (64 if is_cheap else 32), 8 * problem.model.dtype.itemsize)}"
 
 

@@ -17,7 +17,7 @@ from jaxtrust.attacks.threats._perceptual import LPIPS
 from jaxtrust.attacks.threats._plug_in import search_with_module
 from jaxtrust.attacks.threats._recolor import ReColorAdv
 from jaxtrust.attacks.threats._search import Found, search
-from jaxtrust.core import InputError, digest
+from jaxtrust.core import InputError, digest, shrinks_batches
 from jaxtrust.core.data import quote
 
 THREATS: Mapping[str, ThreatModel] = types.MappingProxyType(
@@ -105,6 +105,7 @@ class Attacker:
         network = self.threat._network_name(canvas.shape)
         return (f"LPIPS distances are those of the feature network {network}.",)
 
+    @shrinks_batches
     def search(
         self,
         subject: Subject,
