@@ -16,8 +16,8 @@ from jaxtrust.tasks import TASKS, Option, Task
 
 _HELP = """Can I trust this model? Attacks show what can go wrong, and proofs show what cannot.
 
-Exit status: 0 if the job ran, 1 if a --fail-if gate or a DP claim fails, 2 for bad input, and 3
-for a fault in jaxtrust.
+Exit status: 0 if the job ran, 1 if a --fail-if gate, a DP claim or a self-check fails, 2 for bad
+input, and 3 for a fault in jaxtrust.
 """
 _JSON = typer.Option("--json", help="Print the result as one JSON object.")
 _FAIL_IF = typer.Option(
