@@ -42,7 +42,7 @@ class _Learned(AttributeInferenceAttack):
             self._encoder = compose.ColumnTransformer(steps, remainder="passthrough").fit(rest)
         self._width = rest.shape[1]
         if self._learner.is_continuous:
-            targets = secret[:, 0].astype(np.float64)
+            targets: np.ndarray = secret[:, 0].astype(np.float64)
         elif len(hidden) == 1:
             values, targets = np.unique(secret[:, 0], return_inverse=True)
             self._values = values.tolist()

@@ -101,7 +101,9 @@ class LabelOnlyDecisionBoundary(MembershipInferenceAttack):
         if self.estimator.clip_values is None:
             raise InputError("Random inputs need a range. Set the estimator's `clip_values`.")
         shape = check_count("num_samples", num_samples), *self.estimator.input_shape
-        x = np.random.default_rng(self.seed).uniform(*self.estimator.clip_values, shape)
+        x = np.random.default_rng(self.seed).uniform(
+            self.estimator.clip_values[0], self.estimator.clip_values[1], shape
+        )
         tries = check_count("max_queries", max_queries) * kwargs.get("init_size", 100)
         distances = self._distances(x.astype(np.float32), None, kwargs | {"init_size": tries})
         if not np.isfinite(distances).any():

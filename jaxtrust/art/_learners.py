@@ -1,7 +1,7 @@
 """The attack models that ART's inference attacks name by a short word."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Learner:
     seed: int
 
     @classmethod
-    def checked(cls, arguments: dict[str, Any]) -> "Learner":
+    def checked(cls, arguments: Mapping[str, Any]) -> "Learner":
         """Reads an attack's arguments, by ART's names."""
         options: dict[str, Any] = {
             name: check_count(f"nn_model_{name}", arguments[f"nn_model_{name}"])

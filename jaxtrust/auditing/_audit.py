@@ -68,7 +68,7 @@ def audit(
         one_hot: Named groups of columns that hold a one-hot code, as for `certify`.
         free: The categories of a forest that may change, as for `certify`.
         sensitive: Columns to test by attribute inference, each a name, an index or the list of a
-            one-hot code. By default up to two with names like sex, race or religion.
+            one-hot code. By default those with names like sex, race or religion.
         num_examples: How many test records are attacked and certified: the first ones, or a
             random sample if the data is grouped by class.
         recipe: How the model was trained, which strengthens the privacy attacks.

@@ -20,7 +20,6 @@ _SENSITIVE = re.compile(
     r"(sex|gender|race|ethnicity|religion|disability|marital[-_ .]?status)([-_=: .].+)?",
     re.IGNORECASE,
 )
-_MOST_GUESSED = 2
 _INVERSION_SHARE, _PROPERTY_SHARE = 0.05, 0.2
 """Of the budget."""
 _MOST_CLASSES = 10
@@ -44,7 +43,7 @@ def sensitive_columns(given: Any, data: Dataset) -> list[Any]:
     for name in data.feature_names or ():
         if match := _SENSITIVE.fullmatch(name):
             groups.setdefault(match[1].lower(), []).append(name)
-    return list(groups.values())[:_MOST_GUESSED]
+    return list(groups.values())
 
 
 def infer_attributes(
@@ -63,7 +62,7 @@ def infer_attributes(
         try:
             with warnings.catch_warnings():  # the membership test has warned of these same groups
                 warnings.simplefilter("ignore", JaxtrustWarning)
-                groups = {"members": members, "non_members": non_members}
+                groups: Any = {"members": members, "non_members": non_members}
                 results.append(
                     privacy.attribute_inference(model, **groups, column=column, seed=seed)
                 )

@@ -37,10 +37,12 @@ def on_property(result: PropertyResult) -> Finding:
     return Finding(
         topic="property",
         question="Does it keep the make-up of its training data secret?",
-        level="caution" if result.leak_found else "open",
+        level="caution" if result.leak_found or result._is_suspected else "open",
         verdict=(
             f"No. Models that are trained this way give away the share of {result.subject}."
             if result.leak_found
+            else "Probably not. The attack did well, but there are too few records to be sure."
+            if result._is_suspected
             else _NOT_FOUND
         ),
         evidence=tuple(result._sentences()),

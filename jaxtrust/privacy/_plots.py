@@ -121,7 +121,7 @@ def plot_slice_risks(result: "MembershipResult", ax: "Axes | None") -> "Axes":
 def save_plots(result: "MembershipResult", folder: Path) -> None:
     """Writes every plot as a PNG file, without pyplot and so without a display."""
     rows = 1.1 + _INCHES_A_ROW * len(shown_slices(result, _MOST_CLASSES))
-    plots = {
+    plots: dict[str, tuple[Callable[..., object], float]] = {
         "roc": (result.plot, 0.0),
         "risk-scores": (result.plot_risk_scores, 0.0),
         "riskiest": (result.plot_riskiest, 0.0),

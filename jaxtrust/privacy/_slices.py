@@ -102,7 +102,7 @@ def read_groups(slices: Any, members: Dataset, non_members: Dataset) -> dict[str
                 '`{"women": (member_mask, non_member_mask)}`.'
             )
         slices = {f"column {each}" if str(each).isdecimal() else each: each for each in columns}
-    groups = {}
+    groups: dict[str, Mask] = {}
     for name, given in slices.items():
         if name in ("all", "correct", "wrong") or str(name).startswith("class "):
             raise InputError(f"The slice {name!r} has the name of a built-in one. Rename it.")

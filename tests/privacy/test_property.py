@@ -81,6 +81,8 @@ def test_no_verdict_is_given_near_chance_or_on_a_toss_up(result):
     weak = {"ratios": (0.5, 0.8), "probabilities": np.array([0.01, 0.99]), "p_value": 1e-9}
     assert changed(**weak, confusion=np.array([[650, 350], [350, 650]])).ratio == 0.8
     assert changed(**weak, confusion=np.array([[570, 430], [430, 570]])).ratio is None
+    unsure = changed(**weak | {"p_value": 0.2}, confusion=20 * np.eye(2, dtype=int))
+    assert (unsure.ratio, "No leak" in unsure.summary()) == (None, False)
     weak["probabilities"] = np.array([0.46, 0.54])
     assert "equally likely" in changed(**weak, confusion=9 * np.eye(2, dtype=int)).summary()
 

@@ -98,7 +98,9 @@ def _advance(
         )
 
     _, state = jax.lax.while_loop(
-        lambda carry: (carry[0] < _STEPS_A_CALL) & is_going(carry[1]).any(), step, (0, state)
+        lambda carry: (carry[0] < _STEPS_A_CALL) & is_going(carry[1]).any(),
+        step,
+        (jnp.int32(0), state),
     )
     return state, is_going(state).any()
 

@@ -120,8 +120,11 @@ def inversion(
         starts=starts,
         confidences=np.exp(np.asarray(found.log_p, np.float64)),
         num_steps=np.asarray(found.steps),
-        feature_names=(records and records.feature_names)
-        or (network.schema and network.schema.names),
+        feature_names=records.feature_names
+        if records
+        else network.schema.names
+        if network.schema
+        else None,
         **(_compare(inputs - starts, labels, records) if records else {}),
     )
 

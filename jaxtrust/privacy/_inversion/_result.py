@@ -122,7 +122,8 @@ class InversionResult(Result):
         ax.set_axis_off()
 
     def _draw_table(self, ax: "Axes") -> None:
-        changes = (self.inputs - self.starts).reshape(len(self.inputs), -1)[:_MOST_SHOWN]
+        usual = self.inputs.mean(axis=0, keepdims=True) if len(self.inputs) > 1 else self.starts
+        changes = (self.inputs - usual).reshape(len(self.inputs), -1)[:_MOST_SHOWN]
         reach = abs(changes).max(axis=0, keepdims=True)
         image = ax.imshow(
             changes / np.where(reach > 0, reach, 1),
@@ -132,7 +133,7 @@ class InversionResult(Result):
             aspect="auto",
             interpolation="nearest",
         )
-        ax.figure.colorbar(image, ax=ax, label="Change from the start, relative to the largest")
+        ax.figure.colorbar(image, ax=ax, label="Lower or higher than usual")
         ax.set_yticks(
             range(len(changes)), self.class_names[:_MOST_SHOWN], fontsize=7, parse_math=False
         )

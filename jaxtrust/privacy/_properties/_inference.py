@@ -321,5 +321,6 @@ def _set_aside(
     total = sum(map(len, mixture.pool.strata))
     aside, rest = mixture.pool.split(min(_QUERY_SHARE, most / total))
     rows = rng.permutation(np.concatenate(aside.strata))[:most]
-    rows[::2] += aside.twins
+    if aside.twins:  # each record both ways, so that their difference shows the alteration alone
+        rows = np.concatenate([rows[::2], rows[::2] + aside.twins])
     return Dataset(mixture.x[rows], mixture.y[rows]), rest

@@ -174,7 +174,14 @@ class PropertyResult(Result):
         ax.legend(frameon=False)
         return ax
 
+    @property
+    def _is_suspected(self) -> bool:
+        """Whether the attack did well, yet a small population could have caused that by luck."""
+        return not self.leak_found and self.best.accuracy_interval[0] > self.chance_accuracy
+
     def _doubt(self) -> str | None:
+        if self._is_suspected:
+            return "the attack's success on held-out shadow models may be luck"
         if self.best.near_chance:
             return "the attack did not clearly beat guessing on held-out shadow models"
         if not self.best.fits_model:
@@ -203,6 +210,8 @@ class PropertyResult(Result):
         leak = (
             "Models that are trained this way give the share away"
             if self.leak_found
+            else "That looks like a leak, but it takes more records or shadows to rule out luck"
+            if self._is_suspected
             else "No leak was found, which does not prove that there is none"
         )
         return [

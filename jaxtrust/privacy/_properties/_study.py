@@ -54,7 +54,7 @@ class Observer:
         answers = self.answers(model, self.queries, np.zeros(len(self.queries), int))
         log_p = np.where(np.isnan(answers.log_odds)[:, None], np.nan, answers.logs[0])
         log_p = np.maximum(log_p - special.logsumexp(log_p, axis=1, keepdims=True), _LOWEST_LOG)
-        return Views(np.float32(log_p), read_layers(self.chain, model.weights))
+        return Views(log_p.astype(np.float32), read_layers(self.chain, model.weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ def run_study(
         answers = observer.answers(shadow, mixture.x[own[index]], mixture.y[own[index]])
         return observer.view(shadow), answers.log_odds
 
-    options = {"seed": int(rng.integers(2**32)), "measure_fn": measure, "numbered": True}
+    options: Any = {"seed": int(rng.integers(2**32)), "measure_fn": measure, "numbered": True}
     options["description"] = f"Training {num_shadows:,} shadow models"
     seen, log_odds = zip(
         *train_many(model, mixture.x, mixture.y, rows, **options, **training), strict=True
