@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from art.attacks import evasion
+from art.attacks.inference import attribute_inference, model_inversion
 from art.attacks.inference import membership_inference as membership
 from art.estimators.classification import SklearnClassifier
 from sklearn.ensemble import RandomForestClassifier
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:::art", "ignore::DeprecationWarn
 
 @pytest.mark.parametrize("name", sorted(set(jt.art.__all__) - {"Classifier"}))
 def test_arguments_and_defaults_are_arts(name):
-    ours, theirs = getattr(jt.art, name), getattr(evasion, name, None) or getattr(membership, name)
+    modules = evasion, membership, attribute_inference, model_inversion
+    ours = getattr(jt.art, name)
+    theirs = next(getattr(each, name) for each in modules if hasattr(each, name))
     for method in {"__init__", "fit", "generate", "infer"} & set(vars(theirs)):
         found, expected = (
             [(each.name, each.default) for each in inspect.signature(fn).parameters.values()]

@@ -1,7 +1,5 @@
 """Our inversion and attribute inference under ART's interface, against ART's own."""
 
-import inspect
-
 import numpy as np
 import pytest
 import torch
@@ -24,20 +22,6 @@ Y = ((CODES == 2) ^ (RNG.random(500) < 0.1)).astype(int)
 @pytest.fixture(scope="module")
 def forest():
     return SklearnClassifier(RandomForestClassifier(5, random_state=0).fit(X[:300], Y[:300]))
-
-
-@pytest.mark.parametrize("name", [*LEARNED, "AttributeInferenceMembership", "MIFace"])
-def test_the_arguments_are_arts(name):
-    theirs = getattr(model_inversion if name == "MIFace" else attribute_inference, name)
-    ours, expected = (
-        [
-            (each.name, each.default)
-            for each in inspect.signature(cls.__init__).parameters.values()
-            if each.name != "seed"
-        ]
-        for cls in (getattr(jt.art, name), theirs)
-    )
-    assert ours == expected
 
 
 @pytest.mark.parametrize("batch_size", [1, pytest.param(5, marks=pytest.mark.slow)])
@@ -82,7 +66,7 @@ def test_learned_attacks_answer_as_arts_do(name, forest, feature, options):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:Using a target size")
 def test_the_network_is_as_good_as_arts(forest):
-    options = {"nn_model_epochs": 30, "nn_model_learning_rate": 0.003}
+    options = {"nn_model_epochs": 10, "nn_model_learning_rate": 0.01}
     torch.manual_seed(0)
     for feature, more in [(slice(2, 5), {}), (0, {"is_continuous": True})]:
         ours, theirs = (

@@ -176,8 +176,11 @@ class PropertyResult(Result):
 
     @property
     def _is_suspected(self) -> bool:
-        """Whether the attack did well, yet a small population could have caused that by luck."""
-        return not self.leak_found and self.best.accuracy_interval[0] > self.chance_accuracy
+        """Whether the attack did well, yet too few records or shadows leave room for luck."""
+        is_close = self.mean_error <= self.best.chance_error / 2
+        return not self.leak_found and (
+            is_close or self.best.accuracy_interval[0] > self.chance_accuracy
+        )
 
     def _doubt(self) -> str | None:
         if self._is_suspected:
