@@ -11,6 +11,7 @@ from jaxtrust.attacks._ascent import Ascent
 from jaxtrust.attacks._board import Board, Mask, Method
 from jaxtrust.attacks._narrowing import Narrowing
 from jaxtrust.attacks._plans import NUM_TARGETS
+from jaxtrust.attacks._vertices import Vertices
 from jaxtrust.models import has_gradients
 
 
@@ -54,15 +55,20 @@ _DENSE = Schedule(
     lambda num_steps: [Ascent(num_steps, random_start=True)],
     [Round(3, 0.5, 20), Round(2, 0.2, 100), Round(2, 0.07, 100, 3)],
 )
+_LEANING = Schedule(
+    Ascent,
+    lambda num_steps: [Ascent(num_steps, leaning=0.9)],
+    [Round(3, 0.5, 20), Round(2, 0.2, 69), Round(2, 0.07, 69, 3)],
+)
 _SPARSE = Schedule(
     Narrowing,
     _narrowing,
     [Round(3, np.inf, 19), Round(3, 0.5, 19, 2), Round(2, 0.2, 49, 2), Round(2, 0.1, 99, 2)],
     _narrowing(19),
 )
-SCHEDULES = {"linf": _DENSE, "l2": _DENSE._replace(jolted_fn=_jolted), "l1": _SPARSE}
+SCHEDULES = {"linf": _LEANING, "l2": _DENSE._replace(jolted_fn=_jolted), "l1": _SPARSE}
 
-_FIRST_STEPS, _OTHER_STEPS = 5, 4
+_FIRST_STEPS, _OTHER_STEPS, _VERTEX_STEPS = 5, 4, 9
 # With few inputs gradients are cheap, and a look from the example itself misses more.
 _FEW_INPUTS = 100
 _WIDE_ROUND = Round(NUM_TARGETS, np.inf, 9, 3)
@@ -76,6 +82,8 @@ def adapt(board: Board) -> None:
         _masking.search_without_gradients(board, board.open)
         return
     schedule = SCHEDULES[board.ball.norm]
+    if schedule is _LEANING and board.points[0].size <= _FEW_INPUTS:
+        schedule = _DENSE  # leaning restarts would be too much alike
     race = _Race(board, schedule)
     race.first_look()
     rugged = race.find_rugged()
@@ -86,6 +94,12 @@ def adapt(board: Board) -> None:
     race.restart([_WIDE_ROUND, *schedule.rounds[1:]], suspects)
     board.masked |= suspects & board.open
     _masking.search_without_gradients(board, board.masked)
+
+
+def _is_uneven(board: Board) -> Mask:
+    """Marks the examples whose values differ in how far they may move."""
+    widths = (board.region.upper - board.region.lower).reshape(len(board.points), -1)
+    return ((widths > 0) & (widths < 0.9 * widths.max(axis=1, keepdims=True))).any(axis=1)
 
 
 class _Race:
@@ -114,6 +128,8 @@ class _Race:
         ranks, rows = np.indices(self._targets.shape)[1], np.flatnonzero(board.open)
         self.promises[rows] = self._climb(look_fn(_FIRST_STEPS), ranks == 0, ranks)
         self._climb(look_fn(_OTHER_STEPS), ranks > 0, ranks)
+        if board.ball.norm == "l1" and (uneven := _is_uneven(board)).any():
+            self._climb(Vertices(_VERTEX_STEPS), uneven[:, None] & (ranks >= 0), ranks)
         if board.rivals.shape[1] > NUM_TARGETS:  # a class that starts far behind may still win
             board.run(look_fn(20), np.flatnonzero(board.open))
         self.restart([_WIDE_ROUND], board.points[0].size <= _FEW_INPUTS)

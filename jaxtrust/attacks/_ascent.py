@@ -1,7 +1,7 @@
 """Projected gradient ascent with a planned step size: FGSM, PGD and the adaptive runs."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +77,8 @@ class Ascent(Method):
         skips_walls: Whether a step spends nothing on values that are at the end of their range.
         num_jolts: In L2, the first steps, whose gradient is taken with some values thrown far off.
             That shows what a few large changes would do to a model that ignores small ones.
+        leaning: In Linf, the share for `Starts.leaning`. A model that ignores all but the largest
+            changes to a blank background has no gradient there until they are made.
     """
 
     rule = Rule(gap, _place, _step, is_trial=_is_jolted)
@@ -87,6 +89,7 @@ class Ascent(Method):
     random_start: bool = False
     skips_walls: bool = True
     num_jolts: int = 0
+    leaning: float = 0.0
 
     @classmethod
     def plain(cls, num_steps: int, size: float, *, random_start: bool) -> "Ascent":
@@ -94,7 +97,10 @@ class Ascent(Method):
         return cls(num_steps, size, size, 0.0, random_start, skips_walls=False)
 
     def init(self, starts: Starts) -> State:
-        x = starts.chosen(at_random=self.random_start)
+        if self.leaning:
+            x: Any = starts.leaning(self.leaning)
+        else:
+            x = starts.chosen(at_random=self.random_start)
         numbers = map(starts.each, (self.first_size, self.last_size, self.momentum))
         dice = np.zeros_like(x) if starts.norm == "l2" else None
         if dice is not None and self.num_jolts:

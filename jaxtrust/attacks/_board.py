@@ -50,6 +50,14 @@ class Starts(NamedTuple):
         noise = np.stack([NORMS[self.norm].draw(rng, centres.shape[1:]) for rng in self.rng_fn()])
         return centres + noise * per_row(radii, centres)
 
+    def leaning(self, share: float) -> Points:
+        """As `random`, but `share` of the values near an end of their range go far from it."""
+        centres, lower, upper, radii = self.region
+        lean = (upper - centres) - (centres - lower)
+        dice = np.stack([rng.spawn(1)[0].random(centres.shape[1:], "f") for rng in self.rng_fn()])
+        leans = (dice < share) & (np.abs(lean) > per_row(radii, centres) / 2)
+        return np.where(leans, np.where(lean > 0, upper, lower), self.random())
+
     def chosen(self, *, at_random: bool) -> Any:
         """Gives the caller's points if there are any, else random ones or the centres."""
         if self.given is not None:

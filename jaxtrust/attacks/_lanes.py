@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxtrust.attacks._losses import Goal, Scores, margin
-from jaxtrust.attacks._norms import NORMS, Norm, Region, in_radii
+from jaxtrust.attacks._norms import NORMS, Norm, Region, in_radii, peak_one
 from jaxtrust.attacks._solving import Point, Scalar
 from jaxtrust.attacks._views import View
 
@@ -176,7 +176,7 @@ def _update_one(
     )
     if gradient is not None:
         gradient = jnp.where(region.lower < region.upper, gradient, 0)
-        promise = norm.dual_length(gradient * region.radius)
+        promise = norm.dual_length(gradient * _usable_radius(region))
         found = found._replace(
             promise=jnp.where(state.steps_taken == 0, promise, found.promise),
             had_gradient=found.had_gradient | (live & (promise > 0)),
@@ -185,6 +185,12 @@ def _update_one(
         gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     here = Iterate(x, loss, x if gradient is None else gradient)
     return rule.step(state, here, lead > 0, lane.job, norm), found
+
+
+def _usable_radius(region: Region) -> Point:
+    """Gives the radius, cut down for values with a far narrower range than the others."""
+    widths = region.upper - region.lower
+    return jnp.minimum(region.radius, 2 * region.radius.max() * peak_one(widths))
 
 
 def _is_inside(x: Point, region: Region, norm: Norm) -> Bool[Array, ""]:

@@ -166,6 +166,47 @@ def test_l2_finds_a_few_large_changes_in_a_model_that_ignores_small_ones():
     assert evaluate(model, x, np.zeros(8, int), norm="l2", eps=1.5, clip=(0, 1)).robust.sum() == 0
 
 
+def test_linf_finds_the_corner_of_a_model_that_ignores_all_but_the_largest_changes():
+    """Half of the values count a little, and the rest much but only in fours near the radius."""
+
+    def model(batch):
+        lit = jax.nn.relu(batch[:, 100:].reshape(-1, 25, 4).mean(2) - 0.29).sum(1)
+        rise = batch[:, :100].sum(1) / 20 + 8 * lit
+        return jnp.stack([jnp.full_like(rise, 2), rise], axis=1)
+
+    x = np.zeros((8, 200), np.float32)
+    assert model(x + np.float32(0.3)).argmax(1).all()
+    assert evaluate(model, x, np.zeros(8, int), eps=0.3, clip=(0, 1)).robust.sum() == 0
+
+
+def uneven_problem(size):
+    """A linear model whose features matter alike, though their ranges span four decades."""
+    rng = np.random.default_rng(0)
+    ranges = np.float32(10 ** rng.uniform(-2, 2, size))
+    return np.float32(rng.normal(size=size) / ranges), rng.random((12, size), "f") * ranges, ranges
+
+
+def test_l1_matches_a_linear_programme_on_features_of_uneven_range():
+    weights, x, ranges = uneven_problem(60)
+    rooms = np.where(weights > 0, ranges - x, x)
+    gains = [
+        -optimize.linprog(-abs(weights), [np.ones(60)], [0.5], bounds=np.c_[0 * room, room]).fun
+        for room in rooms
+    ]
+    peaks = np.float64(x) @ weights + gains
+    model = relu_network([(weights[:, None], np.float32([-np.median(peaks)]))])
+    result = evaluate(model, x, np.zeros(12, int), norm="l1", eps=0.5, clip=(0 * ranges, ranges))
+    assert result.clean_accuracy == 1
+    assert np.array_equal(result.robust, peaks < np.median(peaks))
+
+
+def test_narrow_ranges_do_not_pass_for_masked_gradients():
+    weights, x, ranges = uneven_problem(12)
+    model = relu_network([(weights[:, None], np.float32([-1 - abs(weights) @ ranges]))])
+    result = evaluate(model, x, np.zeros(12, int), eps=5, clip=(0 * ranges, ranges))
+    assert (result.robust_accuracy, result.notes) == (1, ())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norm"),
