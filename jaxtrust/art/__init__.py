@@ -11,6 +11,7 @@ from jaxtrust.art._attributes import (  # noqa: E402
     AttributeInferenceMembership,
 )
 from jaxtrust.art._classifier import Classifier  # noqa: E402
+from jaxtrust.art._composite import CompositeAdversarialAttackPyTorch  # noqa: E402
 from jaxtrust.art._evasion import (  # noqa: E402
     AutoAttack,
     AutoProjectedGradientDescent,
@@ -40,6 +41,7 @@ __all__ = [
     "AutoProjectedGradientDescent",
     "BasicIterativeMethod",
     "Classifier",
+    "CompositeAdversarialAttackPyTorch",
     "FastGradientMethod",
     "HopSkipJump",
     "LabelOnlyDecisionBoundary",

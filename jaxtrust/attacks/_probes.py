@@ -68,7 +68,7 @@ def _tally(sites: Sites, noise: Any, weights: Any, scores_fn: Any, xp: Any) -> t
 
 
 def _tally_compiled(model: Classifier, sites: Sites, noise: Points) -> tuple[Any, ...]:
-    rows = model.batch_size(cpu=4 * _PROBES_A_BLOCK, accelerator=256 * _PROBES_A_BLOCK)
+    rows = model.batch_size(cpu=16 * _PROBES_A_BLOCK, accelerator=256 * _PROBES_A_BLOCK)
     size = min(rows, _PROBES_A_BLOCK)
     blocks = [
         (pad_rows(noise[at : at + size], size), (np.arange(at, at + size) < len(noise)))

@@ -134,7 +134,7 @@ def _fault_of(check: Check, compared: bool) -> str | None:
     )
 
 
-def _described(device: jax.Device) -> str:  # type: ignore[name-defined]
+def _described(device: jax.Device) -> str:
     limit = (device.memory_stats() or {}).get("bytes_limit")
     size = f"{limit / 2**30:.1f} GiB" if limit else f"{num_cores()} cores in all"
     return f"{device.platform}:{device.id}, {device.device_kind}, {size}"

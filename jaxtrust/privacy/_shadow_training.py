@@ -1,15 +1,16 @@
 """Trains shadow models: copies of the target, each on a known part of the audited records."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxtrust.core import InputError, check_count, check_seed, progress, warn
+from jaxtrust.core import InputError, check_count, check_seed, in_parts, progress, warn
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Classifier, Network, black_box_of
 from jaxtrust.privacy._dealing import deal_rows, find_diverged, size_notes
@@ -51,7 +52,8 @@ class Order:
         object.__setattr__(self, "train_size", in_recipe or self.train_size)
 
 
-class _Measured(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Measured:
     log_odds: np.ndarray
     correct: np.ndarray
     outputs: np.ndarray | None
@@ -143,19 +145,18 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
             rng=rng,
         )
         notes += remarks
-        measured = train_many(
-            model,
-            pool.x,
-            pool.y,
-            rows,
-            seed=int(rng.integers(2**32)),
-            measure_fn=lambda index, each: measure(
-                index, each.host_scores(records.x), each.weights
-            ),
-            numbered=True,
-            description=f"Training {order.count} shadow models",
-            **options,
-        )
+        options |= {"seed": int(rng.integers(2**32)), "numbered": True}
+
+        def train(only: range) -> tuple[_Measured, ...]:
+            def measure_fn(index: int, each: Network) -> _Measured:
+                return measure(index, each.host_scores(records.x), each.weights)
+
+            task: Any = {"only": only, "description": f"Training {order.count} shadow models"}
+            return tuple(
+                train_many(model, pool.x, pool.y, rows, measure_fn=measure_fn, **task, **options)
+            )
+
+        measured = list(itertools.chain(*in_parts(len(rows), train, tuple[_Measured, ...])))
     origin = Origin(
         architecture=architecture_of(model),
         probabilities=case.answers.probabilities,

@@ -78,6 +78,8 @@ class Privacy(_MembershipTask, TrainingTask):
     If no option says how the model was trained, a recipe is chosen for the shadow models.
     """
 
+    splits = True
+
     members: Annotated[Path, Option(f"Examples that it was trained on: {FORMATS}.", "DATA")]
     non_members: Annotated[Path, Option("Examples from the same source that it never saw.", "DATA")]
     population: Annotated[

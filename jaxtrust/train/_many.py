@@ -19,6 +19,7 @@ from jaxtrust.core import (
     pad_rows,
     precision_scope,
     progress,
+    shrinks_batches,
 )
 from jaxtrust.core.data import as_dataset
 from jaxtrust.models import Network, as_network
@@ -66,6 +67,7 @@ def train_on(
     return trained
 
 
+@shrinks_batches
 def train_many(
     model: Network,
     x: Float[np.ndarray, " records *shape"],
@@ -79,12 +81,13 @@ def train_many(
     description: str = "Training",
     fresh: bool = True,
     tuning: Tuning | None = None,
+    only: range | None = None,
 ) -> list[Output]:
     """Trains a fresh model on each line of `rows`, and gives `measure_fn` of each.
 
     A model is dropped once it is measured, so memory does not grow with their number. Its random
     choices follow from `seed` and its position alone. Several threads call `measure_fn`, which is
-    given that position before the model if `numbered`.
+    given that position before the model if `numbered`. `only` picks the positions to train.
 
     Raises:
         UnsupportedError: The model has no weights to train.
@@ -98,9 +101,10 @@ def train_many(
             pairs = zip(group, models, strict=False)
             return [measure_fn(*pair) if numbered else measure_fn(pair[1]) for pair in pairs]
 
-        return list(itertools.chain.from_iterable(job.workers.map(finish, job.groups())))
+        return list(itertools.chain.from_iterable(job.workers.map(finish, job.groups(only))))
 
 
+@shrinks_batches
 def train_in_stages(
     model: Network,
     x: Float[np.ndarray, " records *shape"],
@@ -152,9 +156,9 @@ class _Job:
     advance: Callable[[float], None]
     data_by_device: dict[Any, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
 
-    def groups(self) -> list[range]:
+    def groups(self, only: range | None = None) -> list[range]:
         """Deals the models into groups that fit one call and keep all workers busy."""
-        models = range(len(self.rows))
+        models = only or range(len(self.rows))
         size = min(self.plan.width, math.ceil(len(models) / len(self.workers.devices)))
         return [models[start : start + size] for start in range(0, len(models), size)]
 
@@ -213,8 +217,8 @@ def _started(
     if not model.num_parameters:
         raise UnsupportedError("The model has no trainable weights, so no copy can be trained.")
     workers = Workers()
-    each = math.ceil(len(rows) / len(workers.devices))
-    plan = make_plan(model, recipe, train_size=rows.shape[1], num_models=each)
+    counts = {"num_models": len(rows), "num_workers": len(workers.devices)}
+    plan = make_plan(model, recipe, train_size=rows.shape[1], **counts)
     with precision_scope(model.dtype), progress(description, len(rows) * plan.num_steps) as advance:
         data = np.asarray(x, model.dtype), np.asarray(y, np.int32)
         method = _steps.Method.of(model, recipe, plan.batch_size)

@@ -16,7 +16,7 @@ _WORK_AN_ACCELERATOR_CALL = 2**37
 _WORK_TO_UPDATE_A_WEIGHT = 16
 _MOST_STEPS_A_CALL = 512
 _CPU_WIDTH = 8
-_MODELS_TO_GO_WIDE, _MODELS_TO_GO_WIDER = 24, 128
+_MODELS_TO_GO_WIDE, _MODELS_TO_GO_WIDER = 48, 256
 _COPIES_OF_THE_WEIGHTS = 8  # with gradients and two moments, going in and coming out
 
 
@@ -38,8 +38,13 @@ class Plan(NamedTuple):
     wide: bool
 
 
-def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: int) -> Plan:
-    """Gives sizes that keep a call short and within memory, for a worker with `num_models`."""
+def make_plan(
+    model: Network, recipe: Recipe, *, train_size: int, num_models: int, num_workers: int = 1
+) -> Plan:
+    """Gives sizes that keep a call short and within memory.
+
+    On a CPU they do not depend on `num_workers`, since a model's last digits depend on them.
+    """
     graph, wide = model.graph, on_accelerator()
     batch_size = min(recipe.batch_size, train_size)
     num_steps = recipe.epochs * math.ceil(train_size / batch_size)
@@ -51,7 +56,7 @@ def make_plan(model: Network, recipe: Recipe, *, train_size: int, num_models: in
     num_bytes = model.dtype.itemsize * entries + 4 * _MOST_STEPS_A_CALL * batch_size
     width = batch_size_for(num_bytes, cpu=_CPU_WIDTH, accelerator=256)
     if wide:
-        width = min(width, 1 << (num_models - 1).bit_length())
+        width = min(width, 1 << (math.ceil(num_models / num_workers) - 1).bit_length())
         steps_per_call = _WORK_AN_ACCELERATOR_CALL // (work * width)
     else:
         # Only models that are small enough to finish within a call gain from sharing it.

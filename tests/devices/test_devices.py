@@ -1,0 +1,128 @@
+"""The engines on several devices, lowered for accelerators, and short of memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxtrust as jt
+from jaxtrust.auditing import _doctor, _self_checks
+from jaxtrust.core import batch_size_for, precision_scope, shrinks_batches
+from tests.attacks.problems import problem
+from tests.small_networks import relu_network
+
+SHARDED = ("train._steps._advance", "attacks._lanes.advance", "bounds._steps.forward")
+SHARDED += ("dp._compiled._draw",)
+# Forests, and attacks on them, go to the host on a TPU.
+ON_THE_HOST = {"models._descent._sums", "forests._interval._bound_row"}
+ON_THE_HOST |= {"attacks._lanes.place", "attacks._lanes.update"}
+# Two are only traced, and two are parts of steps that are lowered, called on their own.
+NOT_LOWERED = {"dp._programs.probe", "train._steps.first_step"}
+NOT_LOWERED |= {"verify._graph_kernel.linear_bounds", "attacks.threats._plug_in._pull"}
+
+
+@pytest.mark.slow
+def test_four_devices_give_one_devices_answers_and_all_steps_lower():
+    flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    flags += " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
+    variables = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "JAXTRUST_KERNELS": "accelerator"}
+    command = [sys.executable, "-m", "tests.devices.recording"]
+    seen = json.loads(
+        subprocess.check_output(command, env=os.environ | variables, cwd=Path(__file__).parents[2])
+    )
+    assert (seen["compared"], seen["faults"]) == (True, {})
+    # Which thread takes which batch is a race, so one of them may get none.
+    assert min(seen["devices"][name] for name in SHARDED) >= 3
+    assert set(seen["never_called"]) <= NOT_LOWERED
+    assert set(seen["float64"]) <= ON_THE_HOST
+
+
+def test_the_doctor_catches_a_device_that_rounds_its_products(monkeypatch):
+    exact_fn = jt.bounds.crown
+
+    def coarse(model, *box):
+        weights = [np.float32(np.float16(weight)) for weight in model.weights]
+        return exact_fn(model.with_weights(weights), *box)
+
+    monkeypatch.setattr(jt.bounds, "crown", coarse)
+    monkeypatch.setattr(_doctor, "CHECKS", {"bounds": _self_checks.CHECKS["bounds"]})
+    result = _doctor.doctor()
+    assert result.failed_checks == 1
+    assert "FAILED. Bounds cut off true outputs" in result.summary()
+
+
+def test_float64_stays_off_a_tpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with precision_scope(np.float32):
+        assert jax.config.jax_default_device is None
+    with precision_scope(np.float64):
+        assert jax.config.jax_default_device.platform == "cpu"
+
+
+def test_memory_that_fits_no_batch_is_an_error():
+    tried = []
+
+    @shrinks_batches
+    def work():
+        tried.append(batch_size_for(1, cpu=8, accelerator=8))
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with pytest.raises(MemoryError):
+        work()
+    assert tried == [8, 4, 2, 1]
+
+
+def attack(model, x, y):
+    return jt.attacks.pgd(model, x, y, eps=0.05, num_steps=3).adversarial
+
+
+def bound(model, x, y):
+    return jt.bounds.interval(model, x - 0.1, x + 0.1)
+
+
+def train(model, x, y):
+    recipe = jt.train.Recipe(optimizer=optax.sgd(0.1), epochs=1, batch_size=10)
+    options = {"recipe": recipe, "seed": 0, "measure_fn": lambda each: each.weights[0]}
+    return jt.train.train_many(model, x, y, np.tile(np.arange(20), (8, 1)), **options)
+
+
+def laplace(key, answers):
+    return answers[0] + jax.random.laplace(key)
+
+
+def sample(*_):
+    options = {"epsilon": 1, "pairs": [(np.zeros(1), np.ones(1))], "num_samples": 40_000}
+    return jt.dp.audit(laplace, **options).epsilon_lower_bound
+
+
+@pytest.mark.parametrize(
+    ("work_fn", "step", "size_fn"),
+    [
+        (attack, "attacks._driving._advance", lambda view, lanes, *_: len(lanes.finding.lead)),
+        (bound, "bounds._steps.forward", lambda model, facts: len(facts[0].box.lower)),
+        (train, "train._steps.advance", lambda method, states, *_: len(states.step)),
+        (sample, "dp._compiled._draw", lambda program, size, *_: size),
+    ],
+)
+def test_a_batch_that_does_not_fit_is_halved(monkeypatch, work_fn, step, size_fn):
+    layers, x, y = problem()
+    model, sizes = relu_network(layers), []
+    expected = work_fn(model, x, y)
+    module, _, name = f"jaxtrust.{step}".rpartition(".")
+    real_fn = getattr(sys.modules[module], name)
+
+    def short_of_memory(*arguments, **options):
+        sizes.append(size_fn(*arguments))
+        if sizes[-1] > sizes[0] // 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return real_fn(*arguments, **options)
+
+    monkeypatch.setattr(sys.modules[module], name, short_of_memory)
+    np.testing.assert_allclose(work_fn(model, x, y), expected, rtol=1e-5, atol=1e-6)
+    assert sizes[-1] == sizes[0] // 2
