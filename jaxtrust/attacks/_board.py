@@ -99,6 +99,7 @@ class Board:
         points: For each example, where another class came furthest, with `leads` over the label.
         closed: Whether that is a misclassification beyond doubt.
         masked: Whether the gradients looked useless there, so that other attacks were run.
+        felt: For each example, the values that have had a gradient.
     """
 
     def __init__(
@@ -122,6 +123,7 @@ class Board:
         self.points, self.leads = self.region.centre.copy(), np.full(len(radii), -np.inf)
         self.closed, self.masked, self.followed = np.zeros((3, len(radii)), bool)
         self.had_gradient, self.had_nan = np.zeros((2, len(radii)), bool)
+        self.felt = np.zeros(self.points.shape, bool)
         self.has_room = (self.region.lower < self.region.upper).reshape(len(radii), -1).any(axis=1)
         self.num_gradients = self.num_queries = self.num_stages = 0
 
@@ -245,6 +247,7 @@ class _Queue:
                 board.followed[row] = True
                 board.had_gradient[row] |= finding.had_gradient
                 board.had_nan[row] |= finding.had_nan
+                board.felt[row] |= finding.felt
             self.findings.peaks[ticket] = finding.peak
             self.findings.promises[ticket] = finding.promise
             if finding.clear:

@@ -71,6 +71,7 @@ class Finding(NamedTuple):
         clear: Whether it is misclassified beyond doubt, which ends the run.
         peak: The highest loss.
         promise: The gain that the first gradient foretold for a step of one radius.
+        felt: Marks the values that have had a gradient.
     """
 
     witness: Point
@@ -80,6 +81,7 @@ class Finding(NamedTuple):
     promise: Scalar
     had_gradient: Bool[Array, ""]
     had_nan: Bool[Array, ""]
+    felt: Bool[Array, " *shape"]
 
 
 class Lane(NamedTuple):
@@ -94,7 +96,8 @@ def new_lanes(jobs: Any, states: State) -> Lane:
     """Gives lanes, on the host, that have seen nothing yet."""
     centres = jobs.region.centre
     lowest, no = np.full(len(centres), -np.inf, centres.dtype), np.zeros(len(centres), bool)
-    finding: Any = (centres, lowest, no, lowest, np.zeros_like(lowest), no, no)
+    felt = np.zeros(centres.shape, bool)
+    finding: Any = (centres, lowest, no, lowest, np.zeros_like(lowest), no, no, felt)
     return Lane(jobs, states, Finding(*finding))
 
 
@@ -181,6 +184,7 @@ def _update_one(
             promise=jnp.where(state.steps_taken == 0, promise, found.promise),
             had_gradient=found.had_gradient | (live & (promise > 0)),
             had_nan=found.had_nan | (live & ~jnp.isfinite(promise + lead)),
+            felt=found.felt | (live & (gradient != 0)),
         )
         gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
     here = Iterate(x, loss, x if gradient is None else gradient)

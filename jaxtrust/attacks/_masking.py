@@ -8,7 +8,7 @@ from jaxtrust.attacks._board import Board, Mask, per_row
 from jaxtrust.attacks._boundary import Hops
 from jaxtrust.attacks._norms import NORMS
 from jaxtrust.attacks._square import Square
-from jaxtrust.models import Hosted
+from jaxtrust.attacks._views import gives_labels
 
 _NUM_PROBES = 3
 # What noise does, as a share of what the gradient runs gained. On sound image models its median is
@@ -37,6 +37,10 @@ def suspects(
     is_odd = outdone | ((loudness > _LOUD_NOISE * gain) & ((gain < low) | (gain > high)))
     if board.points[0].size >= _MANY_INPUTS:
         is_odd |= loudness > _DROWNING_NOISE * gain
+    # Values that never had a gradient, on any example, should make no difference.
+    numb = ~board.felt[rows].any(axis=0) & (board.region.lower < board.region.upper)[rows].any(0)
+    if numb.any():
+        is_odd |= (np.abs(_noise_gains(board, rows, 1, numb)[..., 0]) > rounding).any(axis=0)
     if board.view.num_draws == 1 and is_odd.mean() >= _SHARE_THAT_TELLS:
         return board.open
     return suspect
@@ -45,7 +49,7 @@ def suspects(
 def search_without_gradients(board: Board, among: Mask) -> None:
     """Runs Square if the model gives scores, and HopSkipJump where those are flat."""
     model, rows = board.view.model, np.flatnonzero(among)
-    if not (isinstance(model, Hosted) and model.reading == "labels"):
+    if board.ball.norm == "l1" or not gives_labels(model):
         board.run(Square(_plans.NUM_QUERIES), rows)
     if len(rows) and board.ball.norm != "l1":
         scores = board.view.scaled(board.subject.scores)
@@ -55,7 +59,7 @@ def search_without_gradients(board: Board, among: Mask) -> None:
 
 
 def _noise_gains(
-    board: Board, rows: np.ndarray, num_targets: int
+    board: Board, rows: np.ndarray, num_targets: int, moving: np.ndarray | bool = True
 ) -> Float[np.ndarray, "probes rows targets"]:
     """Gives how far random points on the ball's surface raise each target over the label."""
     centres, lower, upper, radii = (leaf[rows] for leaf in board.region)
@@ -65,7 +69,7 @@ def _noise_gains(
     for _ in range(_NUM_PROBES):
         noise = NORMS[board.ball.norm].draw(rng, centres.shape[1:])[None]
         noise = np.sign(noise) if board.ball.norm == "linf" else noise
-        points = (centres + noise * per_row(radii, centres)).clip(lower, upper)
+        points = (centres + moving * noise * per_row(radii, centres)).clip(lower, upper)
         scores = board.view.host_draws(points).mean(axis=1)
         board.num_queries += len(rows) * board.view.num_draws
         with np.errstate(invalid="ignore"):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtrust.attacks._result import AttackResult
 from jaxtrust.attacks._search import Plan, search
 from jaxtrust.attacks._subject import Subject
-from jaxtrust.attacks._views import Keyed, takes_key
+from jaxtrust.attacks._views import Keyed, gives_labels, takes_key
 from jaxtrust.core import Ball, Clip, Eps, check_count, check_seed, warn
 from jaxtrust.core.data import example_batch
 from jaxtrust.models import (
@@ -38,6 +38,10 @@ _COUPLED = (
     "train mode, so the result cannot be relied on. Put the model in eval mode."
 )
 _NO_GRADIENTS = "The model gives no gradients, so only attacks that need none ran. They are weaker"
+_LABELS_IN_L1 = (
+    "The model gives only labels, so in L1 the attack can only guess at random and may overstate "
+    'robustness by far. Give a model that returns scores, or use `norm="l2"` or `"linf"`.'
+)
 
 
 def counts(**options: Any) -> dict[str, Any]:
@@ -104,6 +108,8 @@ class Setting:
         if not has_gradients(self.subject.model):
             is_forest = isinstance(self.subject.model, Forest)
             notes += (_NO_GRADIENTS + ("; `certify` is exact on trees." if is_forest else "."),)
+        if gives_labels(self.subject.model) and self.ball.norm == "l1":
+            notes += (warn(_LABELS_IN_L1),)
         return notes
 
     def attack(

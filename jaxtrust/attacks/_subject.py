@@ -44,7 +44,7 @@ class Subject:
                 "there. Check the model's weights and the scale of the data."
             )
         warnings = warn_if_near_chance(data, scores.argmax(axis=1), model.num_classes)
-        warnings += _warn_if_probabilities(model, scores)
+        warnings += _warn_if_probabilities(model, data.x, scores)
         return cls(model, data, scores, (*model.notes, *data.notes, *warnings))
 
     @property
@@ -107,18 +107,27 @@ def _are_probabilities(scores: np.ndarray) -> bool:
     return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
 
 
-def _warn_if_probabilities(model: Classifier, scores: np.ndarray) -> tuple[str, ...]:
-    is_known = _is_split(model) or isinstance(model, Hosted)
-    if is_known or len(scores) < _FEWEST_TELLING_ROWS or scores.min() < 0 or scores.max() > 1:
+def _stays_in_unit_range(model: Classifier, x: np.ndarray) -> bool:
+    """Whether the scores lie in [0, 1] also far from `x`, on either side."""
+    noise = np.random.default_rng(0).standard_normal((4, *x.shape[1:])) * (1 + np.abs(x[:1]))
+    far = x[:1] + np.concatenate([size * noise for size in (-100, -1, 1, 100)])
+    scores = model.host_scores(far.astype(x.dtype))
+    return not ((scores < 0) | (scores > 1)).any()
+
+
+def _warn_if_probabilities(model: Classifier, x: np.ndarray, scores: np.ndarray) -> tuple[str, ...]:
+    if _is_split(model) or isinstance(model, Hosted) or scores.min() < 0 or scores.max() > 1:
         return ()
-    if scores.shape[1] == 2 and not scores[:, 0].any():
+    is_telling = len(scores) >= _FEWEST_TELLING_ROWS
+    is_single = scores.shape[1] == 2 and not scores[:, 0].any()
+    if is_single and (is_telling or _stays_in_unit_range(model, x)):
         effect = "is read as a logit, whose label changes at 0 and not at 0.5. If so, every"
         return (
             warn(
                 f"The model's one output may be a probability, but {effect} verdict is void. {_FIX}"
             ),
         )
-    if _are_probabilities(scores):
+    if is_telling and _are_probabilities(scores):
         effect = "whose gradients vanish where it is confident, so attacks may overstate robustness"
         return (warn(f"The model's outputs look like probabilities, {effect}. {_FIX}"),)
     return ()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxtrust.models import Classifier, as_class_scores
+from jaxtrust.models import Classifier, Hosted, as_class_scores
 
 _STATIC = {"static": True}
 
@@ -46,6 +46,11 @@ class View:
     def scaled(self, scores: Any, xp: Any = np) -> Any:
         """Gives the model's scores as the attack sees them."""
         return xp.log(xp.maximum(scores, xp.finfo(scores.dtype).tiny)) if self.logs else scores
+
+
+def gives_labels(model: Classifier) -> bool:
+    """Whether `model` tells only its label, and no scores to climb."""
+    return isinstance(model, Hosted) and model.reading == "labels"
 
 
 def takes_key(model: Any) -> bool:

@@ -139,3 +139,30 @@ def test_a_callable_that_varies_is_reported():
 def test_sound_gradients_raise_no_alarm():
     layers, x, y = problem()
     assert evaluate(relu_network(layers), x, y, eps=0.05).num_queries <= 3 * len(x)
+
+
+def test_rounding_some_of_the_inputs_does_not_pass_silently():
+    ((kernel, bias),), x, y = problem(sizes=(120, 3), count=6)
+
+    def function(batch):
+        return (
+            jnp.hstack([batch[:, :90], jnp.round(1e4 * batch[:, 90:]) / 1e4]) @ kernel + bias[None]
+        )
+
+    eps = float(np.median(linear_distances((kernel, bias), x, "linf")))
+    with pytest.warns(jt.JaxtrustWarning, match="look masked"):
+        assert evaluate(function, x, y, eps=eps).robust.sum() == 3
+
+
+def test_labels_alone_are_attacked_in_l1_with_a_warning():
+    eps = 3 * linear_distances(LAYER, X, "l1").max()
+    with pytest.warns(jt.JaxtrustWarning, match="only labels"):
+        result = evaluate(lambda x: linear(np.asarray(x)).argmax(axis=1), X, Y, norm="l1", eps=eps)
+    assert result.robust_accuracy == 0
+
+
+def test_a_single_probability_is_noticed_on_a_single_example():
+    with pytest.warns(jt.JaxtrustWarning, match="may be a probability"):
+        jt.attacks.Subject.checked(
+            jt.models.as_classifier(lambda x: jnp.clip(x[:, :1], 0, 1), lambda: X), X[:1], [1]
+        )
