@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import jaxtrust as jt
+from jaxtrust.cli._interrupts import on_interrupt
 from jaxtrust.tasks import Option, Task
 
 if TYPE_CHECKING:
@@ -46,5 +47,8 @@ class Sweep(Task):
             return jt.sweeps.status(self.status)
         if self.status is not None or self.file is None:
             raise jt.InputError("Give either SWEEP.toml and --out DIR, or --status DIR.")
+        from jaxtrust.sweeps._driving import call_off
+
+        on_interrupt(call_off)
         names = ("out", "backend", "workers", "scheduler", "job_timeout", "job_memory", "dry_run")
         return jt.sweep(self.file, **{name: getattr(self, name) for name in names})

@@ -2,7 +2,11 @@
 
 import collections
 import contextlib
+import functools
+import multiprocessing
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -61,9 +65,26 @@ class Choice(NamedTuple):
         return contextlib.contextmanager(_OPENERS[self.name])(self)
 
 
+def _run_in_pool(driver: int, run: Run, jobs: Sequence[Job]) -> None:
+    if (parent := multiprocessing.parent_process()) and parent.pid == driver:
+        _end_with(parent)
+    run_batch(run, jobs)
+
+
+@functools.cache
+def _end_with(parent: multiprocessing.process.BaseProcess) -> None:
+    """The workers of a process pool would wait for ever for a driver that was killed."""
+
+    def wait() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def _on_executor(executor: Any, count: int) -> Backend:
     def submit(run: Run, batches: Sequence[Sequence[Job]]) -> list[Any]:
-        return [executor.submit(run_batch, run, batch) for batch in batches]
+        return [executor.submit(_run_in_pool, os.getpid(), run, batch) for batch in batches]
 
     return Backend(submit, count, {"": count})
 
@@ -123,8 +144,11 @@ def _dask_client(choice: Choice) -> Iterator[Any]:
                 n_workers=choice.workers or _hardware.usual_workers(),
                 threads_per_worker=1,
                 processes=False,
+                protocol="tcp://",
                 host="127.0.0.1",
                 dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                memory_limit=0,  # it would count the driver's
             )
         )
         try:

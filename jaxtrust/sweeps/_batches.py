@@ -82,7 +82,7 @@ def _is_merged(run: Run, job: Job) -> bool:
 
 
 def _attempt(run: Run, job: Job, held: list[Runner]) -> str | None:
-    if held and not held[0].is_alive():
+    if held and not (held[0].is_alive() and held[0].suits(job)):
         held.pop().close()
     if not held:
         held.append(Runner(run))

@@ -1,7 +1,10 @@
 """Turns a Python function and a grid of its keywords into jobs."""
 
+import functools
 import inspect
+import io
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +13,20 @@ import cloudpickle
 import numpy as np
 
 from jaxtrust.core import InputError, encode
-from jaxtrust.sweeps._fingerprints import Fingerprinter
+from jaxtrust.sweeps._fingerprints import CACHED_FUNCTION, Fingerprinter
 from jaxtrust.sweeps._inputs import Hasher
 from jaxtrust.sweeps._job import Call, Job, Limits, job_id
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _MOST_SHOWN = 16
+# Those that change what a function computes, with their defaults.
+_JAX_OPTIONS = {
+    "jax_enable_x64": False,
+    "jax_default_matmul_precision": None,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_threefry_partitionable": True,
+}
 
 
 class _Value(NamedTuple):
@@ -33,16 +43,19 @@ def jobs_of_function(function: Callable[..., Any], grid: Grid, limits: Limits) -
     for keywords in {tuple(point) for point in points}:
         _check_keywords(function, name, keywords)
     fingerprinter = Fingerprinter(hasher)
-    code = _Value(name, *_packed(function, name, fingerprinter), list(fingerprinter.files))
+    # A folder that the code names is as likely to be written to as read.
+    code, options = _packed(function, name, fingerprinter, reads_folders=False), _jax_options()
+    version = job_id(code.identity, options)
     distinct = {id(value): (key, value) for point in points for key, value in point.items()}
-    known = {at: _value(*pair, hasher, fingerprinter) for at, pair in distinct.items()}
+    known = {at: _value(*pair, fingerprinter) for at, pair in distinct.items()}
 
     def job(values: dict[str, _Value]) -> Job:
         return Job(
-            id=job_id(name, code.identity, {key: each.identity for key, each in values.items()}),
+            id=job_id(name, version, {key: each.identity for key, each in values.items()}),
             task=name,
             settings={key: each.shown for key, each in values.items()},
-            work=Call(code.pickled, {key: each.pickled for key, each in values.items()}),
+            work=Call(code.pickled, {key: each.pickled for key, each in values.items()}, options),
+            version=version[:8],
             stamps=hasher.stamps(file for each in (code, *values.values()) for file in each.files),
             limits=limits,
         )
@@ -76,18 +89,24 @@ def _check_keywords(function: Callable[..., Any], name: str, keywords: tuple[str
         raise InputError(f"`grid` does not suit {name}: {error}. It takes {takes}.") from None
 
 
-def _value(key: str, value: Any, hasher: Hasher, fingerprinter: Fingerprinter) -> _Value:
+def _jax_options() -> dict[str, Any]:
+    """Gives what the caller has set in `jax.config`, which a fresh process would not have."""
+    config = getattr(sys.modules.get("jax"), "config", None)
+    given = {name: getattr(config, name, usual) for name, usual in _JAX_OPTIONS.items()}
+    return {name: value for name, value in given.items() if value != _JAX_OPTIONS[name]}
+
+
+def _value(key: str, value: Any, fingerprinter: Fingerprinter) -> _Value:
     if _is_plain(value):
-        shown = encode(value)
-        return _Value(shown, [type(value).__name__, shown], cloudpickle.dumps(value), [])
-    if isinstance(value, Path):
-        files = [value.absolute()] if value.exists() else []
-        return _Value(
-            str(value), [str(value), hasher.hashes(files)], cloudpickle.dumps(value), files
-        )
-    identity, pickled = _packed(value, f"`{key}`", fingerprinter)
-    shown = f"{getattr(value, '__name__', type(value).__name__)} {identity[:8]}"
-    return _Value(shown, identity, pickled, list(fingerprinter.files))
+        return _Value(encode(value), _typed(value), cloudpickle.dumps(value), [])
+    packed = _packed(value, f"`{key}`", fingerprinter, reads_folders=True)
+    name = f"{getattr(value, '__name__', type(value).__name__)} {packed.identity[:8]}"
+    return packed._replace(shown=str(value) if isinstance(value, Path) else name)
+
+
+def _typed(value: Any) -> list[Any]:
+    is_nested = type(value) in (list, tuple)
+    return [type(value).__name__, list(map(_typed, value)) if is_nested else encode(value)]
 
 
 def _is_plain(value: Any) -> bool:
@@ -100,10 +119,26 @@ def _is_numpy_number(value: Any) -> bool:
     return isinstance(value, np.generic) and value.dtype.kind in "biuf"
 
 
-def _packed(value: Any, name: str, fingerprinter: Fingerprinter) -> tuple[str, bytes]:
+class _Pickler(cloudpickle.Pickler):
+    """Sends a script's cached function whole, since a worker cannot import it by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CACHED_FUNCTION) and (
+            value.__module__ == "__main__" or "<" in value.__wrapped__.__qualname__
+        ):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached(function: Callable[..., Any], parameters: Mapping[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _packed(value: Any, name: str, fingerprinter: Fingerprinter, *, reads_folders: bool) -> _Value:
     try:
-        pickled = cloudpickle.dumps(value)
-        return fingerprinter(value), pickled
+        _Pickler(buffer := io.BytesIO()).dump(value)
+        identity, files = fingerprinter(value, reads_folders=reads_folders)
+        return _Value(name, identity, buffer.getvalue(), files)
     except InputError:
         raise
     except Exception as error:

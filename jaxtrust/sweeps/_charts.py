@@ -76,8 +76,8 @@ class Chart:
             ax.set_ylabel("Jobs")
         else:
             ax.barh(range(len(means)), means, color=COLOURS["proof"])
-            spans = [list(map(fn, groups.values())) for fn in (min, max)]
-            ax.hlines(range(len(means)), *spans, color="black")
+            low, high = (list(map(fn, groups.values())) for fn in (min, max))
+            ax.hlines(range(len(means)), low, high, color="black")
             ax.set_yticks(range(len(means)), list(map(_label, groups)), fontsize="small")
             ax.invert_yaxis()
         ax.set_xlabel(_label(self.figure))

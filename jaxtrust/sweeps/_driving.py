@@ -19,6 +19,20 @@ from jaxtrust.sweeps._processes import Run, retire_runners
 _IDLE_ROUNDS = 3
 _LONGEST_PAUSE = 1.0
 _SECONDS_BETWEEN_TABLES = 5.0
+_tokens: set[Path] = set()
+
+
+def call_off() -> None:
+    """Makes all workers stop, for a driver that is about to end at once."""
+    for token in list(_tokens):
+        _end_run(token)
+
+
+def _end_run(token: Path) -> None:
+    for path in token.parent.glob(f"{token.name}*"):
+        with contextlib.suppress(OSError):
+            path.unlink()
+    _tokens.discard(token)
 
 
 def open_jobs(folder: Folder, jobs: Sequence[Job]) -> list[Job]:
@@ -41,18 +55,18 @@ def drive(
     """Runs `jobs`, after any parts of them. `refresh_fn` is called now and then."""
     parts = open_jobs(folder, [part for job in jobs for part in job.parts()])
     waiting, token = [*parts, *jobs], f"run{secrets.token_hex(8)}"
-    with folder.storing():
-        folder.work(token).touch()
     with choice.open() as backend, progress("Sweeping", len(waiting)) as advance:
         run = Run(folder, token, Path.cwd(), modules, backend.sharing)
         watch = _Watch(
             folder, {job.name for job in waiting if job.attempt == 1}, advance, refresh_fn
         )
         try:
+            _tokens.add(folder.work(token))
+            with folder.storing():
+                folder.work(token).touch()
             _run_rounds(run, waiting, backend, watch)
         finally:
-            for path in folder.work("").glob(f"{token}*"):
-                path.unlink(missing_ok=True)
+            _end_run(folder.work(token))
             retire_runners(run)
 
 
@@ -76,8 +90,14 @@ def _run_rounds(run: Run, waiting: list[Job], backend: Backend, watch: "_Watch")
 def _run_round(run: Run, jobs: list[Job], backend: Backend, watch: "_Watch") -> str:
     futures: Sequence[Any] = []
     failure, pause = "no error was reported", 0.01
+    batches = make_batches(jobs, backend.num_workers)
     try:
-        futures = backend.submit_fn(run, make_batches(jobs, backend.num_workers))
+        try:
+            futures = backend.submit_fn(run, batches)
+        except InputError:
+            raise
+        except Exception as error:  # each engine has its own way to say that it is gone
+            return _worded(error)
         while futures:
             time.sleep(pause := min(1.1 * pause, _LONGEST_PAUSE))
             is_done = [future.done() for future in futures]
@@ -85,10 +105,6 @@ def _run_round(run: Run, jobs: list[Job], backend: Backend, watch: "_Watch") -> 
             futures = [future for future, flag in zip(futures, is_done, strict=True) if not flag]
             failure = next(filter(None, map(_failure_of, ended)), None) or failure
             watch.look()
-    except InputError:
-        raise
-    except RuntimeError as error:  # an executor that is broken or shut down
-        return _worded(error)
     finally:
         for future in futures:
             with contextlib.suppress(Exception):

@@ -6,13 +6,14 @@ import functools
 import itertools
 import math
 import re
+import sysconfig
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrust.core import InputError, check_choice, check_count, encode, read_text
-from jaxtrust.sweeps._inputs import Hasher, inspect_model_file
+from jaxtrust.sweeps._inputs import Hasher, inspect_model_file, with_external_data
 from jaxtrust.sweeps._job import Job, Limits, job_id
 from jaxtrust.sweeps._options import Places, Value, axis_of, by_key, find_files
 from jaxtrust.sweeps._slurm import SlurmOptions
@@ -23,7 +24,7 @@ _MOST_JOBS = 1_000_000
 _NOT_SWEPT = ("demo", "doctor", "convert", "leaderboard")
 _LIMITS = ("job_timeout", "job_memory")
 _OWN_KEYS = ("task", "parts", "depends_on", *_LIMITS)
-_OUTPUTS = ("out", "result", "plots", "save_shadows", "answers")
+_OUTPUTS = ("out", "result", "plot", "plots", "save_shadows", "answers")
 _ALIASES = {"property": "vnnlib"}
 _CODE_IN_TEXT = re.compile(r"([\w./~-]+):[A-Za-z_]")
 
@@ -39,14 +40,10 @@ class Plan(NamedTuple):
 def read_sweep(path: Path, files: Path, *, timeout: Any, memory: Any) -> Plan:
     """Gives the jobs, which write in `files`. `timeout` and `memory` overrule the file's."""
     text, folders = read_text(path), (path.absolute().parent, Path.cwd())
-    reader = _Reader(Places(folders, search_path(*folders)), files)
+    # Modules are hashed where a task will find them, and it looks in the working folder first.
+    reader = _Reader(Places(folders, search_path(*reversed(folders))), files)
     with _at(str(path)):
-        try:
-            top = by_key(tomllib.loads(text), ("jobs", "slurm", *_LIMITS), {"job": "jobs"})
-        except (tomllib.TOMLDecodeError, RecursionError, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
-            raise InputError(f"This is not valid TOML: {error}. Correct the syntax.") from None
+        top = by_key(_parsed(text), ("jobs", "slurm", *_LIMITS), {"job": "jobs"})
         tables = top.get("jobs")
         tables = [tables] if isinstance(tables, dict) else tables
         if not (tables and isinstance(tables, list) and all(type(e) is dict for e in tables)):
@@ -58,7 +55,19 @@ def read_sweep(path: Path, files: Path, *, timeout: Any, memory: Any) -> Plan:
     for number, table in enumerate(tables, 1):
         with _at(f"{path}, [[jobs]] number {number}"):
             jobs += reader.jobs_of(table, shared, (timeout, memory))
-    return Plan(jobs, slurm, list(reader.places.modules))
+    # A stray `queue.py` beside the file must not stand in for Python's own.
+    return Plan(jobs, slurm, [sysconfig.get_path("stdlib"), *reader.places.modules])
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (RecursionError, ValueError) as error:
+        fix = "Correct the syntax."
+        if place := re.search(r"line (\d+), column \d+\)$", str(error)):
+            line = text.split("\n")[int(place[1]) - 1].strip(" \t\r")[:100]
+            fix = f'Correct {line!a}. Text goes in plain quotes, a fraction too: "8/255".'
+        raise InputError(f"This is not valid TOML: {error}. {fix}") from None
 
 
 @contextlib.contextmanager
@@ -75,7 +84,9 @@ class _Reader:
     def __init__(self, places: Places, files: Path) -> None:
         self.places, self._files, self._hasher = places, files, Hasher()
         self._sources_of = functools.cache(functools.partial(own_sources, folders=places.modules))
-        self._inspect, self._named_in = map(functools.cache, (inspect_model_file, self._code_in))
+        self._inspect = functools.cache(inspect_model_file)
+        self._named_in = functools.cache(self._code_in)
+        self._with_data = functools.cache(with_external_data)
 
     def jobs_of(
         self, table: Mapping[str, Any], shared: Limits, given: tuple[Any, Any]
@@ -107,7 +118,8 @@ class _Reader:
         task = TASKS[name](**given, **_placed(TASKS[name], outputs, self._files))
         task.check()
         inputs = {key: self._inputs_of(key, each) for key, each in point.items()}
-        inputs["depends_on"] = [*extra, *task.listed_inputs()]
+        listed = (each for path in task.listed_inputs() for each in self._with_data(path))
+        inputs["depends_on"] = [*extra, *listed]
         # Defaults are left out, so that an option added by a later release changes no job.
         defaults = {field.name: field.default for field in dataclasses.fields(task)}
         identity = {
@@ -121,12 +133,14 @@ class _Reader:
         return Job(
             id=own_id,
             task=name,
-            settings=encode({key: each.shown for key, each in point.items()}),
+            settings=encode({key: each.shown for key, each in point.items()})
+            | ({"parts": num_parts} if num_parts > 1 else {}),
             work=dataclasses.replace(task, **_placed(TASKS[name], outputs, self._files / own_id)),
             stamps=self._hasher.stamps(itertools.chain(*inputs.values())),
             group=repr(
                 (name, model and (self._inspect(model.file)[0] if model.file else model.shown))
             ),
+            scripts=_scripts(point, inputs.get("config", [])),
             limits=limits,
             num_parts=num_parts,
         )
@@ -152,6 +166,12 @@ class _Reader:
         return [
             each.given for text in texts for each in find_files("depends_on", text, self.places)
         ]
+
+
+def _scripts(point: Mapping[str, Value], config: Sequence[Path]) -> frozenset[Path] | None:
+    """Takes a job's options, and its config followed by the sources that this names."""
+    code = [*(each.code for each in point.values() if each.code), *(config if config[1:] else ())]
+    return frozenset(each.parent for each in code if isinstance(each, Path)) if code else None
 
 
 def _task_name(table: Mapping[str, Any]) -> str:

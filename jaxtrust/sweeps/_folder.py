@@ -33,6 +33,7 @@ class Entry:
     task: str
     settings: dict[str, Any]
     source: str
+    version: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Folder:
             with self.lock("list"):
                 keys, old = set(map(key_of, jobs)), self.entries()
                 kept = [each for each in old if each.source != source or key_of(each) not in keys]
-                entries = [*kept, *(Entry(job.id, job.task, job.settings, source) for job in jobs)]
+                new = (Entry(job.id, job.task, job.settings, source, job.version) for job in jobs)
+                entries = [*kept, *new]
                 content = {"format": _FORMAT, "version": _VERSION, "jobs": list(map(vars, entries))}
                 write_atomically(self.root / "sweep.json", json.dumps(content))
 
@@ -105,8 +107,8 @@ class Folder:
     def write(self, job: Job, body: Mapping[str, Any], **outcome: Any) -> None:
         """Stores a job's outcome. Its first line says all that tables need."""
         rest = f",\n{json.dumps(body, allow_nan=False)[1:]}\n" if body else "}\n"
-        known = {"id": job.id, "task": job.task, "settings": job.settings, "attempts": job.attempt}
-        report = encode(JobReport(**known, host=platform.node(), **outcome))
+        outcome |= {"attempts": job.attempt, "host": platform.node()}
+        report = encode(JobReport(id=job.id, task=job.task, settings=job.settings, **outcome))
         header = {"format": _JOB_FORMAT, "version": _VERSION, **report, "size": len(rest)}
         with self.storing():
             write_atomically(self.record(job.name), _OPENING + json.dumps(header) + rest)

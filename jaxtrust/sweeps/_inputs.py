@@ -59,6 +59,11 @@ def inspect_model_file(path: Path) -> tuple[int, list[Path]]:
     return len(content), [path.parent / n for n in sorted(names) if os.path.isfile(path.parent / n)]  # noqa: PTH113
 
 
+def with_external_data(path: Path) -> list[Path]:
+    """Lists a file, and for an ONNX model the files that hold its weights."""
+    return [path, *(inspect_model_file(path)[1] if ".onnx" in path.name.lower() else ())]
+
+
 def _files_of(path: Path) -> Iterator[Path]:
     if path.is_file():
         yield path

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import pickle
 from collections.abc import Mapping
@@ -35,9 +36,12 @@ class Call(NamedTuple):
 
     function: bytes
     keywords: Mapping[str, bytes]
+    jax_options: Mapping[str, Any]
 
     def run(self) -> Any:
         """Calls a fresh copy, so that no job sees what an earlier one has changed."""
+        for name, value in self.jax_options.items():
+            importlib.import_module("jax").config.update(name, value)
         keywords = {name: pickle.loads(value) for name, value in self.keywords.items()}
         return pickle.loads(self.function)(**keywords)
 
@@ -52,6 +56,8 @@ class Job:
         settings: As the user gave them, in JSON values.
         stamps: Each input's `stamp` from when it was hashed.
         group: Equal for jobs that are likely to share compiled code.
+        version: Tells apart functions of one name.
+        scripts: The folders of the scripts that it runs, or None if it runs no code of the user's.
         num_parts: How many workers share the job.
         part: The one to do, or None for the whole or for merging them.
         attempt: One more than the failures that were on record when the sweep started.
@@ -63,6 +69,8 @@ class Job:
     work: Task | Call
     stamps: Mapping[Path, str]
     group: str = ""
+    version: str = ""
+    scripts: frozenset[Path] | None = None
     limits: Limits
     num_parts: int = 1
     part: int | None = None

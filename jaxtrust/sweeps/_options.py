@@ -17,6 +17,7 @@ from jaxtrust.sweeps._sources import is_importable
 from jaxtrust.tasks import REFERENCE, Option
 
 _SEVERAL = re.compile(r"\w+,\w+,.*")
+_SIGNED = ("start",)
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -110,7 +111,7 @@ def _values(name: str, kind: Any, option: Option, item: Any, places: Places) -> 
         return _inputs(name, kind, metavar, value, places)
     if "|" in metavar:
         value = kind(check_choice(name, value, metavar.split("|")))
-    if kind in (int, float) and not 0 <= value < math.inf:
+    if kind in (int, float) and not 0 <= (abs(value) if name in _SIGNED else value) < math.inf:
         raise InputError(f"`{name}` must be finite and not negative, got {value}.")
     is_radius = name == "eps" and not isinstance(item, str)
     return [Value(item, str(float(value)) if is_radius and kind is str else value)]

@@ -37,15 +37,17 @@ def render(result: SweepResult) -> str:
 
 def _section(task: str, jobs: Sequence[JobReport]) -> dict[str, Any]:
     keys = varying(jobs)
+    figures = (name for job in jobs for name, value in job.figures.items() if value is not None)
+    charts = (each for each in charts_of(jobs, most=_CHARTS_A_TASK) if len(each.jobs) > 1)
     shown = sorted(jobs, key=lambda job: job.status != "failed") if len(jobs) > _MOST_ROWS else jobs
     return {
         "task": task,
         "shared": {key: each for key, each in jobs[0].settings.items() if key not in keys},
         "settings": keys,
-        "figures": list(dict.fromkeys(name for job in jobs for name in job.figures)),
+        "figures": list(dict.fromkeys(figures)),
         "jobs": shown[:_MOST_ROWS],
         "num_hidden": len(shown[_MOST_ROWS:]),
-        "charts": {each.figure: _picture(each) for each in charts_of(jobs, most=_CHARTS_A_TASK)},
+        "charts": {each.figure: _picture(each) for each in charts},
     }
 
 
@@ -59,5 +61,6 @@ def _picture(chart: Chart) -> str:
 
 def _plain(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}"
+        short = f"{value:.4g}"
+        return repr(value) if short == "1" and value != 1 else short  # nearly all is not all
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -63,6 +63,7 @@ class Runner:
 
     def __init__(self, run: Run) -> None:
         self.run, self.is_fit, place = run, True, _hardware.place()
+        self._scripts: frozenset[Path] | None = None
         slot, self._slot_lock = _free_slot(run, place)
         cores, variables = _hardware.share(slot, run.sharing.get(place, run.sharing[""]))
         variables |= compile_cache_variables()
@@ -81,6 +82,7 @@ class Runner:
     def do(self, job: Job) -> str | None:
         """Has `job` run and recorded, or else says what became of the process."""
         deadline, self.is_fit = time.monotonic() + job.limits.seconds, False
+        self._scripts = self._scripts if job.scripts is None else job.scripts
         try:
             self._connection.send((self.run.folder, job))
             while not self._connection.poll(_SECONDS_BETWEEN_LOOKS):
@@ -105,6 +107,10 @@ class Runner:
     def is_alive(self) -> bool:
         """Whether the process can take another job."""
         return self.is_fit and self._process.poll() is None
+
+    def suits(self, job: Job) -> bool:
+        """Whether what it has imported cannot pass for modules of that name beside a new script."""
+        return None in (self._scripts, job.scripts) or self._scripts == job.scripts
 
     def close(self) -> None:
         """Ends the process and all that it has started."""

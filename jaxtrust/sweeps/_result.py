@@ -28,6 +28,7 @@ class JobReport:
         figures: The result's headline figures. For a function, the single values in the dict that
             it returned, or a single one as `"value"`.
         error: Why it failed.
+        warnings: What jaxtrust warned of while it ran, such as data that seems wrongly scaled.
         seconds: How long it ran, summed over its parts.
         attempts: The number of sweeps that have run it.
         host: The machine that it last ran on.
@@ -39,6 +40,7 @@ class JobReport:
     status: str
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
     error: str | None = None
+    warnings: tuple[str, ...] = ()
     seconds: float | None = None
     attempts: int = 0
     host: str | None = None
@@ -146,5 +148,7 @@ class SweepResult(Result):
             return "\n".join([*lines, f"{self._headline()} Nothing was run."])
         failed = [job for job in self.jobs if job.status == "failed"]
         lines = [f"Failed: {job}\n  {' '.join((job.error or '').split())}" for job in failed]
+        warned = [job for job in self.jobs if job.warnings]
+        lines += [f"Warning: {job}\n  {' '.join(job.warnings)}" for job in warned]
         rest = [f"And {len(lines) - _MOST_SHOWN:,} more."] * (len(lines) > _MOST_SHOWN)
         return "\n".join([self._headline(), *lines[:_MOST_SHOWN], *rest])

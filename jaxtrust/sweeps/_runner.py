@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -34,7 +35,7 @@ from jaxtrust.sweeps._folder import Folder, StorageError
 from jaxtrust.sweeps._inputs import stamp
 from jaxtrust.sweeps._job import Call, Job
 
-_LONGEST_FIGURE = 200
+_LONGEST_FIGURE, _MOST_WARNINGS = 200, 10
 
 
 def main(connection: Connection) -> None:
@@ -84,12 +85,12 @@ def _logged(folder: Folder, job: Job) -> Iterator[None]:
 
 
 def _run(folder: Folder, job: Job) -> bool:
-    started, earlier, home = time.perf_counter(), 0.0, Path.cwd()
+    started, home = time.perf_counter(), Path.cwd()
     try:
         _check_inputs(job)
-        role, earlier = _role(folder, job)
-        body, figures = _outcome(job, role)
-        _check_inputs(job)
+        role, earlier, said = _role(folder, job)
+        with _watched(folder, job), _warnings_kept(said):
+            body, figures = _outcome(job, role)
     except BaseException as error:
         is_expected = isinstance(error, InputError)
         if not is_expected:
@@ -106,10 +107,38 @@ def _run(folder: Folder, job: Job) -> bool:
     finally:
         os.chdir(home)
     seconds = earlier + time.perf_counter() - started
-    folder.write(job, body, status="done", figures=figures, seconds=seconds)
+    told = tuple(dict.fromkeys(said))[:_MOST_WARNINGS]
+    folder.write(job, body, status="done", figures=figures, warnings=told, seconds=seconds)
     for part in job.parts():
         folder.record(part.name).unlink(missing_ok=True)
     return True
+
+
+@contextlib.contextmanager
+def _watched(folder: Folder, job: Job) -> Iterator[None]:
+    """If an input changes meanwhile, the job fails and leaves nothing that a rerun would resume."""
+    try:
+        yield
+    finally:
+        if any(stamp(path) != expected for path, expected in job.stamps.items()):
+            shutil.rmtree(folder.root / "files" / job.id, ignore_errors=True)
+            _check_inputs(job)
+
+
+@contextlib.contextmanager
+def _warnings_kept(said: list[str]) -> Iterator[None]:
+    """Adds jaxtrust's own to `said`, since nobody reads the log of a job that is done."""
+
+    def show(message: Any, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, JaxtrustWarning):
+            said.append(str(message))
+        usual_fn(message, category, *rest)
+
+    usual_fn, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual_fn
 
 
 def _check_inputs(job: Job) -> None:
@@ -117,19 +146,22 @@ def _check_inputs(job: Job) -> None:
         if stamp(path) != expected:
             raise InputError(
                 f"{path} has changed since the sweep started, or this worker cannot see it. Run "
-                "the sweep again."
+                "the sweep again. If a function writes there, give it the path as text."
             )
 
 
-def _role(folder: Folder, job: Job) -> tuple[Any, float]:
-    """Gives what `part_scope` takes for this job, and the seconds that its parts took."""
+def _role(folder: Folder, job: Job) -> tuple[Any, float, list[str]]:
+    """Gives what `part_scope` takes for this job, and the seconds and warnings of its parts."""
     if job.part is not None:
-        return Part(job.part, job.num_parts), 0.0
+        return Part(job.part, job.num_parts), 0.0, []
     records = [json.loads(folder.record(part.name).read_bytes()) for part in job.parts()]
-    for number, record in enumerate(records, 1):
-        if record["job"]["status"] != "done":
-            raise InputError(f"Part {number} of {job.num_parts}: {record['job']['error']}")
-    return [each["value"] for each in records] or None, sum(e["job"]["seconds"] for e in records)
+    reports, said = [each["job"] for each in records], list[str]()
+    for number, report in enumerate(reports, 1):
+        name = f"Part {number} of {job.num_parts}"
+        if report["status"] != "done":
+            raise InputError(f"{name}: {report['error']}")
+        said += (f"{name}: {each}" for each in report["warnings"])
+    return [each["value"] for each in records] or None, sum(e["seconds"] for e in reports), said
 
 
 def _outcome(job: Job, role: Any) -> tuple[dict[str, Any], dict[str, Any]]:

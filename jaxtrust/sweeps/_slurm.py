@@ -74,7 +74,7 @@ def submit_arrays(options: SlurmOptions, count: int) -> Iterator[Callable[..., l
         )
 
     def submit(run: Run, batches: Sequence[Sequence[Job]]) -> list[Any]:
-        folder = run.folder.root / "slurm"
+        folder = run.folder.root / "slurm" / run.token  # job numbers can come round again
         if options.local:
             executor = submitit.LocalExecutor(folder)
             executor.update_parameters(timeout_min=options.time)

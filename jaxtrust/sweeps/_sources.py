@@ -29,7 +29,7 @@ def is_installed(path: str | Path) -> bool:
 
 def search_path(*first: Path) -> list[str]:
     """Gives the folders in which the user's own modules may lie."""
-    folders = (Path(folder).absolute() for folder in (*first, *sys.path))
+    folders = (Path(folder).absolute() for folder in (*map(str, first), *sys.path))
     return list(dict.fromkeys(str(each) for each in folders if not is_installed(each)))
 
 

@@ -1,5 +1,6 @@
 """`sweep` and `status`: from a file or a function to a folder of results."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -45,7 +46,7 @@ def sweep(
         work: A sweep's TOML file, or any function. That returns a result of jaxtrust, or numbers,
             text, arrays, DataFrames, and lists or dicts of them.
         grid: The function's keywords. A list or a range is an axis, and any other value is passed
-            to every job. Or a list with each job's keywords. A `Path` counts as an input.
+            to every job. Or a list with each job's keywords. What a `Path` names is an input.
         out: The folder, which all workers must see. Only a dry run can do without.
         backend: `"local"`, as by default, `"dask"`, `"slurm"`, a Dask `Client`, or any
             `concurrent.futures.Executor`.
@@ -76,14 +77,15 @@ def sweep(
     options = plan.slurm if slurm is None else SlurmOptions.checked(slurm)
     choice = Choice.checked(backend, workers, scheduler, options)
     jobs, ledger = list({job.id: job for job in plan.jobs}.values()), _Ledger(folder)
+    _check_apart(folder, jobs)
     if dry_run:
         return dataclasses.replace(ledger.result(jobs), is_plan=True)
     folder.check()
-    is_file = not callable(work)
-    source = (
-        os.path.relpath(Path(work).resolve(), folder.root.resolve()) if is_file else jobs[0].task
-    )  # type: ignore[arg-type]
-    folder.enlist(jobs, source, replace=is_file)
+    if callable(work):
+        folder.enlist(jobs, jobs[0].task, replace=False)
+    else:
+        source = os.path.relpath(Path(work).resolve(), folder.root.resolve())
+        folder.enlist(jobs, source, replace=True)
     try:
         if waiting := open_jobs(folder, jobs):
             ledger.write(TABLE)
@@ -108,7 +110,7 @@ def status(folder: str | PathLike[str]) -> SweepResult:
     opened = Folder(Path(folder).absolute())
     if not (entries := opened.entries()):
         raise InputError(f"{folder} holds no sweep. Name the folder that was given as --out.")
-    return _Ledger(opened).result(entries, probe=True)
+    return _Ledger(opened).result(_told_apart(entries), probe=True)
 
 
 def _plan(work: Any, grid: Grid | None, folder: Folder, timeout: Any, memory: Any) -> Plan:
@@ -119,6 +121,29 @@ def _plan(work: Any, grid: Grid | None, folder: Folder, timeout: Any, memory: An
     if grid is not None or not isinstance(work, str | PathLike):
         raise InputError("Give a function and a `grid`, or a sweep's file, which holds its grids.")
     return read_sweep(Path(work), folder.root / "files", timeout=timeout, memory=memory)
+
+
+def _check_apart(folder: Folder, jobs: Sequence[Job]) -> None:
+    root = folder.root.resolve()
+    for path in {path for job in jobs for path in job.stamps}:
+        if root.is_relative_to(path.resolve()):
+            raise InputError(
+                f"The results would go inside {path}, which is an input, so every job would change "
+                "it. Put the results elsewhere, or name only the files that the jobs read."
+            )
+
+
+def _told_apart(entries: Sequence[Entry]) -> list[Entry]:
+    """Adds the setting `code` where one name has stood for several functions, as after an edit."""
+    versions = collections.defaultdict(set)
+    for each in entries:
+        versions[each.source].add(each.version)
+    return [
+        dataclasses.replace(each, settings={"code": f"code {each.version}"} | each.settings)
+        if len(versions[each.source]) > 1
+        else each
+        for each in entries
+    ]
 
 
 class _Ledger:
@@ -140,7 +165,7 @@ class _Ledger:
     def write(self, *names: str) -> None:
         """Writes the table or the page of all jobs on the list, those of other sweeps too."""
         with self._folder.storing(), self._folder.lock("list"):
-            result = self.result(self._folder.entries())
+            result = self.result(_told_apart(self._folder.entries()))
             for name in names:
                 content = as_csv(result.jobs) if name == TABLE else result._page()
                 write_atomically(self._folder.root / name, content)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxtrust.sweeps._result import JobReport
 
-_FIRST, _MIDDLE, _LAST = ("id", "task"), ("status",), ("job_seconds", "error")
+_FIRST, _MIDDLE, _LAST = ("id", "task"), ("status",), ("job_seconds", "error", "warnings")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -29,7 +29,7 @@ def tabulate(jobs: Sequence[JobReport]) -> tuple[list[str], list[list[Any]]]:
         [
             *(job.id, job.task, *map(job.settings.get, settings)),
             *(job.status, *map(job.figures.get, figures)),
-            *(job.seconds and round(job.seconds, 3), job.error),
+            *(job.seconds and round(job.seconds, 3), job.error, " ".join(job.warnings) or None),
         ]
         for job in jobs
     ]

@@ -53,7 +53,7 @@ def _joined(values: Sequence[Any]) -> Any:
 
 
 def _notes(notes: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    """A note that only some parts have may hold their counts, so it says whose it is."""
+    """A note may hold a part's own counts, so it says whose it is."""
     common = [note for note in notes[0] if all(note in each for each in notes)]
     own = (
         f"Part {number} of {len(notes)}: {note}"
@@ -61,4 +61,4 @@ def _notes(notes: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
         for note in each
         if note not in common
     )
-    return (*common, *own)
+    return (*(f"Each part: {e}" if any(map(str.isdigit, e)) else e for e in common), *own)

@@ -1,8 +1,10 @@
 """Functions to sweep. They import little, since every worker process loads them."""
 
+import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
@@ -53,3 +55,7 @@ def wait_for(condition_fn, seconds=90):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def process_pool():
+    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))

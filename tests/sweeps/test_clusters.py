@@ -90,6 +90,31 @@ def test_a_killed_driver_is_resumed(tmp_path, grid, launch):
     check_whole(jt.sweep(square, grid, out=tmp_path / "out", workers=2), grid)
 
 
+def test_an_interrupted_command_calls_its_workers_off_and_leaves_no_pool(tmp_path, grid, launch):
+    (tmp_path / "stuck.py").write_text(
+        f"from tests.sweeps.subjects import square\nsquare(2, {grid['marks']!r}, {grid['gate']!r})"
+    )
+    (tmp_path / "sweep.toml").write_text(
+        '[[jobs]]\ntask = "dp"\nmechanism = "stuck:f"\nepsilon = 1\nbounds = [0, 1]'
+    )
+    program, out = Path(sys.executable).with_name("jaxtrust"), tmp_path / "out"
+    backend = "tests.sweeps.subjects:process_pool"
+    driver = launch(program, "sweep", tmp_path / "sweep.toml", "--out", out, "--backend", backend)
+    runner = stuck_process(grid)
+    worker = runner.parent()
+    driver.terminate()
+    assert driver.wait() == 143
+    assert not list((out / ".work").glob("run*"))  # the workers of a cluster watch these
+    wait_for(lambda: is_gone(runner) and is_gone(worker))
+
+
+def test_dask_starts_its_own_cluster(tmp_path, grid):
+    result = jt.sweep(
+        square, grid | {"gate": None}, out=tmp_path / "out", backend="dask", workers=1
+    )
+    assert [job.figures["square"] for job in result.jobs] == SQUARES
+
+
 def test_a_killed_local_worker_loses_nothing(tmp_path, grid):
     sweep_and_disturb(grid, psutil.Process.kill, out=tmp_path / "out", workers=2)
 

@@ -176,3 +176,23 @@ def test_the_slurm_table_is_read_as_sbatch_reads_it(time, minutes):
         "time": minutes,
         "mem": "16384M",
     }
+
+
+def test_a_syntax_error_shows_what_cannot_be_seen(project):
+    with pytest.raises(jt.InputError, match=r"line 5.*'eps =\\xa00.1'"):
+        plan(project, ATTACK + "eps =\xa00.1\n")
+
+
+def test_a_plot_is_an_output_and_a_start_may_be_negative(project):
+    (job,) = plan(project, 'task = "inversion"\nmodel = "a.jaxtrust"\nplot = "a.png"\nstart = -1')
+    assert (job.work.plot, job.work.start) == (project / "out" / job.id / "a.png", -1)
+
+
+def test_results_cannot_go_inside_an_input(project):
+    (project / "sweep.toml").write_text(f'[[jobs]]\n{USUAL}depends_on = "runs"')
+    with pytest.raises(jt.InputError, match="Put the results elsewhere"):
+        jt.sweep(project / "sweep.toml", out=project / "runs/out")
+
+
+def test_parts_are_a_setting(project):
+    assert plan(project, USUAL + "parts = 2")[0].settings["parts"] == 2

@@ -1,16 +1,29 @@
 """Sweeps over Python functions, on real processes."""
 
 import csv
+import dataclasses
+import functools
 import json
 import os
+import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxtrust as jt
+from jaxtrust.sweeps._calls import jobs_of_function
+from jaxtrust.sweeps._file import read_sweep
+from jaxtrust.sweeps._folder import Folder
+from jaxtrust.sweeps._job import Call, Limits
+from jaxtrust.sweeps._page import _plain
+from jaxtrust.sweeps._runner import _watched
+from jaxtrust.tasks._importing import import_function
+from jaxtrust.tasks._joining import _notes
 from tests.sweeps import subjects
 
 
@@ -166,3 +179,76 @@ def test_a_lost_back_end_is_reported(tmp_path):
     with pytest.raises(jt.InputError, match="keep being lost, with 1 jobs to go"):
         jt.sweep(subjects.misbehave, {"how": "fine"}, out=tmp_path, backend=executor)
     assert rows_of(tmp_path)[0]["status"] == "pending"
+
+
+def test_an_engine_may_refuse_work_with_any_error(tmp_path):
+    class Closed(Executor):
+        def submit(self, *_):
+            raise OSError("the connection is closed")
+
+    with pytest.raises(jt.InputError, match=r"connection is closed.*run the same sweep again"):
+        jt.sweep(subjects.misbehave, {"how": "fine"}, out=tmp_path, backend=Closed())
+
+
+def test_a_worker_computes_as_the_caller_would_and_reports_its_warnings(tmp_path):
+    @functools.cache
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    def work(n):
+        warnings.warn("The <scale> is wrong.", jt.JaxtrustWarning, stacklevel=1)
+        return {"value": factorial(n), "is_wide": jax.config.jax_enable_x64}
+
+    with jax.enable_x64(True):
+        result = jt.sweep(work, {"n": 5}, out=tmp_path, workers=1)
+    assert result.jobs[0].figures == {"value": 120, "is_wide": True}
+    assert rows_of(tmp_path)[0]["warnings"] == "The <scale> is wrong."
+    assert "The <scale> is wrong." in result.summary()
+    assert "The &lt;scale&gt; is wrong." in (tmp_path / "results.html").read_text()
+
+
+def test_rows_from_before_an_edit_are_told_apart(tmp_path):
+    (executor := ThreadPoolExecutor(1)).shutdown()
+    for function, values in ((lambda x: x, [1, 2]), (lambda x: -x, [2, 3])):
+        with pytest.raises(jt.InputError, match="lost"):
+            jt.sweep(function, {"x": values}, out=tmp_path, backend=executor)
+    old, new, also_new = (row["code"] for row in rows_of(tmp_path))
+    assert old != new == also_new
+
+
+def test_each_script_gets_the_modules_beside_it(tmp_path, monkeypatch):
+    def only_importing(job):  # as the task does, without the seconds that its engine takes to load
+        import_fn = functools.partial(import_function, str(job.work.model))
+        return dataclasses.replace(job, work=Call(pickle.dumps(import_fn), {}, {}))
+
+    def read(*arguments, **options):
+        plan = read_sweep(*arguments, **options)
+        return plan._replace(jobs=list(map(only_importing, plan.jobs)))
+
+    monkeypatch.setattr("jaxtrust.sweeps._sweep.read_sweep", read)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "layers.py").write_text(f"NAME = 'layers of {name}'")
+        (tmp_path / name / "net.py").write_text("import layers\nraise KeyError(layers.NAME)")
+    (tmp_path / "queue.py").write_text("raise SystemExit")
+    (tmp_path / "sweep.toml").write_text('[[jobs]]\ntask = "inspect"\nmodel = "*/net.py:build"')
+    one, other = jt.sweep(tmp_path / "sweep.toml", out=tmp_path / "out", workers=1).jobs
+    assert ("layers of a" in one.error, "layers of b" in other.error) == (True, True)
+
+
+def test_a_job_whose_input_changed_leaves_nothing_to_resume(tmp_path):
+    (source := tmp_path / "input").write_text("one")
+    (job,) = jobs_of_function(lambda path: 0, {"path": source}, Limits())
+    (answers := tmp_path / "files" / job.id).mkdir(parents=True)
+    with pytest.raises(jt.InputError, match="has changed"), _watched(Folder(tmp_path), job):
+        source.write_text("another")
+    assert not answers.exists()
+
+
+def test_the_page_does_not_round_nearly_all_to_all():
+    assert [_plain(each) for each in (0.99998, 1.0, 0.123456)] == ["0.99998", "1", "0.1235"]
+
+
+def test_a_count_in_a_note_is_not_taken_for_that_of_the_whole():
+    notes = [("3 are tied.", "It has a softmax.")] * 2
+    assert _notes(notes) == ("Each part: 3 are tied.", "It has a softmax.")
