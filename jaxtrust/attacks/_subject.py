@@ -108,11 +108,11 @@ def _are_probabilities(scores: np.ndarray) -> bool:
 
 
 def _stays_in_unit_range(model: Classifier, x: np.ndarray) -> bool:
-    """Whether the scores lie in [0, 1] also far from `x`, on either side."""
+    """Whether the scores vary, but only in [0, 1], also far from `x`, on either side."""
     noise = np.random.default_rng(0).standard_normal((4, *x.shape[1:])) * (1 + np.abs(x[:1]))
     far = x[:1] + np.concatenate([size * noise for size in (-100, -1, 1, 100)])
     scores = model.host_scores(far.astype(x.dtype))
-    return not ((scores < 0) | (scores > 1)).any()
+    return bool(scores.min() >= 0 and scores.max() <= 1 and np.ptp(scores) > 0)
 
 
 def _warn_if_probabilities(model: Classifier, x: np.ndarray, scores: np.ndarray) -> tuple[str, ...]:
