@@ -6,6 +6,7 @@ convolutions that autodiff builds are not in it: they take 4 to 10 times as long
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from jaxtrust.core import on_accelerator
 from jaxtrust.models._windows import Padding, Sizes, windows
 
 Images = Float[Array, "n ... channels"]
+
+_MOST_PATCH_ENTRIES = 2**14  # of one example
 
 
 class _Geometry(NamedTuple):
@@ -43,10 +46,12 @@ def conv_for_gradients(
 def conv_for_training(
     x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
 ) -> Images:
-    """The form with a fast kernel gradient: on a CPU, patches times a matrix."""
+    """The form with a fast kernel gradient: on a CPU, patches times a matrix if they are small."""
     shape = _Geometry(**geometry)
     if on_accelerator() or not _has_patches(shape):
         return add_bias(_convolve(x, kernel, shape, precision=None), bias)
+    if x.dtype == jnp.float32 and _patch_entries(x, kernel, shape) > _MOST_PATCH_ENTRIES:
+        return add_bias(_over_the_batch(shape)(x, kernel), bias)
     # With the matrix stored as `(out, in)`, its gradient is a product that XLA's fast library
     # takes. The barrier keeps XLA from folding the transpose back in.
     matrix = lax.optimization_barrier(_as_matrix(kernel).T)
@@ -147,3 +152,44 @@ def _transposed(shape: _Geometry, x: Images, kernel: Array, dy: Images) -> _Geom
 
 
 _convolve_both_ways.defvjp(_forward, _backward)
+
+
+def _patch_entries(x: Images, kernel: Array, shape: _Geometry) -> int:
+    return x.size * math.prod(kernel.shape[:-2]) // math.prod(shape.strides)
+
+
+def _over_the_batch(shape: _Geometry) -> Callable[[Images, Array], Images]:
+    """Gives a convolution that `vmap` turns into one call, whose kernel gradient is one too."""
+
+    def batched(_: int, is_batched: list[bool], x: Array, kernel: Array) -> tuple[Array, bool]:
+        if is_batched[1]:
+            in_axes = (0 if is_batched[0] else None, 0)
+            return jax.vmap(functools.partial(_convolve, shape=shape), in_axes)(x, kernel), True
+        y = _convolve_all_ways(x.reshape(-1, *x.shape[2:]), kernel, shape)
+        return y.reshape(*x.shape[:2], *y.shape[1:]), True
+
+    convolve_fn = jax.custom_batching.custom_vmap(lambda x, kernel: _convolve(x, kernel, shape))
+    convolve_fn.def_vmap(batched)
+    return convolve_fn
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve_all_ways(x: Images, kernel: Array, shape: _Geometry) -> Images:
+    return _convolve(x, kernel, shape)
+
+
+def _backward_all_ways(
+    shape: _Geometry, saved: tuple[Array, Array], dy: Images
+) -> tuple[Array, Array]:
+    """The kernel's gradient convolves the input with `dy`, with examples and channels swapped.
+
+    The barriers keep XLA from folding the transposes in, which is 30 times slower inside a loop.
+    """
+    x, kernel = saved
+    images, window = lax.optimization_barrier((jnp.swapaxes(x, 0, -1), jnp.moveaxis(dy, 0, -2)))
+    geometry = shape._replace(strides=shape.dilation, dilation=shape.strides)
+    dkernel = jnp.moveaxis(lax.optimization_barrier(_convolve(images, window, geometry)), 0, -2)
+    return _backward(shape, saved, dy)[0], dkernel[tuple(map(slice, kernel.shape))]
+
+
+_convolve_all_ways.defvjp(_forward, _backward_all_ways)

@@ -122,7 +122,7 @@ class Privacy(_MembershipTask, TrainingTask):
         training = {"recipe": self._recipe(), **self._given("train_size", "max_epochs")}
         label_only = jt.privacy.LabelOnly(**self._given(*_LABEL_ONLY_OPTIONS))
         model = self._load_for(self.non_members)
-        groups = {
+        groups: dict[str, Any] = {
             "members": self._read(self.members, model, "train", self.train_labels_file),
             "non_members": self._read(self.non_members, model, "test", self.labels_file),
         }

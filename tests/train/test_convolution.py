@@ -1,9 +1,11 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 import torch
 
-from jaxtrust.models._convolution import conv_for_training
+from jaxtrust.models import _convolution
 
 
 @pytest.mark.parametrize(
@@ -12,10 +14,15 @@ from jaxtrust.models._convolution import conv_for_training
         ((3,), (2,), ((2, 0),), (2,), 1),
         ((2, 3), (3, 1), ((0, 1), (2, 1)), (1, 2), 1),
         ((2, 1, 2), (1, 2, 2), ((1, 0), (0, 0), (0, 1)), (2, 1, 1), 1),
+        ((2, 2), (2, 2), ((-1, 0), (0, -1)), (1, 1), 1),
         ((3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1), 2),
     ],
 )
-def test_values_and_gradients_match_pytorch(window, strides, padding, dilation, groups):
+@pytest.mark.parametrize("most_entries", [0, 2**30])
+def test_values_and_gradients_match_pytorch(
+    monkeypatch, most_entries, window, strides, padding, dilation, groups
+):
+    monkeypatch.setattr(_convolution, "_MOST_PATCH_ENTRIES", most_entries)
     rng, rank = np.random.default_rng(0), len(window)
     x = rng.normal(size=(2, *(7, 6, 5)[:rank], 4)).astype(np.float32)
     kernel = rng.normal(size=(*window, 4 // groups, 6)).astype(np.float32)
@@ -23,7 +30,8 @@ def test_values_and_gradients_match_pytorch(window, strides, padding, dilation, 
 
     def objective(x, kernel):
         geometry = {"strides": strides, "padding": padding, "input_dilation": (1,) * rank}
-        y = conv_for_training(x, kernel, **geometry, **shared)
+        one_fn = functools.partial(_convolution.conv_for_training, **geometry, **shared)
+        y = jax.vmap(one_fn, (0, None))(x[:, None], kernel)[:, 0]
         return (y**2).mean(), y
 
     ours, y = jax.jit(jax.grad(objective, argnums=(0, 1), has_aux=True))(x, kernel)
