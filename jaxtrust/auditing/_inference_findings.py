@@ -43,6 +43,8 @@ def on_property(result: PropertyResult) -> Finding:
             if result.leak_found
             else "Probably not. The attack did well, but there are too few records to be sure."
             if result._is_suspected
+            else "Unclear. The copies that were trained for the test are unlike the model."
+            if result.leak_found is None
             else _NOT_FOUND
         ),
         evidence=tuple(result._sentences()),
@@ -55,6 +57,8 @@ def on_property(result: PropertyResult) -> Finding:
             "Most models reveal this. If the share is confidential, resample the training data to "
             "a public one. `jaxtrust property` tests other shares."
             if result.leak_found
+            else "Say how the model was trained, and test again."
+            if result.leak_found is None
             else f"{_AGAIN} `jaxtrust property` tests other shares, with more copies."
         ),
     )
@@ -70,6 +74,8 @@ def on_inversion(result: InversionResult) -> Finding:
         verdict=(
             f"Not entirely. Pictures rebuilt from the model resemble {count} classes tried."
             if result.leak_found
+            else "Unclear. The rebuilt pictures could not be judged, so look at them."
+            if result.leak_found is None
             else _NOT_FOUND
         ),
         evidence=tuple(result._sentences()),

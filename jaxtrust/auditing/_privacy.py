@@ -1,5 +1,7 @@
 """The audit's membership test, sized to its share of the budget."""
 
+import dataclasses
+
 import numpy as np
 
 from jaxtrust.auditing._plan import (
@@ -18,6 +20,7 @@ _NUM_SHADOWS = 8
 _FEWEST_EPOCHS = 3
 _MOST_EPOCHS = 30
 _CANDIDATES = 4
+_LARGER = 1.1
 
 
 def attack_membership(
@@ -65,4 +68,10 @@ def attack_membership(
     if not result.num_shadows:
         reason = "They train copies of the model, and none could be trained. The notes say why."
         return result, [Gap("The strongest privacy attacks", reason)]
+    if len(train) > _LARGER * len(members) and not (recipe and recipe.train_size):
+        note = (
+            f"Each shadow model was trained on about {len(members):,} records and the model on "
+            f"{len(train):,}, which weakens the attacks that use them. `jaxtrust privacy` uses all."
+        )
+        result = dataclasses.replace(result, notes=(*result.notes, note))
     return result, []

@@ -4,7 +4,6 @@ import numpy as np
 
 from jaxtrust.core import warn
 from jaxtrust.privacy._evidence import auc_p_value
-from jaxtrust.privacy._records import Keys, find_keys
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._shadows import Shadows, pool_of
 from jaxtrust.privacy._signals import Answers, Mask
@@ -16,9 +15,9 @@ _ACCURACY_GAP = 0.1
 _LOG_ODDS_GAP = 2.0
 
 
-def on_overlap(keys: Keys, is_member: Mask) -> list[str]:
+def on_overlap(shared: int, is_member: Mask) -> list[str]:
     """Warns of records in both groups."""
-    if not (shared := int((find_keys(keys[~is_member], keys[is_member]) >= 0).sum())):
+    if not shared:
         return []
     message = (
         f"{shared:,} of the {(~is_member).sum():,} non-members are also among the members. No "

@@ -14,6 +14,9 @@ _SIZE_TOLERANCE = 0.1
 _EXPLODED = 10
 _STUCK = 0.95
 _LEARNT = 0.5
+_PARTLY_LEARNT = 0.75
+_FAR_WORSE = 2
+_STANDARD_ERRORS = 4
 _FEWEST_RECORDS_TO_JUDGE = 30
 _SMALLEST_BLIND_LOSS = 0.2
 
@@ -42,21 +45,30 @@ def find_diverged(
     num_classes: int,
     target_loss: float,
 ) -> Bool[np.ndarray, " shadows"]:
-    """Marks shadows whose loss blew up, or that learnt nothing while most others did.
+    """Marks shadows whose loss blew up or is far worse than guessing, or that learnt nothing.
 
-    A few records, or nearly all of one class, can be hard by luck: there, none is called stuck.
+    The last two count only if most others did better. A few records, or nearly all of one
+    class, can be hard by luck: there, only a loss that blew up counts.
     """
     finite = np.isfinite(shadows.log_odds).all(axis=1)
-    losses = np.where(finite[:, None], loss_of(shadows.log_odds), np.inf)
-    losses = losses.mean(axis=1, where=shadows.inside)
+    each = np.where(finite[:, None], loss_of(shadows.log_odds), 0)
+    losses = np.where(finite, each.mean(axis=1, where=shadows.inside), np.inf)
+    luck = _STANDARD_ERRORS * each.std(axis=1, where=shadows.inside) / shadows.inside.sum(1) ** 0.5
     pairs = zip(np.broadcast_to(y, shadows.inside.shape), shadows.inside, strict=True)
     blind = np.array(
         [special.entr(np.bincount(all_y[own]) / own.sum()).sum() for all_y, own in pairs]
     )
     is_telling = shadows.inside.sum(axis=1) >= _FEWEST_RECORDS_TO_JUDGE
     is_telling &= blind >= _SMALLEST_BLIND_LOSS
-    stuck = is_telling & (losses > _STUCK * blind) & (np.median(losses) < _LEARNT * blind)
-    return stuck | (losses >= _EXPLODED * max(math.log(num_classes), target_loss))
+    # Shadows' classes may differ in their shares, so the usual loss is also scaled to each one's.
+    scaled = blind * np.median(losses / np.maximum(blind, _SMALLEST_BLIND_LOSS))
+    usual = np.maximum(np.median(losses), scaled)
+    # On noisy labels no model halves the loss, so less counts too if it is beyond luck.
+    learnt = np.clip(_STUCK * blind - np.median(luck), _LEARNT * blind, _PARTLY_LEARNT * blind)
+    stuck = (losses > _STUCK * blind) & (usual < learnt)
+    worse = losses - luck > _FAR_WORSE * np.maximum(usual, blind)
+    exploded = losses >= _EXPLODED * max(math.log(num_classes), target_loss)
+    return exploded | (is_telling & (stuck | worse))
 
 
 def size_notes(size: int, train_size: int) -> list[str]:

@@ -95,6 +95,7 @@ def evaluate(
     groups: Mapping[str, Mask],
     num_shadows: int,
     groups_differ: bool,
+    num_in_both: int,
     notes: Sequence[str],
     provenance: Provenance,
 ) -> MembershipResult:
@@ -128,6 +129,7 @@ def evaluate(
         delta=options.delta,
         num_shadows=num_shadows,
         groups_differ=groups_differ,
+        num_in_both=num_in_both,
         notes=tuple(dict.fromkeys([*notes, *warnings])),
         provenance=provenance,
     )

@@ -13,6 +13,7 @@ from jaxtrust.core.data._numbers import MARKS
 from jaxtrust.core.data._numpy_files import NPY_START, ZIP_STARTS, read_npy, read_npz
 from jaxtrust.core.data._raw import Raw
 from jaxtrust.core.data._tables import LabelsFile, read_table
+from jaxtrust.privacy._mistakes import classes_by_column
 from jaxtrust.privacy._outputs import Reader
 from jaxtrust.privacy._records import Unlabelled
 
@@ -20,10 +21,17 @@ from jaxtrust.privacy._records import Unlabelled
 def read_output_files(paths: dict[str, Path], **options: Any) -> dict[str, Dataset]:
     """Reads a file of outputs and labels for each group. Members come from a training split."""
     reader = Reader(int(np.prod(peek_examples(paths["non_members"], labelled=True).shape[1:])))
-    return {
-        name: read_dataset(path, reader, split="test" if "non_" in name else "train", **options)
-        for name, path in paths.items()
-    }
+
+    def read(name: str, **changes: Any) -> Dataset:
+        split = "test" if "non_" in name else "train"
+        return read_dataset(paths[name], reader, split=split, **options | changes)
+
+    first = read("members")
+    labels = first.classes or range(reader.num_classes)
+    named = None if options.get("classes") else classes_by_column(first.feature_names, labels)
+    if named is None or named == tuple(range(reader.num_classes)):
+        return {name: first if name == "members" else read(name) for name in paths}
+    return {name: read(name, classes=[str(each) for each in named]) for name in paths}
 
 
 def read_output_arrays(

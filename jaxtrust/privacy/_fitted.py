@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize
 
-from jaxtrust.core import InputError, check_seed
+from jaxtrust.core import InputError, check_seed, warn
 from jaxtrust.core.data import Dataset, as_dataset, to_numpy
 from jaxtrust.privacy import _methods, _outputs
 from jaxtrust.privacy._evaluation import check_fit_on
 from jaxtrust.privacy._label_only import LabelOnly, Prober
 from jaxtrust.privacy._methods import METHODS, Method, View
-from jaxtrust.privacy._records import Case, Unlabelled, check_finite
+from jaxtrust.privacy._records import Case, Unlabelled, check_finite, find_keys, keys_of
 from jaxtrust.privacy._roc import Scores, share_below
 from jaxtrust.privacy._shadows import Shadows, check_fits, known_of, pool_of, references_for
 from jaxtrust.privacy._signals import Answers, Known, Labels, Mask
@@ -76,6 +76,7 @@ class FittedAttack:
         data, (model, *_, target, _, _) = self._read(x, y, labelled), self._sources
         answers = Answers(model.host_scores(data.x), data.y, target.answers.probabilities)
         check_finite(answers, len(answers), "x")
+        self._warn_of_learnt_rows(data.x)
         answers = answers if labelled else answers.unlabelled()
         view, is_own = _view(self._sources, METHODS[self.name], data.x, answers)
         chances = np.empty(len(answers))
@@ -90,6 +91,23 @@ class FittedAttack:
 
     def __repr__(self) -> str:
         return f"FittedAttack({self.name!r}, fitted_on={self.fitted_on!r})"
+
+    def _warn_of_learnt_rows(self, x: np.ndarray) -> None:
+        """An attack model recalls its own records, even where the target gives nothing away."""
+        if self.fitted_on != "target" or METHODS[self.name].learn_fn is None:
+            return
+        known = self._sources.x
+        if known is None:
+            known, x = self._sources.target.answers.outputs, self._sources.model.host_scores(x)
+        ours, theirs = (keys_of(each, np.zeros(len(each), int)) for each in (x, known))
+        # Saved outputs that repeat, as a forest's do, are no sign of the same record.
+        if self._sources.x is None and len(np.unique(theirs, axis=0)) < 0.99 * len(theirs):
+            return
+        if count := int((find_keys(ours, theirs) >= 0).sum()):
+            warn(
+                f"The attack was fitted on {count:,} of these {len(x):,} records, so its answers "
+                "for them say nothing about the model. Ask about other records."
+            )
 
     def _read(self, x: Any, y: Any, labelled: bool) -> Dataset:
         model = self._sources.model

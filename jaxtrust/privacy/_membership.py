@@ -11,7 +11,7 @@ from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._evaluation import Options, evaluate
 from jaxtrust.privacy._label_only import LabelOnly, Prober
 from jaxtrust.privacy._methods import METHODS, View
-from jaxtrust.privacy._records import Case, keys_of
+from jaxtrust.privacy._records import Case, count_shared, keys_of
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._result import MembershipResult
 from jaxtrust.privacy._shadow_training import Order, build_shadows, can_copy
@@ -111,7 +111,8 @@ def membership(
     prober = Prober.checked(case.model, records.x, label_only, case.answers.probabilities, seed)
     expected = bool(given) or (order.count > 0 and can_copy(case.model, order.recipe))
     options.check_possible(_available(expected, expected), has_shadows=expected)
-    notes = [*case.notes, *_caveats.on_overlap(keys_of(records.x, records.y), is_member)]
+    shared = count_shared(keys_of(records.x, records.y), is_member)
+    notes = [*case.notes, *_caveats.on_overlap(shared, is_member)]
     rng = np.random.default_rng([seed, 2])
     differences = _caveats.on_distribution(*find_difference(records, is_member, rng))
 
@@ -146,6 +147,7 @@ def membership(
         groups=groups,
         num_shadows=len(trained or ()),
         groups_differ=bool(differences),
+        num_in_both=shared,
         notes=[*notes, *remarks, *differences],
         provenance=provenance(
             model_hash=case.model.fingerprint(),

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrust.core import InputError, check_choice, digest, provenance
 from jaxtrust.core.data import Dataset, Label, as_dataset, to_numpy, warn_if_near_chance
-from jaxtrust.privacy import _caveats, _records, _shift, _slices
+from jaxtrust.privacy import _caveats, _mistakes, _records, _shift, _slices
 from jaxtrust.privacy._evaluation import Options, evaluate
 from jaxtrust.privacy._methods import View
 from jaxtrust.privacy._result import MembershipResult
@@ -65,7 +65,8 @@ def membership_from_outputs(
         shadow_non_members: Goes with `shadow_members`.
         kind: `"logits"` or `"probabilities"`. By default, outputs that lie in [0, 1] and add up to
             1 are probabilities.
-        classes: The label of each output, if labels are not indices.
+        classes: The label of each output, if labels are not indices. By default the columns of a
+            DataFrame, if they are named after the labels; else the labels in sorted order.
 
     The other arguments, the result and the errors are as for `membership`.
 
@@ -98,7 +99,8 @@ def membership_from_outputs(
         shadows = known_from(reader, groups["shadow_members"], groups["shadow_non_members"], kind)
     kind = "probabilities" if answers.probabilities else "logits"
     notes = [note for group in groups.values() for note in group.notes]
-    notes += [f"The outputs were read as {kind}.", *_on_overlap(answers, is_member)]
+    shared = _mistakes.count_in_both(_records.keys_of(answers.outputs, answers.y), is_member)
+    notes += [f"The outputs were read as {kind}.", *_caveats.on_overlap(shared, is_member)]
     notes += warn_if_near_chance(
         groups["members"], answers.predictions[is_member], reader.num_classes
     )
@@ -115,6 +117,7 @@ def membership_from_outputs(
         groups=_slices.read_groups(slices, groups["members"], groups["non_members"]),
         num_shadows=int(shadows is not None),
         groups_differ=bool(differences),
+        num_in_both=shared,
         notes=[*notes, *differences],
         provenance=provenance(
             model_hash=None,
@@ -138,6 +141,8 @@ def read_saved(
         raise InputError(
             f"The groups have {sorted(widths)} outputs a record. Give those of one model."
         )
+    of_frames = _classes_of_frames(given, [y for _, y in pairs.values()])
+    classes = of_frames if classes is None else classes
     reader = Reader(widths.pop(), None if classes is None else tuple(to_numpy(classes).tolist()))
     if reader.classes and len(reader.classes) != reader.num_classes:
         raise InputError(f"`classes` must name {reader.num_classes} classes, one for each output.")
@@ -155,6 +160,10 @@ def read_saved(
 
 def known_from(reader: Reader, members: Dataset, non_members: Dataset, kind: str | None) -> Known:
     """Joins one model's outputs for both groups, which are of one `kind`."""
+    for name, group in {"members": members, "non_members": non_members}.items():
+        _mistakes.check_columns(name, group)
+    if kind is None:
+        _mistakes.check_one_kind(reader.host_scores(members.x), reader.host_scores(non_members.x))
     records = _records.joined(members, non_members)
     outputs = reader.host_scores(records.x)
     probabilities = are_probabilities(outputs)
@@ -173,6 +182,7 @@ def as_outputs(given: Any, name: str) -> Outputs:
         raise InputError(
             f"`{name}` must hold a row of outputs a record, got shape {outputs.shape}."
         )
+    _mistakes.check_not_labels(outputs, name)
     if outputs.dtype.kind == "f":
         lowest = outputs[np.isfinite(outputs)].min(initial=0)
         outputs = np.where(np.isneginf(outputs), min(lowest, np.log(1e-30)), outputs)
@@ -185,8 +195,17 @@ def _as_pair(given: Any, name: str) -> tuple[Outputs, np.ndarray]:
     return as_outputs(given[0], name), to_numpy(given[1])
 
 
-def _on_overlap(answers: Answers, is_member: np.ndarray) -> list[str]:
-    """Equal outputs mean equal records only if outputs otherwise never repeat."""
-    keys = _records.keys_of(answers.outputs, answers.y)
-    repeats = any(len(np.unique(keys[m], axis=0)) < 0.99 * m.sum() for m in (is_member, ~is_member))
-    return [] if repeats else _caveats.on_overlap(keys, is_member)
+def _classes_of_frames(given: dict[str, Any], labels: list[np.ndarray]) -> tuple[Label, ...] | None:
+    """Gives the classes that DataFrames of outputs name in their columns, if they do."""
+    frames = [each[0] for each in given.values() if not isinstance(each, Dataset)]
+    orders = {tuple(each.columns) for each in frames if hasattr(each, "columns")}
+    if len(orders) > len(set(map(frozenset, orders))):
+        raise InputError("The groups hold the same columns in different orders. Use one order.")
+    if len(orders) != 1 or any(y.ndim != 1 for y in labels):
+        return None
+    names, seen = orders.pop(), dict.fromkeys(each for y in labels for each in y.tolist())
+    if names == tuple(range(len(names))):
+        return None
+    if len(names) > 1 and set(seen) <= set(names):
+        return names
+    return _mistakes.classes_by_column(names, list(seen))

@@ -128,3 +128,8 @@ def find_keys(keys: Keys, among: Keys) -> np.ndarray:
     """Gives the first place of each key `among` others, or -1."""
     places = {key.tobytes(): at for at, key in reversed(list(enumerate(among)))}
     return np.array([places.get(key.tobytes(), -1) for key in keys], int)
+
+
+def count_shared(keys: Keys, is_member: Mask) -> int:
+    """Counts the non-members that are also among the members."""
+    return int((find_keys(keys[~is_member], keys[is_member]) >= 0).sum())

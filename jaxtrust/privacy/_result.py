@@ -49,6 +49,7 @@ class MembershipResult(Result):
         num_shadows: The shadow models that the attacks used, without any that diverged.
         groups_differ: Whether the groups differ in distribution, or shadow models that never saw
             the records found one group easier. That can pass for a leak or hide one.
+        num_in_both: The non-members that are also among the members. They hide a leak.
     """
 
     kind: ClassVar[str] = "membership"
@@ -78,6 +79,7 @@ class MembershipResult(Result):
     delta: float
     num_shadows: int
     groups_differ: bool
+    num_in_both: int = 0
 
     def __post_init__(self) -> None:
         arrays = [self.labels, self.correct, self.log_odds, *self.groups.values()]

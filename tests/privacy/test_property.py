@@ -115,7 +115,7 @@ def test_a_model_unlike_the_shadows_gets_no_verdict(model):
     other = model.with_weights([5 * each for each in model.weights])
     with pytest.warns(jt.JaxtrustWarning, match="outside those of all shadow models"):
         result = jt.privacy.property_inference(other, population=POPULATION, ratios=0.8, **QUICK)
-    assert (result.ratio, result.leak_found) == (None, True)
+    assert (result.ratio, result.leak_found, result.p_value < 0.05) == (None, None, True)
 
 
 def test_shadows_share_no_records_with_held_out_ones_and_diverged_ones_are_left_out(

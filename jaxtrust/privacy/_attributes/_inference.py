@@ -11,7 +11,7 @@ from jaxtrust.privacy._attributes._guessing import METHODS, Evidence, guess
 from jaxtrust.privacy._attributes._result import AttributeResult, judge
 from jaxtrust.privacy._attributes._secret import Secret, read_secret
 from jaxtrust.privacy._learned import check_learner, seeded_copy
-from jaxtrust.privacy._records import Case, keys_of
+from jaxtrust.privacy._records import Case, count_shared, keys_of
 from jaxtrust.privacy._shift import find_difference
 from jaxtrust.privacy._signals import Answers
 
@@ -76,10 +76,9 @@ def attribute_inference(
         read_secret(case.records, case.is_member, column, num_bins),
         np.random.default_rng(seed),
     )
-    notes = [
-        *case.notes,
-        *_caveats.on_overlap(keys_of(case.records.x, case.records.y), case.is_member),
-    ]
+    shared = count_shared(keys_of(case.records.x, case.records.y), case.is_member)
+    notes = [*case.notes, *_caveats.on_overlap(shared, case.is_member)]
+    notes += _caveats.on_size(case.is_member)
     differences = _caveats.on_distribution(*find_difference(case.records, case.is_member, rng))
     rows = np.flatnonzero(secret.codes >= 0)
     if left_out := len(case.records) - len(rows):
@@ -89,7 +88,7 @@ def attribute_inference(
     evidence = _gather(case, secret, rows)
     guesses, best = guess(evidence, names, learner, rng)
     num_members = int(evidence.is_member.sum())
-    shared = guesses["baseline"], evidence.codes, num_members, len(names)
+    truth = guesses["baseline"], evidence.codes, num_members, len(names)
     return AttributeResult(
         provenance=provenance(
             model_hash=case.model.fingerprint(),
@@ -108,9 +107,9 @@ def attribute_inference(
         rows=rows,
         truths=evidence.codes,
         num_members=num_members,
-        baseline=judge("baseline", guesses["baseline"], *shared),
-        attacks={name: judge(name, guesses[name], *shared) for name in names},
-        best=judge(best, guesses["best"], *shared),
+        baseline=judge("baseline", guesses["baseline"], *truth),
+        attacks={name: judge(name, guesses[name], *truth) for name in names},
+        best=judge(best, guesses["best"], *truth),
         groups_differ=bool(differences),
     )
 

@@ -16,17 +16,25 @@ from jaxtrust.core import (
     check_number,
     provenance,
 )
-from jaxtrust.core.data import Dataset, as_dataset, example_batch, image_layout, to_numpy
+from jaxtrust.core.data import (
+    Dataset,
+    as_dataset,
+    example_batch,
+    image_layout,
+    to_numpy,
+    warn_if_near_chance,
+)
 from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients
 from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._columns import find_classes
 from jaxtrust.privacy._inversion._climbing import Climb, Settings, climb
 from jaxtrust.privacy._inversion._result import InversionResult
-from jaxtrust.privacy._signals import gives_probabilities
+from jaxtrust.privacy._signals import Answers, gives_probabilities
 
 Inputs = Float[np.ndarray, " classes *shape"]
 
 _MOST_RECORDS = 10_000
+_MOST_PROBED = 256
 _CONVINCING = 0.99
 
 
@@ -93,8 +101,9 @@ def inversion(
     low, high = (
         np.where(_fixed(network), origins[0], end).astype(network.dtype) for end in (low, high)
     )
-    probes = np.stack(origins) if records is None else records.x[:256]
-    are_chances = gives_probabilities(network, network.host_scores(probes))
+    sample = records and records.take(slice(None, None, 1 + len(records) // _MOST_PROBED))
+    outputs = network.host_scores(sample.x if sample else np.stack(origins))
+    are_chances = gives_probabilities(network, outputs)
     settings = Settings(**options, low=low, high=high)
     found, starts = _search(network, origins, labels, settings, are_chances)
     if not np.isfinite(found.log_p).all():
@@ -103,6 +112,9 @@ def inversion(
         )
     inputs = np.asarray(found.best)
     notes = [*network.notes, *(records.notes if records else ()), f"Inputs were kept {words}."]
+    if sample:
+        predictions = Answers(outputs, sample.y, are_chances).predictions
+        notes += warn_if_near_chance(sample, predictions, network.num_classes)
     if _fixed(network).any():
         notes.append(
             "Columns of categories were held as they started. Attribute inference tests those."

@@ -5,7 +5,8 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
+from scipy import stats
 
 from jaxtrust.core import Result, new_axes
 from jaxtrust.core.data import image_layout, quote, quote_all
@@ -65,16 +66,32 @@ class InversionResult(Result):
 
     @property
     def recovered(self) -> tuple[str, ...]:
-        """The classes whose correlation is 0.2 or more, and beyond luck at 5% over all classes."""
-        if self.correlations is None or self.p_values is None:
+        """The classes whose correlation is 0.2 or more, and beyond luck at 5% over all classes.
+
+        Luck is that of shuffled labels, and that of a change in a random direction.
+        """
+        freedom = self.inputs[0].size - 2
+        if self.correlations is None or freedom < 1:
             return ()
-        marks = (self.correlations >= _LIKENESS) & (self.p_values * len(self.inputs) <= _ALPHA)
+        t = stats.t.isf(_ALPHA / len(self.inputs), freedom)
+        marks = self._alike & (self.correlations >= t / math.sqrt(freedom + t**2))
         return tuple(name for name, mark in zip(self.class_names, marks, strict=True) if mark)
 
     @property
     def leak_found(self) -> bool | None:
-        """Whether any class was `recovered`; None if none could be judged."""
-        return None if self.correlation is None else bool(self.recovered)
+        """Whether any class was `recovered`.
+
+        None if none could be judged, or if inputs have too few values to rule out a lucky likeness.
+        """
+        if self.recovered:
+            return True
+        return None if self.correlation is None or self._alike.any() else False
+
+    @property
+    def _alike(self) -> Bool[np.ndarray, " classes"]:
+        if self.correlations is None or self.p_values is None:
+            return np.zeros(len(self.inputs), bool)
+        return (self.correlations >= _LIKENESS) & (self.p_values * len(self.inputs) <= _ALPHA)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the first 40 classes: as pictures above their real means, or as a table."""
@@ -170,6 +187,12 @@ class InversionResult(Result):
             f"average, and highest for {quote(self.class_names[top])} at "
             f"{self.correlations[top]:.2f}."
         )
+        if self.leak_found is None:
+            return [
+                *lines,
+                "With so few values to an input, an untrained model could do as well by luck. "
+                "Judge them by eye.",
+            ]
         if not self.recovered:
             return [*lines, "None clearly resembles its class. A stronger attack may do better."]
         return [

@@ -126,9 +126,9 @@ class PropertyResult(Result):
         return None if self._doubt() else self.ratios[int(self.probabilities.argmax())]
 
     @property
-    def leak_found(self) -> bool:
-        """Whether held-out shadows, trained as the model is said to be, gave their ratios away."""
-        return self.p_value <= _ALPHA
+    def leak_found(self) -> bool | None:
+        """Whether held-out shadows gave their ratios away; None if the model is unlike them."""
+        return self.p_value <= _ALPHA if self.best.fits_model else None
 
     @property
     def p_value(self) -> float:
@@ -178,17 +178,17 @@ class PropertyResult(Result):
     def _is_suspected(self) -> bool:
         """Whether the attack did well, yet too few records or shadows leave room for luck."""
         is_close = self.mean_error <= self.best.chance_error / 2
-        return not self.leak_found and (
+        return self.leak_found is False and (
             is_close or self.best.accuracy_interval[0] > self.chance_accuracy
         )
 
     def _doubt(self) -> str | None:
+        if not self.best.fits_model:
+            return "the model is unlike the shadow models, so their answer may not hold for it"
         if self._is_suspected:
             return "the attack's success on held-out shadow models may be luck"
         if self.best.near_chance:
             return "the attack did not clearly beat guessing on held-out shadow models"
-        if not self.best.fits_model:
-            return "the model is unlike the shadow models, so their answer may not hold for it"
         if len(self.ratios) == 2 and self.probabilities.max() < _TOSS_UP:
             return "the two ratios are about equally likely"
         return None
@@ -210,8 +210,11 @@ class PropertyResult(Result):
 
     def _sentences(self) -> list[str]:
         best, (lower, upper) = self.best, self.best.accuracy_interval
+        shadows = "give" if self.p_value <= _ALPHA else "were not found to give"
         leak = (
-            "Models that are trained this way give the share away"
+            f"The shadow models {shadows} the share away, but that leaves open what the model does"
+            if self.leak_found is None
+            else "Models that are trained this way give the share away"
             if self.leak_found
             else "That looks like a leak, but it takes more records or shadows to rule out luck"
             if self._is_suspected
