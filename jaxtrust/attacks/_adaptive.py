@@ -57,7 +57,7 @@ _DENSE = Schedule(
 )
 _LEANING = Schedule(
     Ascent,
-    lambda num_steps: [Ascent(num_steps, leaning=0.9)],
+    lambda num_steps: [Ascent(num_steps, 1, leaning=0.9)],
     [Round(3, 0.5, 20), Round(2, 0.2, 69), Round(2, 0.07, 69, 3)],
 )
 _SPARSE = Schedule(

@@ -106,4 +106,4 @@ class Ascent(Method):
         if dice is not None and self.num_jolts:
             dice[:] = [rng.random(x.shape[1:], np.float32) for rng in starts.rng_fn()]
         rest = starts.each(self.skips_walls, bool), starts.each(self.num_jolts, np.int32), dice
-        return State(x, x, starts.each(0, np.int32), *numbers, *rest)  # type: ignore[arg-type, call-arg]
+        return State(x, x, starts.each(0, np.int32), *numbers, *rest)  # type: ignore[call-arg]

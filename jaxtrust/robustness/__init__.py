@@ -1,5 +1,6 @@
 """MultiRobustBench: one model under many attacks, its scores, and leaderboards."""
 
+from jaxtrust.robustness._config import check_config as check_config
 from jaxtrust.robustness._entries import files_of as files_of
 from jaxtrust.robustness._evaluate import evaluate_bin
 from jaxtrust.robustness._leaderboard import LeaderboardResult, leaderboard

@@ -74,6 +74,16 @@ def read_config(config: Any, attacks: Mapping[str, Any] | None = None) -> list[L
     return lines
 
 
+def check_config(config: str) -> None:
+    """Refuses a faulty file without running code, and so checks little of one that names some."""
+    entries = _entries(read_document(_locate(config)))
+    named = (
+        given.get("attack", name) if isinstance(given, Mapping) else name for name, given in entries
+    )
+    if not any(":" in str(each) for each in named):
+        read_config(config)
+
+
 def _locate(config: str | PathLike[str]) -> Path:
     if Path(config).is_file():
         return Path(config)

@@ -52,6 +52,15 @@ class DP(Task):
     ] = None
     out: Out = None
 
+    def check(self) -> None:
+        from jaxtrust.core import check_choice
+        from jaxtrust.dp._neighbours import KINDS
+
+        super().check()
+        kind = check_choice("neighbours", self.neighbours.replace("-", "_"), KINDS)
+        if not (self.bounds or self.pairs or self.num_queries is not None or "quer" in kind):
+            raise jt.InputError("Give the range of a record, as in --bounds 0 1.")
+
     def _run(self) -> "Result":
         from jaxtrust.core import InputError
         from jaxtrust.dp._audit import why_untested
@@ -60,8 +69,6 @@ class DP(Task):
         options = dataclasses.asdict(self)
         del options["out"]
         if self.bounds is None:
-            if self.pairs is None and self.num_queries is None and "quer" not in self.neighbours:
-                raise InputError("Give the range of a record, as in --bounds 0 1.")
             del options["bounds"]
         mechanism = _Imported(options.pop("mechanism"))
         if self.pairs is not None:

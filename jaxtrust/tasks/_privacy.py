@@ -118,7 +118,7 @@ class Privacy(_MembershipTask, TrainingTask):
     answers: Annotated[Path | None, Option("The CSV file for those answers.", "FILE")] = None
 
     def _run(self) -> "Result":
-        self._check_options()
+        self._check_targets(self.save_shadows, self.answers)
         training = {"recipe": self._recipe(), **self._given("train_size", "max_epochs")}
         label_only = jt.privacy.LabelOnly(**self._given(*_LABEL_ONLY_OPTIONS))
         model = self._load_for(self.non_members)
@@ -148,9 +148,10 @@ class Privacy(_MembershipTask, TrainingTask):
             )
         return self._with_plots(result)
 
-    def _check_options(self) -> None:
+    def check(self) -> None:
         from jaxtrust.privacy import check_name, check_names
 
+        super().check()
         check_names(self._shared()["attacks"])
         check_name(self.infer_with or "loss")
         if (self.infer is None) != (self.answers is None) or (
@@ -159,7 +160,6 @@ class Privacy(_MembershipTask, TrainingTask):
             raise jt.InputError("Give the new records as --infer, and a file for their --answers.")
         if self.load_shadows and (self.offline or self._given(*RECIPE_OPTIONS, "save_shadows")):
             raise jt.InputError("--load-shadows trains nothing. Leave out the options of training.")
-        self._check_targets(self.save_shadows, self.answers)
 
     def _kept_shadows(self, model: Any, **options: Any) -> Any:
         """Gives shadows with their weights, if anything needs those."""

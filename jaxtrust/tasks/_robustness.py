@@ -56,6 +56,10 @@ class MultiRobust(DataTask):
     def outputs(self) -> list[Path]:
         return [Path(f"{self.out}_result.json")]
 
+    def check(self) -> None:
+        super().check()
+        jt.robustness.check_config(self.config)
+
     def _run(self) -> "Result":
         model = self._load_for(self.data)
         return jt.robustness.evaluate_bin(

@@ -44,7 +44,7 @@ class Task(abc.ABC):
             return self._run()
 
     def check(self) -> None:
-        """Refuses options that are wrong whatever the files hold. It loads no engine."""
+        """Refuses options that are wrong whatever the model and the data. It uses no device."""
         from jaxtrust.core import check_seed
 
         check_seed(self.seed)

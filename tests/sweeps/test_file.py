@@ -73,6 +73,8 @@ def test_an_option_of_several_values_is_an_axis_only_when_nested(project):
         (USUAL + "eps = 2", "not valid TOML"),
         (USUAL.replace("a.jaxtrust", "runs/*.onnx"), "nothing matches"),
         (USUAL.replace("a.jaxtrust", "absent_package:build"), "no module"),
+        ('task = "dp"\nmechanism = "json:dumps"\nepsilon = 1', "--bounds"),
+        (ATTACK.replace("attack", "multirobust") + 'config = "quik"', "no config file"),
         ('task = "inspect"\nmodel = "a.jaxtrust"\nparts = 2', "can be split"),
     ],
 )
