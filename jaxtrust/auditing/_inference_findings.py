@@ -41,7 +41,7 @@ def on_property(result: PropertyResult) -> Finding:
         verdict=(
             f"No. Models that are trained this way give away the share of {result.subject}."
             if result.leak_found
-            else "Probably not. The attack did well, but there are too few records to be sure."
+            else "Probably not. An attack did well, but there are too few records to be sure."
             if result._is_suspected
             else "Unclear. The copies that were trained for the test are unlike the model."
             if result.leak_found is None
@@ -58,7 +58,7 @@ def on_property(result: PropertyResult) -> Finding:
             "a public one. `jaxtrust property` tests other shares."
             if result.leak_found
             else "Say how the model was trained, and test again."
-            if result.leak_found is None
+            if not result.best.fits_model
             else f"{_AGAIN} `jaxtrust property` tests other shares, with more copies."
         ),
     )

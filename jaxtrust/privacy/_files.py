@@ -20,10 +20,17 @@ from jaxtrust.privacy._records import Unlabelled
 
 def read_output_files(paths: dict[str, Path], **options: Any) -> dict[str, Dataset]:
     """Reads a file of outputs and labels for each group. Members come from a training split."""
-    reader = Reader(int(np.prod(peek_examples(paths["non_members"], labelled=True).shape[1:])))
+    widths = {path: _width(path) for path in paths.values()}
+    if len(set(widths.values())) > 1:
+        listed = ", ".join(f"{width} in {path}" for path, width in widths.items())
+        raise InputError(
+            f"The files differ in their outputs a record: {listed}. Keep the same columns in each: "
+            "the outputs and the true label."
+        )
+    reader = Reader(widths[paths["members"]])
 
     def read(name: str, **changes: Any) -> Dataset:
-        split = "test" if "non_" in name else "train"
+        split: Any = "test" if "non_" in name else "train"
         return read_dataset(paths[name], reader, split=split, **options | changes)
 
     first = read("members")
@@ -84,3 +91,7 @@ def read_unlabelled(
         raw = read_table(content, name, model, split="test", **table)
     data = fit(dataclasses.replace(raw, other_labels=None), model, from_file=True, **options)
     return Unlabelled(**vars(data))
+
+
+def _width(path: Path) -> int:
+    return int(np.prod(peek_examples(path, labelled=True).shape[1:]))

@@ -96,3 +96,11 @@ def test_inversion_warns_of_data_that_the_model_gets_wrong():
     model = builder.build(builder.dense(builder.input, np.eye(3)))
     with pytest.warns(jt.JaxtrustWarning, match="preprocessing is probably wrong"):
         inversion(model, data=(-np.float32(LOGITS), Y), steps=1)
+
+
+def test_files_of_different_widths_are_both_named(tmp_path):
+    paths = {name: tmp_path / f"{name}.csv" for name in ("members", "non_members")}
+    for path, width in zip(paths.values(), (3, 2), strict=True):
+        np.savetxt(path, np.c_[P[:, :width], Y], delimiter=",")
+    with pytest.raises(jt.InputError, match=r"3 in .*members.csv, 2 in .*non_members.csv"):
+        read_output_files(paths)

@@ -82,7 +82,11 @@ def test_no_verdict_is_given_near_chance_or_on_a_toss_up(result):
     assert changed(**weak, confusion=np.array([[650, 350], [350, 650]])).ratio == 0.8
     assert changed(**weak, confusion=np.array([[570, 430], [430, 570]])).ratio is None
     unsure = changed(**weak | {"p_value": 0.2}, confusion=20 * np.eye(2, dtype=int))
-    assert (unsure.ratio, "No leak" in unsure.summary()) == (None, False)
+    assert (unsure.ratio, unsure.leak_found, "No leak" in unsure.summary()) == (None, None, False)
+    blind = changed(**weak | {"p_value": 0.4}, confusion=np.full((2, 2), 10))
+    other = {"other": dataclasses.replace(unsure.best, p_value=0.03)}
+    assert blind.leak_found is False
+    assert dataclasses.replace(blind, attacks=blind.attacks | other).leak_found is None
     weak["probabilities"] = np.array([0.46, 0.54])
     assert "equally likely" in changed(**weak, confusion=9 * np.eye(2, dtype=int)).summary()
 

@@ -127,8 +127,11 @@ class PropertyResult(Result):
 
     @property
     def leak_found(self) -> bool | None:
-        """Whether held-out shadows gave their ratios away; None if the model is unlike them."""
-        return self.p_value <= _ALPHA if self.best.fits_model else None
+        """Whether held-out shadows gave their ratios away.
+
+        None if the model is unlike them, or if an attack did well but luck cannot be ruled out.
+        """
+        return None if self._is_suspected or not self.best.fits_model else self.p_value <= _ALPHA
 
     @property
     def p_value(self) -> float:
@@ -176,17 +179,19 @@ class PropertyResult(Result):
 
     @property
     def _is_suspected(self) -> bool:
-        """Whether the attack did well, yet too few records or shadows leave room for luck."""
-        is_close = self.mean_error <= self.best.chance_error / 2
-        return self.leak_found is False and (
-            is_close or self.best.accuracy_interval[0] > self.chance_accuracy
-        )
+        """Whether an attack did well, yet too few records or shadows leave room for luck."""
+        if self.p_value <= _ALPHA or not self.best.fits_model:
+            return False
+        # With few shadows, the best on some of them need not be the one that shows the leak.
+        telling = [self.best, *(each for each in self.attacks.values() if each.p_value <= _ALPHA)]
+        is_close = any(each.mean_error <= each.chance_error / 2 for each in telling)
+        return is_close or self.best.accuracy_interval[0] > self.chance_accuracy
 
     def _doubt(self) -> str | None:
         if not self.best.fits_model:
             return "the model is unlike the shadow models, so their answer may not hold for it"
         if self._is_suspected:
-            return "the attack's success on held-out shadow models may be luck"
+            return "an attack's success on held-out shadow models may be luck"
         if self.best.near_chance:
             return "the attack did not clearly beat guessing on held-out shadow models"
         if len(self.ratios) == 2 and self.probabilities.max() < _TOSS_UP:
@@ -213,10 +218,10 @@ class PropertyResult(Result):
         shadows = "give" if self.p_value <= _ALPHA else "were not found to give"
         leak = (
             f"The shadow models {shadows} the share away, but that leaves open what the model does"
-            if self.leak_found is None
+            if not best.fits_model
             else "Models that are trained this way give the share away"
             if self.leak_found
-            else "That looks like a leak, but it takes more records or shadows to rule out luck"
+            else "An attack did well, but it takes more records or shadows to rule out luck"
             if self._is_suspected
             else "No leak was found, which does not prove that there is none"
         )
