@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxtrust import models
-from jaxtrust.core import InputError
+from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import Column, Dataset, Schema, encode_table, example_batch, to_numpy
 from jaxtrust.models import Classifier, Hosted
 
 _MOST_PROBED_ROWS = 512
+_QUERIES = ("predict_proba", "decision_function")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,7 +33,14 @@ def take_model(model: Any, groups: Sequence[Any], *, layers: bool) -> tuple[Clas
         or not callable(model)
         or (converter and not converter.fallback)
     ):
-        return models.as_classifier(model, example_fn), []
+        try:
+            return models.as_classifier(model, example_fn), []
+        except UnsupportedError:
+            name = next((each for each in _QUERIES if hasattr(model, each)), None)
+            if name is None:
+                raise
+            note = f"The model could not be converted, so it is only queried through `{name}`."
+            return _hosted(getattr(model, name), groups), [note]
     try:
         traced = models.as_classifier(model, example_fn)
     except InputError:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
+from sklearn.neighbors import KNeighborsClassifier
 
 import jaxtrust as jt
 from jaxtrust.models import GraphBuilder
@@ -104,3 +105,11 @@ def test_files_of_different_widths_are_both_named(tmp_path):
         np.savetxt(path, np.c_[P[:, :width], Y], delimiter=",")
     with pytest.raises(jt.InputError, match=r"3 in .*members.csv, 2 in .*non_members.csv"):
         read_output_files(paths)
+
+
+def test_an_estimator_that_cannot_be_converted_is_queried():
+    x, y = np.random.default_rng(1).normal(size=(200, 4)), NAMES[Y]
+    model = KNeighborsClassifier(1).fit(x[:100], y[:100])
+    groups = {"members": (x[:100], y[:100]), "non_members": (x[100:], y[100:])}
+    result = jt.privacy.membership(model, **groups, attacks="loss")
+    assert (result.leak_found, result.test_accuracy) == (True, model.score(x[100:], y[100:]))
