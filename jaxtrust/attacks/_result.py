@@ -1,5 +1,6 @@
 """What an attack returns."""
 
+import abc
 import dataclasses
 from typing import TYPE_CHECKING
 
@@ -14,32 +15,17 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class AttackResult(Result):
-    """What an attack found. `robust_accuracy` is an upper bound on the truth, never a proof.
+class Attacked(Result):
+    """What the results of all attacks share."""
 
-    Attributes:
-        ball: The changes that were allowed: `norm`, `eps` and `clip`.
-        classes: The label that each class index stands for, if known.
-        labels: The index of each example's true class.
-        predictions: The model's class for each example as given.
-        adversarial: The inputs in the model's layout, changed only where the attack succeeded. A
-            table that the model matches by its columns comes back as a DataFrame.
-        adversarial_predictions: The model's class for each of those.
-        num_gradients: The gradients spent, but for runs that an earlier one made needless.
-        num_queries: The further inputs that the model only scored.
-    """
-
-    kind = "attack"
     figure_names = ("clean_accuracy", "robust_accuracy")
 
-    ball: Ball
     classes: tuple[Label, ...] | None = None
     labels: Int[np.ndarray, " rows"]
     predictions: Int[np.ndarray, " rows"]
     adversarial: Examples
     adversarial_predictions: Int[np.ndarray, " rows"]
     num_gradients: int
-    num_queries: int = 0
 
     @property
     def robust(self) -> Bool[np.ndarray, " rows"]:
@@ -71,10 +57,39 @@ class AttackResult(Result):
 
     def _describe(self) -> str:
         correct, total = int(np.sum(self.predictions == self.labels)), len(self.labels)
-        held = f"\n{self.ball.held}" if self.ball.held else ""
         return (
-            f"Attacked with changes of {self.ball.describe()}.{held}\n"
+            f"{self._describe_attack()}\n"
             f"Correct as given: {describe_share(correct, total)}.\n"
             f"Still correct under attack: {describe_share(int(self.robust.sum()), total)}.\n"
             "A stronger attack may break more: this is not a proof."
         )
+
+    @abc.abstractmethod
+    def _describe_attack(self) -> str:
+        """Words the changes that were allowed."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AttackResult(Attacked):
+    """What an attack found. `robust_accuracy` is an upper bound on the truth, never a proof.
+
+    Attributes:
+        ball: The changes that were allowed: `norm`, `eps` and `clip`.
+        classes: The label that each class index stands for, if known.
+        labels: The index of each example's true class.
+        predictions: The model's class for each example as given.
+        adversarial: The inputs in the model's layout, changed only where the attack succeeded. A
+            table that the model matches by its columns comes back as a DataFrame.
+        adversarial_predictions: The model's class for each of those.
+        num_gradients: The gradients spent, but for runs that an earlier one made needless.
+        num_queries: The further inputs that the model only scored.
+    """
+
+    kind = "attack"
+
+    ball: Ball
+    num_queries: int = 0
+
+    def _describe_attack(self) -> str:
+        held = f"\n{self.ball.held}" if self.ball.held else ""
+        return f"Attacked with changes of {self.ball.describe()}.{held}"

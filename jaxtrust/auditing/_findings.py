@@ -20,6 +20,7 @@ _DOUBTFUL = (
     "Unclear. The training and test records seem to differ in kind, which can pass for a small "
     "leak or hide one."
 )
+_SHARED = "Unclear. Many of the test records are training records too, which hides a leak."
 _UNLIKE = " But the training and test records differ in kind, which may explain some or all of it."
 
 
@@ -135,6 +136,7 @@ def on_membership(result: MembershipResult) -> Finding:
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
     doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)
+    doubt = _SHARED if level != "problem" and result._overlap else _DOUBTFUL * doubtful
     caveat = _UNLIKE if result.groups_differ else ""
     verdicts = {
         "open": "No leak was found. That is not a proof of privacy.",
@@ -146,7 +148,7 @@ def on_membership(result: MembershipResult) -> Finding:
         topic="privacy",
         question="Does it keep its training data secret?",
         level=level,
-        verdict=_DOUBTFUL if doubtful else verdicts[level] + caveat,
+        verdict=doubt or verdicts[level] + caveat,
         evidence=tuple(result._sentences()),
         meaning=(
             "Someone who can query the model tries to work out whether a given record, such as "
@@ -156,7 +158,7 @@ def on_membership(result: MembershipResult) -> Finding:
         ),
         advice=(
             "Split one data set at random into training and test records, retrain, and test again."
-            if doubtful
+            if doubt
             else "If the records are sensitive, reduce overfitting (more data, regularisation, "
             "fewer epochs) and test again. Only differential privacy gives a guarantee."
             if result.leak_found

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+_MUCH_OVERLAP = 0.1
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MembershipResult(Result):
@@ -92,12 +94,20 @@ class MembershipResult(Result):
             raise ValueError("`labels` or `num_bins` is out of range")
 
     @property
-    def leak_found(self) -> bool:
+    def leak_found(self) -> bool | None:
         """Whether any attack beat guessing, overall, on a few records or in a slice.
 
-        The error rate is 5%. False does not mean that the model is private.
+        The error rate is 5%. False does not mean that the model is private. None means that
+        none did, but that the groups overlap or are reversed, which would hide a leak.
         """
-        return self.p_value <= ALPHA
+        is_void = self._overlap or self.groups_reversed
+        return True if self.p_value <= ALPHA else None if is_void else False
+
+    @property
+    def _overlap(self) -> float:
+        """The share of non-members that are members too, or 0 if it is too small to matter."""
+        share = self.num_in_both / self.num_non_members
+        return share if share >= _MUCH_OVERLAP else 0
 
     @property
     def groups_reversed(self) -> bool:

@@ -17,7 +17,6 @@ _LOW_FPR = 0.01
 _OVERFITTING_GAP = 0.05
 _MOST_CLASSES = 10
 _MOST_NAMED = 5
-_MUCH_OVERLAP = 0.1
 _DOUBT = " But the two groups seem to differ in kind, which puts this verdict in doubt."
 _REVERSED = (
     " But the model is clearly less sure of the members, which does tell the groups apart: unless "
@@ -28,7 +27,7 @@ _REVERSED = (
 def sentences(result: "MembershipResult") -> list[str]:
     """Gives the findings, one line each and the verdict first."""
     verdict = _verdict(result) + (_DOUBT if result.groups_differ else "")
-    if (share := result.num_in_both / result.num_non_members) >= _MUCH_OVERLAP:
+    if share := result._overlap:
         verdict += f" But {share:.0%} of the non-members are members too, which hides a leak."
     found = [_leaking_slices(result), _riskiest(result)] if result.leak_found else []
     lines = [verdict, _ranking(result), _at_low_fpr(result), _epsilon(result), _gap(result), *found]

@@ -7,6 +7,7 @@ from scipy import special
 from sklearn.neighbors import KNeighborsClassifier
 
 import jaxtrust as jt
+from jaxtrust.auditing._findings import on_membership
 from jaxtrust.models import GraphBuilder
 from jaxtrust.privacy import fit_attack, inversion, membership_from_outputs, read_output_files
 from jaxtrust.privacy._dealing import find_diverged
@@ -56,6 +57,8 @@ def test_the_same_coarse_outputs_twice_put_the_verdict_in_doubt():
     with pytest.warns(jt.JaxtrustWarning, match="200 of the 200 non-members"):
         result = membership_from_outputs(members=same, non_members=same, attacks="loss")
     assert "100% of the non-members are members too" in result.summary().splitlines()[0]
+    assert result.leak_found is None
+    assert on_membership(result).verdict.startswith("Unclear")
     assert judged(same[0], same[0]).num_in_both == 0
 
 
