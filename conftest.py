@@ -12,6 +12,8 @@ import pytest
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests that send it would hang.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# TensorFlow is a reference here, and its oneDNN kernels crash on some odd windows.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
@@ -57,6 +59,14 @@ def kernel_form(request, monkeypatch):
     """Runs a test on both forms of the kernels."""
     monkeypatch.setenv("JAXTRUST_KERNELS", request.param)
     return request.param
+
+
+@pytest.fixture
+def unoptimised():
+    """Spares a slow test XLA's optimiser, for one that compiles much and computes little."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

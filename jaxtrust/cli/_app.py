@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -28,6 +29,8 @@ _FAIL_IF = typer.Option(
 def main() -> None:
     """Runs the command line."""
     exit_on_interrupt()
+    # TensorFlow only converts and checks here, and announces oneDNN whatever its log level.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     build_app()(prog_name="jaxtrust")
 
 

@@ -49,6 +49,7 @@ def test_every_attack_breaks_what_is_well_within_reach(name, norm):
     assert result.robust_accuracy <= (0.4 if name == "fgsm" else 0.15)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "norm"), TABLE)
 def test_an_odd_image_with_two_classes(name, norm):
@@ -76,6 +77,7 @@ MASKS = {
 }
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.slow
 @pytest.mark.parametrize("mask", MASKS)
 def test_masking_never_passes_silently(mask):

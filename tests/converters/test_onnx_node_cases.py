@@ -166,6 +166,7 @@ def check_case(op, case, form):
                 run_case(case, form, output)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("op", sorted(RULES))
 @pytest.mark.slow
 def test_node_cases(op):
@@ -173,6 +174,7 @@ def test_node_cases(op):
     check_op(op, ["folded"] if op in ONLY_CONSTANTS else ["first", "computed"])
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.slow
 @pytest.mark.parametrize("op", sorted(RULES.keys() - ONLY_CONSTANTS - NEVER_FOLDED))
 def test_node_cases_on_constants(op):

@@ -157,7 +157,8 @@ def test_a_file_that_is_cut_short_is_refused_in_one_line(saved, tmp_path_factory
 
 
 @pytest.mark.slow
-def test_the_command_converts_a_folder_without_tensorflow_s_log(saved, tmp_path):
+def test_the_command_converts_a_folder_without_tensorflow_s_log(saved, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
     command = [Path(sys.executable).with_name("jaxtrust"), "convert", saved[0], tmp_path / "m.jt"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")

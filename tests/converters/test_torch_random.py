@@ -73,6 +73,7 @@ def as_onnx(module, x):
     return onnx.load_from_string(buffer.getvalue())
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.slow
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(st.randoms(use_true_random=True))

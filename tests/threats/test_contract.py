@@ -65,6 +65,7 @@ def two_classes(shape, lead=0.3):
 ODD = two_classes((3, 9, 13))
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("name", TABLE)
 def test_every_threat_keeps_the_contract(name, traces):
     (model, x, y), threat = ODD, threat_named(name)
@@ -105,6 +106,7 @@ MASKED = {
 }
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.filterwarnings("ignore:.*overstate robustness")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", threats.THREATS)
