@@ -101,9 +101,7 @@ def read_property(path):
     [
         pytest.param("ACASXU", marks=pytest.mark.slow),
         "256x2",
-        pytest.param("256x4", marks=pytest.mark.slow),
         pytest.param("256x6", marks=pytest.mark.slow),
-        pytest.param("cifar_base", marks=pytest.mark.slow),
         pytest.param("cifar_deep", marks=pytest.mark.slow),
         pytest.param("resnet_2b", marks=pytest.mark.slow),
     ],

@@ -85,6 +85,7 @@ def test_every_rule_is_listed_and_names_an_op():
     assert {name.split()[0] for name in CASES} == set(RULES) <= set(OPS)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("method", ["crown", pytest.param("ssip", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=12)

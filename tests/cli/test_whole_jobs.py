@@ -61,7 +61,7 @@ def test_a_default_audit_gives_the_reference_bracket(run, shared_data):
     model = shared_data / "images/cifar10_pgd_cnn.onnx"
     data = model.with_name("cifar10.npz")
     # Three times the default budget, so that a busy machine cannot change the answer.
-    options = ("--train", data, "--test", data, "--budget", "270", "--json")
+    options = ("--test", data, "--budget", "270", "--json")
     status, out, err = run("audit", model, *options)
     assert status == 0, err
     report = json.loads(out)
