@@ -6,12 +6,12 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
 from jaxtrust.auditing._bracket import Bracket, Exhibit
+from jaxtrust.core import page_templates
 from jaxtrust.core.data import image_layout
 
 if TYPE_CHECKING:
@@ -22,13 +22,7 @@ _MOST_FEATURES = 8
 
 def render(result: "AuditResult") -> str:
     """Gives the page."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxtrust.auditing"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_templates("jaxtrust.auditing")
     environment.filters["percent"] = lambda share: f"{share:.0%}"
     environment.filters["plain"] = lambda item: (
         item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)

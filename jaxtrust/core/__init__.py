@@ -13,8 +13,9 @@ from jaxtrust.core._batching import (
     pad_rows,
     precision_scope,
     single_threaded_blas,
+    usable_cores,
 )
-from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed
+from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed, check_version
 from jaxtrust.core._compile_cache import compile_cache_variables
 from jaxtrust.core._encoding import decode, encode
 from jaxtrust.core._errors import (
@@ -38,6 +39,7 @@ from jaxtrust.core._files import (
 from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._holding import Holding
 from jaxtrust.core._limits import Clip
+from jaxtrust.core._pages import page_templates
 from jaxtrust.core._parts import Part, PartDone, in_parts, is_split, part_scope
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
 from jaxtrust.core._progress import progress, stop_progress
@@ -70,6 +72,7 @@ __all__ = [
     "check_number",
     "check_seed",
     "check_size",
+    "check_version",
     "check_writable",
     "clopper_pearson",
     "compile_cache_variables",
@@ -89,6 +92,7 @@ __all__ = [
     "one_cpu_device",
     "open_archive",
     "pad_rows",
+    "page_templates",
     "parse_size",
     "part_scope",
     "plot_counts",
@@ -104,6 +108,7 @@ __all__ = [
     "single_threaded_blas",
     "size_limit",
     "stop_progress",
+    "usable_cores",
     "versions",
     "warn",
     "write_atomically",

@@ -43,3 +43,12 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
         wanted = "above 0" if positive else "of 0 or more"
         raise InputError(f"`{name}` must be one finite number {wanted}, got {value!r}.")
     return number
+
+
+def check_version(path: object, found: Any, version: int) -> None:
+    """Refuses a stored file whose format is not the version that this release reads."""
+    if found != version:
+        raise InputError(
+            f"{path} has format version {found!r}, and this jaxtrust reads version {version}. "
+            "Upgrade jaxtrust."
+        )

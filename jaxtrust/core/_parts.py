@@ -5,7 +5,6 @@ part of the loop and stops. A last run is handed all the parts, and goes on to t
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -56,6 +55,5 @@ def in_parts(size: int, work_fn: Callable[[range], Output], hint: Any) -> list[O
     with part_scope(None):
         if role is None:
             return [work_fn(range(size))]
-        ends = [size * at // role.total for at in range(role.total + 1)]
-        own = range(*list(itertools.pairwise(ends))[role.number])
+        own = range(size * role.number // role.total, size * (role.number + 1) // role.total)
         raise PartDone(encode(work_fn(own)) if own else None)

@@ -10,6 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from jaxtrust.core._checks import check_version
 from jaxtrust.core._encoding import decode, encode
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import read_bytes, write_atomically
@@ -98,11 +99,7 @@ def read_result(path: str | PathLike[str], find_class_fn: Callable[[str], type[R
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise InputError(f"{path} is not a whole jaxtrust result. Name a .json from `save()`.")
-    if stored.get("version") != _VERSION:
-        raise InputError(
-            f"{path} has format version {stored.get('version')!r}, and this jaxtrust reads version "
-            f"{_VERSION}. Upgrade jaxtrust."
-        )
+    check_version(path, stored.get("version"), _VERSION)
     cls = find_class_fn(str(stored.get("kind")))
     try:
         return decode(cls, stored["data"])

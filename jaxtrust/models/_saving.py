@@ -18,6 +18,7 @@ from jaxtrust.core import (
     UnsupportedError,
     archive_names,
     check_size,
+    check_version,
     decode,
     encode,
     open_archive,
@@ -70,11 +71,7 @@ def to_bytes(network: Network) -> bytes:
 def read_description(content: bytes, path: Path, version: int) -> Any:
     """Gives the JSON of a saved model, if it has this `version` of its format."""
     description = json.loads(content)
-    if description["version"] != version:
-        raise InputError(
-            f"{path} has format version {description['version']!r}, and this jaxtrust reads "
-            f"version {version}. Upgrade jaxtrust."
-        )
+    check_version(path, description["version"], version)
     return description
 
 

@@ -11,7 +11,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import InputError, decode, digest, precision_scope, write_atomically
+from jaxtrust.core import (
+    InputError,
+    check_version,
+    decode,
+    digest,
+    precision_scope,
+    write_atomically,
+)
 from jaxtrust.core.data import read_arrays
 from jaxtrust.models import Classifier, Network
 from jaxtrust.privacy._records import KEY_BYTES, Keys, find_keys, keys_of
@@ -93,11 +100,7 @@ def load_shadows(path: str | PathLike[str]) -> Shadows:
         is_ours = False
     if not is_ours:
         raise InputError(f"{path} holds no shadow models. Name a file from `Shadows.save`.")
-    if header.get("version") != _VERSION:
-        raise InputError(
-            f"{path} has format version {header.get('version')!r}, and this jaxtrust reads version "
-            f"{_VERSION}. Upgrade jaxtrust."
-        )
+    check_version(path, header.get("version"), _VERSION)
     try:
         num_weights = sum(name.startswith("weight_") for name in arrays)
         weights = tuple(arrays[f"weight_{slot}"] for slot in range(num_weights))

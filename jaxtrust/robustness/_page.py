@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-import jinja2
-
-from jaxtrust.core import encode
+from jaxtrust.core import encode, page_templates
 from jaxtrust.robustness._entries import Entry
 from jaxtrust.robustness._published import ATA, LEADERBOARD_SET
 from jaxtrust.robustness._tables import CLEAN, Table
@@ -23,13 +21,7 @@ def render(
     entries: Sequence[Entry], ata: Table, attacks: Sequence[str], notes: Sequence[str]
 ) -> str:
     """Gives the page, which scores and draws in the browser as attacks are ticked."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxtrust.robustness"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_templates("jaxtrust.robustness")
     grouped = {CLEAN, *(name for names in _GROUPS.values() for name in names)}
     groups = {title: [name for name in names if name in ata] for title, names in _GROUPS.items()}
     groups["Your own"] = [name for name in ata if name not in grouped]

@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from jaxtrust.core import InputError, decode, encode, write_atomically
+from jaxtrust.core import InputError, check_version, decode, encode, write_atomically
 from jaxtrust.sweeps._job import Job
 from jaxtrust.sweeps._result import JobReport
 
@@ -160,8 +160,4 @@ def _leading_header(file: Any) -> Any:
 def _check_version(path: Path, content: Any, wanted: str) -> None:
     if content["format"] != wanted:
         raise ValueError(f"not a {wanted}")
-    if content["version"] != _VERSION:
-        raise InputError(
-            f"{path} has format version {content['version']!r}, and this jaxtrust reads version "
-            f"{_VERSION}. Upgrade jaxtrust."
-        )
+    check_version(path, content["version"], _VERSION)

@@ -6,11 +6,7 @@ import os
 import platform
 import subprocess
 
-
-def cores() -> list[int]:
-    """Lists the cores that this process may use."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return sorted(os.sched_getaffinity(0)) if has_affinity else list(range(os.cpu_count() or 1))
+from jaxtrust.core import usable_cores
 
 
 def gpus() -> list[str]:
@@ -28,17 +24,17 @@ def gpus() -> list[str]:
 
 def usual_workers() -> int:
     """Gives one for each GPU, or else each core. A TPU host serves only one process."""
-    return 1 if importlib.util.find_spec("libtpu") else len(gpus()) or len(cores())
+    return 1 if importlib.util.find_spec("libtpu") else len(gpus()) or len(usable_cores())
 
 
 def place() -> str:
     """Gives a name that is equal for processes which compete for the same cores and GPUs."""
-    return repr((platform.node(), cores(), os.environ.get("CUDA_VISIBLE_DEVICES")))
+    return repr((platform.node(), usable_cores(), os.environ.get("CUDA_VISIBLE_DEVICES")))
 
 
 def share(slot: int, num_slots: int) -> tuple[list[int], dict[str, str]]:
     """Gives the cores of one of `num_slots` workers, and what to set in its environment."""
-    own_cores, own_gpus = _dealt(cores(), slot, num_slots), _dealt(gpus(), slot, num_slots)
+    own_cores, own_gpus = _dealt(usable_cores(), slot, num_slots), _dealt(gpus(), slot, num_slots)
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
     variables = dict.fromkeys(threads, str(len(own_cores)))
     if own_gpus:

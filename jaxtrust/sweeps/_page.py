@@ -7,10 +7,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
-from jaxtrust.core import new_axes
+from jaxtrust.core import new_axes, page_templates
 from jaxtrust.sweeps._charts import Chart, charts_of, varying
 from jaxtrust.sweeps._result import JobReport, SweepResult
 
@@ -19,13 +18,7 @@ _CHARTS_A_TASK, _MOST_ROWS = 2, 2000
 
 def render(result: SweepResult) -> str:
     """Gives the page: for each task, its charts and a table that can be sorted."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxtrust.sweeps"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_templates("jaxtrust.sweeps")
     environment.filters["plain"] = _plain
     tasks: dict[str, list[JobReport]] = {}
     for job in result.jobs:

@@ -62,7 +62,6 @@ class DP(Task):
             raise jt.InputError("Give the range of a record, as in --bounds 0 1.")
 
     def _run(self) -> "Result":
-        from jaxtrust.core import InputError
         from jaxtrust.dp._audit import why_untested
         from jaxtrust.tasks._importing import import_function
 
@@ -76,7 +75,7 @@ class DP(Task):
             options["pairs"] = pairs() if callable(pairs) else pairs
         result = jt.dp.audit(mechanism, **options)
         if reason := why_untested(result):
-            raise InputError(reason)
+            raise jt.InputError(reason)
         return result
 
 
