@@ -1,5 +1,6 @@
 """`certify`: for each example of a data set, a proof or a counterexample."""
 
+from jaxtrust.certification._branching import branch as branch
 from jaxtrust.certification._certify import certify
 from jaxtrust.certification._forests import check_searchable as check_searchable
 from jaxtrust.certification._forests import decide_forest as decide_forest

@@ -1,5 +1,6 @@
 """Hands the examples that bounds and attacks left open to the verifier."""
 
+import math
 import time
 from typing import Any
 
@@ -19,8 +20,12 @@ def branch(
     rows: Int[np.ndarray, " chosen"],
     seconds: Float[np.ndarray, " rows"],
     method: str,
+    deadline: float = math.inf,
 ) -> list[tuple[float, np.ndarray | None]]:
-    """Gives, for each of `rows`, a lower bound on its label's lead and any counterexample."""
+    """Gives, for each of `rows`, a lower bound on its label's lead and any counterexample.
+
+    `deadline`, on the monotonic clock, is for the whole call and counts compilation.
+    """
     workers = Workers()
     # Examples share out the workers and the memory, unless there is only one.
     share = max(1, min(len(rows), len(workers.devices)))
@@ -32,11 +37,14 @@ def branch(
         counts_compiling=False,
     )
 
+    def should_stop() -> bool:
+        return workers.stopping.is_set() or time.monotonic() > deadline
+
     def one(row: int) -> tuple[float, np.ndarray | None]:
+        if should_stop():
+            return -np.inf, None
         problem = _problem(subject.take([row]), ball)
-        outcome = decide(
-            problem, settings, time.monotonic() + seconds[row], workers.stopping.is_set
-        )
+        outcome = decide(problem, settings, time.monotonic() + seconds[row], should_stop)
         advance(1)
         if outcome.status == Status.SAFE:
             return float(np.finfo(np.float32).tiny), None

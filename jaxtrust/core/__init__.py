@@ -47,6 +47,7 @@ from jaxtrust.core._provenance import Provenance, digest, provenance, versions
 from jaxtrust.core._results import Result, Status, read_result
 from jaxtrust.core._shrinking import shrinks_batches, shrunk
 from jaxtrust.core._statistics import clopper_pearson, describe_share
+from jaxtrust.core._time_limit import OutOfTime, time_limit
 
 __all__ = [
     "COLOURS",
@@ -57,6 +58,7 @@ __all__ = [
     "Holding",
     "InputError",
     "JaxtrustWarning",
+    "OutOfTime",
     "Part",
     "PartDone",
     "Provenance",
@@ -108,6 +110,7 @@ __all__ = [
     "single_threaded_blas",
     "size_limit",
     "stop_progress",
+    "time_limit",
     "usable_cores",
     "versions",
     "warn",

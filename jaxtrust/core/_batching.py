@@ -21,6 +21,7 @@ from numpy.typing import DTypeLike
 
 from jaxtrust.core._checks import check_choice
 from jaxtrust.core._shrinking import shrunk
+from jaxtrust.core._time_limit import OutOfTime, check_time
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -118,7 +119,7 @@ class Workers:
     """One thread for each local accelerator or CPU core, while the calling thread only waits.
 
     So Ctrl-C is raised at once, even during a compilation. Workers must poll `stopping` between
-    compiled steps; it is set on Ctrl-C and when one of them fails.
+    compiled steps; it is set on Ctrl-C, at a `time_limit` and when one of them fails.
     """
 
     def __init__(self) -> None:
@@ -145,14 +146,18 @@ class Workers:
             ):
                 work_fn()
 
+        seconds = check_time()
         pool = ThreadPoolExecutor(len(self.devices), thread_name_prefix="jaxtrust")
         try:
             futures = [
                 pool.submit(contextvars.copy_context().run, work, device)
                 for device in self.devices[:at_most]
             ]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+            done, running = wait(futures, seconds, return_when=FIRST_EXCEPTION)
+            for future in done:
                 future.result()
+            if running:
+                raise OutOfTime
         except BaseException:
             self.stopping.set()
             raise

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from jaxtrust.core._time_limit import check_time
+
 _SECONDS_BETWEEN_LINES = 10.0
 _lock = threading.RLock()
 _displays: list[Progress] = []
@@ -20,8 +22,19 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], None]
     """Reports on `total` units of work. Any thread may call the yielded `advance(amount)`.
 
     A terminal gets a bar, with nested work under it; a log gets a line now and then.
-    `JAXTRUST_PROGRESS=0` silences both.
+    `JAXTRUST_PROGRESS=0` silences both. Past a `time_limit`, `advance` raises.
     """
+    with _display(description, total) as show_fn:
+
+        def advance(amount: float) -> None:
+            check_time()
+            show_fn(amount)
+
+        yield advance
+
+
+@contextlib.contextmanager
+def _display(description: str, total: float) -> Iterator[Callable[[float], None]]:
     if os.environ.get("JAXTRUST_PROGRESS") == "0":
         yield lambda amount: None
     elif sys.stderr.isatty():
