@@ -50,7 +50,7 @@ def _property(
     from jaxtrust.train import train_many
 
     model, recipe, rng = _A.our_model_fn(), _A.recipe(), np.random.default_rng(seed)
-    unused: Any = dict.fromkeys(("classes", "alteration", "strength", "clip"))
+    unused: Any = dict.fromkeys(("of_class", "alteration", "strength", "clip"))
     known, secret = (
         read_mixture(Dataset(*data), where=has_fn(*data), names=(0, 1), rng=rng, **unused)
         for data in (adult("train"), adult("test"))
@@ -89,7 +89,9 @@ def _our_inversion() -> Callable[[], str]:
 
     module, x, y = target_of_recipe_l()
     model = jt.convert(module, example=x[:2])
-    return lambda: _likeness(jt.privacy.inversion(model, steps=_STEPS, clip=(0, 1)).inputs, x, y)
+    return lambda: _likeness(
+        jt.privacy.inversion(model, num_steps=_STEPS, clip=(0, 1)).inputs, x, y
+    )
 
 
 def _their_inversion() -> Callable[[], SelfTimed]:

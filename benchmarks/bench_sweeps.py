@@ -60,7 +60,9 @@ def _attacks(num_workers: int) -> Job:
         lines = (f"{key} = {json.dumps(value)}" for key, value in table.items())
         (folder / "sweep.toml").write_text("\n".join(["[[jobs]]", *lines]))
         result = jt.sweep(folder / "sweep.toml", out=folder / "out", workers=num_workers)
-        return f"{result.done} done, mean accuracy {result.table()['robust_accuracy'].mean():.4f}"
+        return (
+            f"{result.num_done} done, mean accuracy {result.table()['robust_accuracy'].mean():.4f}"
+        )
 
     return functools.partial(_timed, sweep)
 
@@ -73,7 +75,7 @@ def _loops(num_workers: int) -> Job:
     def sweep(folder: Path) -> str:
         grid = {"modulus": range(2, 26)}
         result = jt.sweep(_residues, grid, out=folder, workers=num_workers)
-        return f"{result.done} done"
+        return f"{result.num_done} done"
 
     return functools.partial(_timed, sweep)
 
@@ -114,7 +116,7 @@ def _tiny() -> Job:
 
     def sweep(folder: Path) -> str:
         result = jt.sweep(lambda x: x + 1, {"x": range(_NUM_TINY)}, out=folder, workers=1)
-        return f"{result.done:,} done"
+        return f"{result.num_done:,} done"
 
     return functools.partial(_timed, sweep)
 

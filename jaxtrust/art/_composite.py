@@ -66,12 +66,12 @@ class CompositeAdversarialAttackPyTorch(Evasion):
     def _attack(self, model: Any, x: np.ndarray, y: np.ndarray, options: dict[str, Any]) -> Any:
         ranges = np.array([getattr(self, name) for name in _WIDEST], np.float32)
         stages, rng = tuple(map(int, self.enabled_attack)), np.random.default_rng(self.seed)
-        optimiser = threats.SignAscent(num_steps=2 * self.max_inner_iter, num_targets=1)
+        optimizer = threats.SignAscent(num_steps=2 * self.max_inner_iter, num_targets=1)
         clip: Any = "auto" if options["clip"] is None else tuple(options["clip"])
         order_fn = np.arange if self.attack_order == "fixed" else rng.permutation
         found, rows = x.copy(), np.arange(len(x))
         for _ in range(self.max_iter if self.attack_order == "scheduled" else 1):
-            chain = _Chain(np.asarray(order_fn(len(stages)), np.int32), ranges, stages, optimiser)
+            chain = _Chain(np.asarray(order_fn(len(stages)), np.int32), ranges, stages, optimizer)
             seed = int(rng.integers(2**31))
             result = threats.attack(
                 model, x[rows], y[rows], threat=chain, strength=1, clip=clip, seed=seed
@@ -113,7 +113,7 @@ class _Chain(threats.ThreatModel):
     order: Int[np.ndarray, " stages"]
     ranges: Float[np.ndarray, "6 2"]
     stages: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    optimiser: Any = dataclasses.field(metadata={"static": True})
+    optimizer: Any = dataclasses.field(metadata={"static": True})
 
     @property
     def threat(self) -> "_Chain":

@@ -30,3 +30,7 @@ __all__ = [
     "square",
     "threats",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -92,7 +92,7 @@ def invert(
     names = data.classes or model.classes or range(model.num_classes)
     try:
         return privacy.inversion(
-            model, data=data, classes=[names[at] for at in labels], steps=steps, clip=clip
+            model, data=data, of_class=[names[at] for at in labels], num_steps=steps, clip=clip
         ), []
     except InputError as error:
         return None, [Gap(subject, str(error))]
@@ -132,7 +132,7 @@ def infer_class_share(
             model,
             population=privacy.joined(train, test.take(~asked)),
             queries=test.take(asked),
-            classes=[name],
+            of_class=[name],
             ratios=np.round([share / 2, share, (1 + share) / 2], 3),
             shadows=_NUM_SHADOWS,
             recipe=recipe,

@@ -1,7 +1,6 @@
 """Runs one task: prints its result, saves it, and turns the outcome into an exit status."""
 
 import dataclasses
-import json
 import os
 import shlex
 import sys
@@ -50,7 +49,7 @@ def _deliver(result: Result, outputs: Sequence[Path], *, as_json: bool) -> None:
         for path in outputs:
             result.save(path)
     finally:
-        show(json.dumps(result.to_dict(), allow_nan=False) if as_json else result.summary())
+        show(result.to_json() if as_json else result.summary())
     if as_json:
         for note in result.notes:
             tell(f"Note: {note}")

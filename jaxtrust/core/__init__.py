@@ -47,6 +47,7 @@ from jaxtrust.core._provenance import Provenance, digest, provenance, versions
 from jaxtrust.core._results import Result, Status, read_result
 from jaxtrust.core._shrinking import shrinks_batches, shrunk
 from jaxtrust.core._statistics import clopper_pearson, describe_share
+from jaxtrust.core._surface import internal, internal_names
 from jaxtrust.core._time_limit import OutOfTime, time_limit
 
 __all__ = [
@@ -85,6 +86,8 @@ __all__ = [
     "encode",
     "import_extra",
     "in_parts",
+    "internal",
+    "internal_names",
     "is_split",
     "map_batches",
     "map_items",

@@ -13,6 +13,7 @@ from jaxtrust.core._errors import InputError
 from jaxtrust.core._holding import Freedom, Holding
 from jaxtrust.core._limits import Clip, check_clip
 from jaxtrust.core._radii import check_radii, describe_held, describe_radii
+from jaxtrust.core._surface import internal
 from jaxtrust.core.data import Schema, image_layout, missing_stand_in, quote_all
 
 Eps = float | Mapping[Any, float]
@@ -21,6 +22,21 @@ Points = Float[np.ndarray, " rows *shape"]
 _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 
 
+@internal(
+    "by_column",
+    "centres",
+    "checked",
+    "contains",
+    "free",
+    "has_room",
+    "held",
+    "inner",
+    "outer",
+    "scales",
+    "schema",
+    "settings",
+    "with_eps",
+)
 @dataclasses.dataclass(frozen=True)
 class Ball:
     """All inputs within `eps` of a point in the norm `norm`, and inside `clip` if it is set.

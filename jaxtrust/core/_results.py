@@ -5,16 +5,17 @@ import dataclasses
 import enum
 import html
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from jaxtrust.core._checks import check_version
+from jaxtrust.core._checks import check_choice, check_version
 from jaxtrust.core._encoding import decode, encode
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import read_bytes, write_atomically
 from jaxtrust.core._provenance import Provenance
+from jaxtrust.core._surface import internal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,6 +37,7 @@ class Status(enum.StrEnum):
     """The arithmetic could not decide."""
 
 
+@internal("figure_names")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Result(abc.ABC):
     """The base of all results.
@@ -68,11 +70,17 @@ class Result(abc.ABC):
         """Gives the headline figures by name; None for one that could not be measured."""
         return {name: getattr(self, name) for name in self.figure_names}
 
-    def to_dict(self) -> dict[str, Any]:
-        """Gives everything as strict JSON values: the summary and figures, then `data`."""
+    def to_dict(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """Gives strict JSON values: the summary and figures, then `data`; or only these `keys`."""
         header = {"format": _FORMAT, "version": _VERSION, "kind": self.kind}
         readable = {"summary": self.summary(), **self.figures(), **self._details()}
-        return {**header, **encode(readable), "data": encode(self)}
+        whole = {**header, **encode(readable), "data": encode(self)}
+        wanted = whole if keys is None else [keys] if isinstance(keys, str) else keys
+        return {name: whole[name] for name in (check_choice("keys", key, whole) for key in wanted)}
+
+    def to_json(self, keys: Iterable[str] | None = None) -> str:
+        """Gives `to_dict` as text."""
+        return json.dumps(self.to_dict(keys), allow_nan=False)
 
     def _details(self) -> dict[str, object]:
         """Gives what readers of the JSON want beside the figures. It follows from the fields."""
@@ -80,7 +88,7 @@ class Result(abc.ABC):
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Writes the result as JSON, atomically, for `jaxtrust.load_result` to open."""
-        return write_atomically(path, json.dumps(self.to_dict(), allow_nan=False) + "\n")
+        return write_atomically(path, self.to_json() + "\n")
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name}={value!r}" for name, value in self.figures().items())

@@ -9,8 +9,9 @@ from jaxtrust.models._checking import check_conversion
 from jaxtrust.models._checking import row_distances as row_distances
 from jaxtrust.models._classifier import Classifier as Classifier
 from jaxtrust.models._classifier import as_class_scores as as_class_scores
-from jaxtrust.models._converters import convert, load
+from jaxtrust.models._converters import convert as convert
 from jaxtrust.models._converters import converter_for as converter_for
+from jaxtrust.models._converters import load as load
 from jaxtrust.models._descent import Tables as Tables
 from jaxtrust.models._descent import as_ordered as as_ordered
 from jaxtrust.models._descent import sum_leaves as sum_leaves
@@ -53,6 +54,8 @@ __all__ = [
     "Network",
     "Request",
     "check_conversion",
-    "convert",
-    "load",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,10 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxtrust.core import InputError, batch_size_for, map_batches, precision_scope, shrinks_batches
+from jaxtrust.core import (
+    InputError,
+    batch_size_for,
+    internal,
+    map_batches,
+    precision_scope,
+    shrinks_batches,
+)
 from jaxtrust.core.data import Label, Schema
 
 
+@internal("batch_size", "host_scores", "schema", "scores")
 class Classifier(abc.ABC):
     """A pytree that scores batches of inputs.
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import special
 
-from jaxtrust.core import InputError, UnsupportedError, digest, write_atomically
+from jaxtrust.core import InputError, UnsupportedError, digest, internal, write_atomically
 from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
 from jaxtrust.core.trees import Trees, above, to_silva, with_voting
 from jaxtrust.models._classifier import Classifier
@@ -31,6 +31,7 @@ LINKS: dict[str, Callable[[Scores], np.ndarray]] = {
 _SMALLEST_SHARE = 1e-6
 
 
+@internal("check_has_labels", "check_precision", "link", "link_scale", "scaled", "sums", "trees")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forest(Classifier):
     """A decision tree, random forest or boosted ensemble. Get one from `load` or `convert`.
@@ -38,7 +39,7 @@ class Forest(Classifier):
     It repeats its source's comparisons, casts, missing values, categories, rounding and ties.
 
     Attributes:
-        trees: The nodes and leaves, and how they vote. Internal.
+        trees: The nodes and leaves, and how they vote.
         link: What a call gives: the `"scores"`, or probabilities as `"shares"` of the vote, by
             `"softmax"` or by `"sigmoids"`; or a regression's `"value"`, which has no labels.
         link_scale: What scores are multiplied by before that.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxtrust.core import InputError, digest, precision_scope, write_atomically
+from jaxtrust.core import InputError, digest, internal, precision_scope, write_atomically
 from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
 from jaxtrust.models._classifier import Classifier, as_class_scores
 from jaxtrust.models._fitting import Fitting
@@ -26,6 +26,7 @@ Weights = tuple[Array, ...]
 _STATIC = {"static": True}
 
 
+@internal("fitting", "graph")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Network(Classifier):

@@ -1,6 +1,5 @@
 """How much a trained model gives away about the records that it was trained on."""
 
-from jaxtrust.privacy._attack import MembershipAttack
 from jaxtrust.privacy._attributes._inference import attribute_inference
 from jaxtrust.privacy._attributes._result import AttributeResult
 from jaxtrust.privacy._columns import find_column as find_column
@@ -26,7 +25,6 @@ from jaxtrust.privacy._shadow_training import train_shadows
 from jaxtrust.privacy._shadows import Shadows, load_shadows
 from jaxtrust.privacy._signals import Answers as Answers
 from jaxtrust.privacy._signals import are_probabilities as are_probabilities
-from jaxtrust.privacy._slices import Slice
 from jaxtrust.privacy._thresholds import best_threshold as best_threshold
 
 __all__ = [
@@ -34,11 +32,9 @@ __all__ = [
     "FittedAttack",
     "InversionResult",
     "LabelOnly",
-    "MembershipAttack",
     "MembershipResult",
     "PropertyResult",
     "Shadows",
-    "Slice",
     "attribute_inference",
     "fit_attack",
     "inversion",
@@ -48,3 +44,7 @@ __all__ = [
     "property_inference",
     "train_shadows",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -51,7 +51,7 @@ def find_classes(wanted: Any, names: Sequence[Any]) -> list[int]:
     indices = list(map(str, range(len(known))))
     table = known if all(str(label) in known for label in labels) else indices
     if not labels or any(str(label) not in table for label in labels):
-        raise InputError(f"`classes` must name some of {quote_all(known)}; got {wanted!r}.")
+        raise InputError(f"`of_class` must name some of {quote_all(known)}; got {wanted!r}.")
     return [table.index(str(label)) for label in labels]
 
 

@@ -91,7 +91,7 @@ def evaluate(
     *,
     shadows: Known | None,
     options: Options,
-    class_names: Sequence[Any] | None,
+    classes: Sequence[Any] | None,
     groups: Mapping[str, Mask],
     num_shadows: int,
     groups_differ: bool,
@@ -107,7 +107,7 @@ def evaluate(
     attacks = {name: _run(name, view, teacher, examiner, options, total) for name in names}
     # The halves of a cross-fitted attack share their luck, so it could win the choice by that.
     eligible = {name: a for name, a in attacks.items() if a.leak_found or not _is_crossed(a)}
-    classes = tuple(map(str, class_names or range(answers.outputs.shape[1])))
+    classes = tuple(classes or range(answers.outputs.shape[1]))
     by_slice = _test_slices(
         attacks, masks_of(answers.correct, answers.y, classes, groups), is_member
     )
@@ -123,7 +123,7 @@ def evaluate(
         correct=answers.correct,
         log_odds=answers.log_odds,
         shadow_risk_scores=None if shadows is None else shadow_risk_scores(answers, shadows),
-        class_names=classes,
+        classes=classes,
         groups=dict(groups),
         num_bins=options.num_bins,
         delta=options.delta,

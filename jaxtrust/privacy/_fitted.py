@@ -120,11 +120,11 @@ class FittedAttack:
 
 
 def fit_attack(
-    name: str,
     model: Any = None,
     *,
     members: Any,
     non_members: Any,
+    attack: str,
     shadows: Shadows | None = None,
     fit_on: str | None = None,
     per_class: bool = True,
@@ -134,11 +134,11 @@ def fit_attack(
     """Fits one membership attack, which then says of new records whether they are members.
 
     Args:
-        name: One of the attacks of `membership`.
         model: As for `membership`. Without it, `members`, `non_members` and the new records are
             given by their saved outputs, of the target or of a shadow model.
         members: Records that are known to be members.
         non_members: Records that are known not to be.
+        attack: The name of one of the attacks of `membership`.
         shadows: From `train_shadows` or `load_shadows`. LiRA and RMIA need them.
         fit_on: `"shadows"`, as by default if there are any, or the `"target"`'s known records.
             LiRA, RMIA and the label-only attacks set their thresholds on the latter.
@@ -149,12 +149,12 @@ def fit_attack(
     Raises:
         InputError: The data does not fit the model, or the attack lacks what it needs.
 
-    >>> sure, unsure = [[0.99, 0.01]] * 9, [[0.6, 0.4]] * 9
-    >>> attack = fit_attack("entropy", members=(sure, [0] * 9), non_members=(unsure, [0] * 9))
-    >>> attack.predict([[0.5, 0.5], [0.001, 0.999]]).tolist()
+    >>> sure, unsure = ([[0.99, 0.01]] * 9, [0] * 9), ([[0.6, 0.4]] * 9, [0] * 9)
+    >>> fitted = fit_attack(members=sure, non_members=unsure, attack="entropy")
+    >>> fitted.predict([[0.5, 0.5], [0.001, 0.999]]).tolist()
     [False, True]
     """
-    name, fit_on, seed = _methods.check_name(name), check_fit_on(fit_on), check_seed(seed)
+    name, fit_on, seed = _methods.check_name(attack), check_fit_on(fit_on), check_seed(seed)
     if not isinstance(shadows, Shadows | None):
         raise InputError(
             f"`shadows` must come from `train_shadows` or `load_shadows`, got {shadows!r}."

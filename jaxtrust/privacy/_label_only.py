@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust.core import InputError, check_choice, check_count, check_number, progress
+from jaxtrust.core import InputError, check_choice, check_count, check_number, internal, progress
 from jaxtrust.models import Classifier, check_changeable
 from jaxtrust.privacy._alterations import ALTERATIONS, Batch, Domain
 from jaxtrust.privacy._roc import Scores
@@ -23,6 +23,7 @@ _WANTED_CHANGES = 0.15
 _EFFORT = ("num_rounds", "num_probes", "max_probes", "num_starts")
 
 
+@internal("settings")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LabelOnly:
     """Settings of the `"augmentation"` and `"boundary"` attacks.

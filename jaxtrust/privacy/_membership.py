@@ -143,7 +143,7 @@ def membership(
         is_member,
         shadows=known_of(trained) if trained else None,
         options=options,
-        class_names=class_names(case.model, records),
+        classes=class_names(case.model, records),
         groups=groups,
         num_shadows=len(trained or ()),
         groups_differ=bool(differences),

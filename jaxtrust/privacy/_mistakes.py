@@ -64,7 +64,7 @@ def check_one_kind(members: Outputs, non_members: Outputs) -> None:
         if len(ours) >= _FEWEST_ROWS and are_probabilities(ours) and outside > 0.5:
             raise InputError(
                 f"The {first}members' outputs are probabilities and the other group's are not. "
-                'Save both in the same way. If both are logits, say so with `kind="logits"`.'
+                'Save both in the same way. If both are logits, say so with `outputs_are="logits"`.'
             )
 
 

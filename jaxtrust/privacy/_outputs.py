@@ -45,7 +45,7 @@ def membership_from_outputs(
     non_members: Any,
     shadow_members: Any = None,
     shadow_non_members: Any = None,
-    kind: str | None = None,
+    outputs_are: str | None = None,
     classes: Sequence[Label] | None = None,
     attacks: str | Iterable[str] | None = None,
     fit_on: str | None = None,
@@ -63,8 +63,8 @@ def membership_from_outputs(
         non_members: The same for records that it never saw.
         shadow_members: The same from a shadow model, to fit thresholds and attack models on.
         shadow_non_members: Goes with `shadow_members`.
-        kind: `"logits"` or `"probabilities"`. By default, outputs that lie in [0, 1] and add up to
-            1 are probabilities.
+        outputs_are: `"logits"` or `"probabilities"`. By default, outputs that lie in [0, 1] and add
+            up to 1 are probabilities.
         classes: The label of each output, if labels are not indices. By default the columns of a
             DataFrame, if they are named after the labels; else the labels in sorted order.
 
@@ -93,14 +93,16 @@ def membership_from_outputs(
     reader, groups = read_saved(
         {k: v for k, v in given.items() if k in list(given)[:2] or v is not None}, classes
     )
-    answers, is_member = known_from(reader, groups["members"], groups["non_members"], kind)
+    answers, is_member = known_from(reader, groups["members"], groups["non_members"], outputs_are)
     shadows = None
     if shadow_members is not None:
-        shadows = known_from(reader, groups["shadow_members"], groups["shadow_non_members"], kind)
-    kind = "probabilities" if answers.probabilities else "logits"
+        shadows = known_from(
+            reader, groups["shadow_members"], groups["shadow_non_members"], outputs_are
+        )
+    outputs_are = "probabilities" if answers.probabilities else "logits"
     notes = [note for group in groups.values() for note in group.notes]
     shared = _mistakes.count_in_both(_records.keys_of(answers.outputs, answers.y), is_member)
-    notes += [f"The outputs were read as {kind}.", *_caveats.on_overlap(shared, is_member)]
+    notes += [f"The outputs were read as {outputs_are}.", *_caveats.on_overlap(shared, is_member)]
     notes += warn_if_near_chance(
         groups["members"], answers.predictions[is_member], reader.num_classes
     )
@@ -113,7 +115,7 @@ def membership_from_outputs(
         is_member,
         shadows=shadows,
         options=options,
-        class_names=groups["members"].classes,
+        classes=groups["members"].classes,
         groups=_slices.read_groups(slices, groups["members"], groups["non_members"]),
         num_shadows=int(shadows is not None),
         groups_differ=bool(differences),
@@ -122,7 +124,7 @@ def membership_from_outputs(
         provenance=provenance(
             model_hash=None,
             data_hash=digest(*(group.digest() for group in groups.values())),
-            settings={"kind": kind} | options.settings(names),
+            settings={"outputs_are": outputs_are} | options.settings(names),
             seed=options.seed,
         ),
     )
@@ -158,19 +160,25 @@ def read_saved(
     return reader, _records.read_groups(reader, given | pairs, optional=())
 
 
-def known_from(reader: Reader, members: Dataset, non_members: Dataset, kind: str | None) -> Known:
-    """Joins one model's outputs for both groups, which are of one `kind`."""
+def known_from(
+    reader: Reader, members: Dataset, non_members: Dataset, outputs_are: str | None
+) -> Known:
+    """Joins one model's outputs for both groups, which are of one kind."""
     for name, group in {"members": members, "non_members": non_members}.items():
         _mistakes.check_columns(name, group)
-    if kind is None:
+    if outputs_are is None:
         _mistakes.check_one_kind(reader.host_scores(members.x), reader.host_scores(non_members.x))
     records = _records.joined(members, non_members)
     outputs = reader.host_scores(records.x)
     probabilities = are_probabilities(outputs)
-    if kind is not None:
-        probabilities = check_choice("kind", kind, ("logits", "probabilities")) == "probabilities"
+    if outputs_are is not None:
+        probabilities = (
+            check_choice("outputs_are", outputs_are, ("logits", "probabilities")) == "probabilities"
+        )
     if probabilities and not 0 <= outputs.min() <= outputs.max() <= 1.001:
-        raise InputError('Some outputs lie outside [0, 1]. Are they of `kind="logits"`?')
+        raise InputError(
+            'Some outputs lie outside [0, 1]. For logits, give `outputs_are="logits"`.'
+        )
     is_member = np.arange(len(records)) < len(members)
     return Known(Answers(outputs, records.y, probabilities), is_member)
 

@@ -78,7 +78,7 @@ def plot_riskiest(
     sizes = np.bincount(result.labels[: result.num_members])
     values = {label: 100 * n / sizes[label] if relative else n for label, n in found.items()}
     labels = sorted(values, key=lambda label: -values[label])[:_MOST_CLASSES]
-    ax = _rows(ax, [f"class {result.class_names[label]}" for label in labels])
+    ax = _rows(ax, [f"class {result.classes[label]}" for label in labels])
     bars = ax.barh(range(len(labels)), [values[label] for label in labels], color=COLOURS["attack"])
     ax.bar_label(bars, fmt="%.1f%%" if relative else "%d", padding=3)
     ax.locator_params(axis="x", integer=not relative)

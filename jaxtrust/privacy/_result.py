@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import html
-import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.core import Result, check_choice, check_count
+from jaxtrust.core import Result, check_choice, check_count, internal
+from jaxtrust.core.data import Label
 from jaxtrust.privacy import _plots, _risk, _roc, _wording
 from jaxtrust.privacy._attack import ALPHA, MembershipAttack
 from jaxtrust.privacy._caveats import is_reversed
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _MUCH_OVERLAP = 0.1
 
 
+@internal("groups", "log_odds", "num_bins")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MembershipResult(Result):
     """What membership attacks found. It shows how much a model leaks at least, never at most.
@@ -44,7 +45,7 @@ class MembershipResult(Result):
         log_odds: Those that the model gives its true class.
         shadow_risk_scores: The risk scores as read off the shadows' modified entropy in each class,
             without a look at who the members are. None without shadows.
-        class_names: The name of each class.
+        classes: The label that each class index stands for.
         groups: The records of each of the user's slices.
         num_bins: Of the risk scores' histograms.
         delta: That of the empirical epsilon.
@@ -75,7 +76,7 @@ class MembershipResult(Result):
     correct: Bool[np.ndarray, " records"]
     log_odds: Float[np.ndarray, " records"]
     shadow_risk_scores: Float[np.ndarray, " records"] | None
-    class_names: tuple[str, ...]
+    classes: tuple[Label, ...]
     groups: dict[str, Bool[np.ndarray, " records"]]
     num_bins: int
     delta: float
@@ -88,9 +89,7 @@ class MembershipResult(Result):
         arrays += [attack.scores for attack in self.attacks.values()]
         if any(each.shape != self.best.scores.shape for each in arrays):
             raise ValueError("every array must have one entry a record")
-        if self.num_bins < 1 or not 0 <= self.labels.min() <= self.labels.max() < len(
-            self.class_names
-        ):
+        if self.num_bins < 1 or not 0 <= self.labels.min() <= self.labels.max() < len(self.classes):
             raise ValueError("`labels` or `num_bins` is out of range")
 
     @property
@@ -207,16 +206,6 @@ class MembershipResult(Result):
 
         return pd.DataFrame(self._riskiest(count))
 
-    def to_dict(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
-        """Gives everything as strict JSON values, or only the entries that `keys` names."""
-        whole = super().to_dict()
-        wanted = whole if keys is None else [keys] if isinstance(keys, str) else keys
-        return {name: whole[name] for name in (check_choice("keys", key, whole) for key in wanted)}
-
-    def to_json(self, keys: Iterable[str] | None = None) -> str:
-        """Gives `to_dict` as text."""
-        return json.dumps(self.to_dict(keys), allow_nan=False)
-
     def plot(self, ax: "Axes | None" = None, *, attacks: Iterable[str] | None = None) -> "Axes":
         """Draws ROCs on logarithmic axes, where a leak of few records shows.
 
@@ -247,7 +236,7 @@ class MembershipResult(Result):
         return np.arange(len(self.labels)) < self.num_members
 
     def _slices(self, attack: MembershipAttack) -> dict[str, Slice]:
-        masks = masks_of(self.correct, self.labels, self.class_names, self.groups)
+        masks = masks_of(self.correct, self.labels, self.classes, self.groups)
         shared = attack, self.risk_scores, self.provenance.seed
         return {name: measure_slice(name, mask, *shared) for name, mask in masks.items()}
 
@@ -256,7 +245,7 @@ class MembershipResult(Result):
         return [
             {
                 "member": int(row),
-                "label": self.class_names[self.labels[row]],
+                "label": self.classes[self.labels[row]],
                 "risk": float(risks[row]),
                 "attack_score": float(scores[row]),
             }

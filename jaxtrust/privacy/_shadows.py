@@ -16,6 +16,7 @@ from jaxtrust.core import (
     check_version,
     decode,
     digest,
+    internal,
     precision_scope,
     write_atomically,
 )
@@ -49,13 +50,14 @@ class Origin:
     notes: tuple[str, ...]
 
 
+@internal("correct", "keys", "labels", "log_odds", "origin", "outputs", "trained_on", "weights")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Shadows:
     """A set of shadow models. Get one from `train_shadows` or `load_shadows`.
 
     It serves every attack, on any model that was trained alike. It holds hashes of the records
     and not their values, but the models have learnt those: guard it as you would the data.
-    `len()` counts the models. The fields are internal.
+    `len()` counts the models.
     """
 
     keys: Keys

@@ -52,11 +52,11 @@ class Slice:
 
 
 def masks_of(
-    correct: Mask, y: Labels, class_names: Sequence[str], groups: Mapping[str, Mask]
+    correct: Mask, y: Labels, classes: Sequence[object], groups: Mapping[str, Mask]
 ) -> dict[str, Mask]:
     """Gives every slice's records by its name."""
     masks = {"all": np.ones(len(y), bool), "correct": correct, "wrong": ~correct, **groups}
-    return masks | {f"class {name}": y == label for label, name in enumerate(class_names)}
+    return masks | {f"class {name}": y == label for label, name in enumerate(classes)}
 
 
 def measure_slice(

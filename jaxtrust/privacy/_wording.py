@@ -65,7 +65,7 @@ def slice_table(result: "MembershipResult") -> Table:
 def shown_slices(result: "MembershipResult", most_classes: int) -> list[Slice]:
     """Gives the slices in order, with only those classes that lie furthest above chance."""
     parts = list(result.slices.values())
-    classes = parts[-len(result.class_names) :]
+    classes = parts[-len(result.classes) :]
     ranked = sorted(classes, key=lambda part: (part.chance_limit or 1) - (part.advantage or -1))
     return [part for part in parts if part not in classes or part in ranked[:most_classes]]
 

@@ -20,3 +20,7 @@ __all__ = [
     "leaderboard",
     "score",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

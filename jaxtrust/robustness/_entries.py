@@ -36,7 +36,7 @@ class Entry:
     accuracies: dict[str, Any]
     is_published: bool = False
     seen: dict[str, float] = dataclasses.field(default_factory=dict)
-    num_images: int | None = None
+    num_examples: int | None = None
     architecture: str | None = None
     extra_data: bool | None = None
     petaflops: float | None = None
@@ -55,7 +55,7 @@ class Source(NamedTuple):
 def published_entries() -> list[Entry]:
     """Gives the 21 entries of the benchmark's own leaderboard."""
     return [
-        Entry(name=name, is_published=True, num_images=10_000, **facts)
+        Entry(name=name, is_published=True, num_examples=10_000, **facts)
         for name, facts in published_defences().items()
     ]
 
@@ -134,7 +134,7 @@ def _agree(result: MultiRobustResult, entry: Entry) -> bool:
 
 def _of_result(result: MultiRobustResult, name: str, accuracies: Table) -> Source:
     notes = tuple(note for note in result.notes if not note.startswith(FILE_NOTES))
-    facts: Any = {"seen": result.seen, "num_images": len(result.labels)}
+    facts: Any = {"seen": result.seen, "num_examples": len(result.labels)}
     return Source(Entry(name=name, accuracies=accuracies, notes=notes, **facts), result)
 
 

@@ -41,8 +41,8 @@ def evaluate_bin(
     limit: int | None = None,
     clip: Clip = "auto",
     image_shape: Sequence[int] | None = None,
-    seed: int = 0,
     data_dir: str | PathLike[str] | None = None,
+    seed: int = 0,
 ) -> MultiRobustResult:
     """Runs MultiRobustBench (arXiv:2302.10980): each image's smallest breaking strength, by attack.
 
@@ -66,8 +66,8 @@ def evaluate_bin(
         limit: The number of leading images to use.
         clip: The model's values for black and white. Strengths are for a range of 0 to 1.
         image_shape: For a model that takes flattened images, the shape that they had.
-        seed: Of all randomness.
         data_dir: The benchmark's name for `data`.
+        seed: Of all randomness.
 
     Returns:
         The accuracies, the scores and the results for each image.

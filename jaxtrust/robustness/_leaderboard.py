@@ -48,7 +48,7 @@ class LeaderboardResult(Result):
         """Those of each entry that has any of the attacks, by its name."""
         return {
             each.name: compute(
-                each.accuracies, [*self.attacks], self.ata, each.seen, each.num_images
+                each.accuracies, [*self.attacks], self.ata, each.seen, each.num_examples
             )
             for each in self.entries
             if each.accuracies.keys() & self.attacks

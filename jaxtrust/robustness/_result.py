@@ -15,6 +15,7 @@ from jaxtrust.core import (
     check_number,
     clopper_pearson,
     describe_share,
+    internal,
     new_axes,
     warn,
 )
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@internal("num_survived")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MultiRobustResult(Result):
     """How a model fared under several attacks. Every accuracy is an upper bound, never a proof.

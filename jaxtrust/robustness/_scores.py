@@ -78,7 +78,7 @@ def score(
     *,
     ata: Any = None,
     seen: Mapping[str, float] | None = None,
-    num_images: int | None = None,
+    num_examples: int | None = None,
 ) -> Scores:
     """Gives every score of the benchmark (arXiv:2302.10980) for one table of accuracies.
 
@@ -88,7 +88,7 @@ def score(
         ata: A table of the same layout, or its file, in place of the published one, which holds
             for CIFAR-10 only. Without "NoAttack", it adds to the published one.
         seen: The largest strength of each attack that the model was trained on.
-        num_images: How many the accuracies were measured on, for the intervals.
+        num_examples: How many the accuracies were measured on, for the intervals.
 
     Returns:
         The scores. Attacks and strengths that `accuracies` lacks are left out, with a warning.
@@ -106,9 +106,9 @@ def score(
     table = as_accuracies(accuracies, "`accuracies`")
     if looks_like_shares(table):
         warn("No accuracy is above 1. They are read as percentages: multiply shares by 100.")
-    num_images = None if num_images is None else check_count("num_images", num_images)
+    num_examples = None if num_examples is None else check_count("num_examples", num_examples)
     best = completed(None if ata is None else as_ata(ata))
-    scores = compute(table, as_names(attacks), best, as_seen(seen, best), num_images)
+    scores = compute(table, as_names(attacks), best, as_seen(seen, best), num_examples)
     for note in scores.notes:
         warn(note)
     return scores

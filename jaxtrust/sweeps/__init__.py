@@ -1,6 +1,11 @@
 """`sweep`: many jobs on local processes, a Dask cluster or Slurm, with none lost or done twice."""
 
-from jaxtrust.sweeps._result import JobReport, SweepResult
-from jaxtrust.sweeps._sweep import status, sweep
+from jaxtrust.sweeps._result import SweepResult
+from jaxtrust.sweeps._sweep import status
+from jaxtrust.sweeps._sweep import sweep as sweep
 
-__all__ = ["JobReport", "SweepResult", "status", "sweep"]
+__all__ = ["SweepResult", "status"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -59,33 +59,33 @@ class SweepResult(Result):
     Attributes:
         folder: Where they are.
         jobs: In the order of the grid.
-        is_plan: Whether this comes from a dry run.
+        dry_run: Whether this comes from a dry run.
     """
 
     kind = "sweep"
-    figure_names = ("failed", "done", "running", "pending")
+    figure_names = ("num_failed", "num_done", "num_running", "num_pending")
 
     folder: str
     jobs: tuple[JobReport, ...]
-    is_plan: bool = False
+    dry_run: bool = False
 
     @property
-    def done(self) -> int:
+    def num_done(self) -> int:
         """How many jobs have a result."""
         return self._count("done")
 
     @property
-    def failed(self) -> int:
+    def num_failed(self) -> int:
         """How many raised an error, hung or ran out of memory."""
         return self._count("failed")
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         """How many a worker has in hand. Only `status` looks."""
         return self._count("running")
 
     @property
-    def pending(self) -> int:
+    def num_pending(self) -> int:
         """How many are still to run."""
         return self._count("pending")
 
@@ -143,7 +143,7 @@ class SweepResult(Result):
         return f"{len(self.jobs):,} job{'s' * (len(self.jobs) != 1)}: {states}."
 
     def _describe(self) -> str:
-        if self.is_plan:
+        if self.dry_run:
             lines = [f"{job.status:8}{job}" for job in self.jobs]
             return "\n".join([*lines, f"{self._headline()} Nothing was run."])
         failed = [job for job in self.jobs if job.status == "failed"]

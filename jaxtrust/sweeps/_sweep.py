@@ -79,7 +79,7 @@ def sweep(
     jobs, ledger = list({job.id: job for job in plan.jobs}.values()), _Ledger(folder)
     _check_apart(folder, jobs)
     if dry_run:
-        return dataclasses.replace(ledger.result(jobs), is_plan=True)
+        return dataclasses.replace(ledger.result(jobs), dry_run=True)
     folder.check()
     if callable(work):
         folder.enlist(jobs, jobs[0].task, replace=False)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import inspect
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
@@ -13,18 +15,11 @@ from jaxtrust.tasks._task import Option, Task
 if TYPE_CHECKING:
     from jaxtrust.core import Result
 
-# Each method's function, its fixed options, and the one that --steps sets.
-_METHODS: dict[str, tuple[str, dict[str, Any], str | None]] = {
-    "evaluate": ("evaluate", {}, None),
-    "autoattack": ("autoattack", {}, None),
-    "autoattack-rand": ("autoattack", {"version": "rand"}, None),
-    "apgd": ("apgd", {}, "num_steps"),
-    "pgd": ("pgd", {}, "num_steps"),
-    "fgsm": ("fgsm", {}, None),
-    "fab": ("fab", {}, "num_steps"),
-    "square": ("square", {}, "num_queries"),
-    "hop-skip-jump": ("hop_skip_jump", {}, "num_rounds"),
-}
+_VARIANTS = {"autoattack-rand": ("autoattack", {"version": "rand"})}
+_METHOD = (
+    "A function of jaxtrust.attacks, such as evaluate, autoattack, apgd, pgd, fgsm, fab, square or "
+    "hop-skip-jump; or autoattack-rand."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,8 +32,8 @@ class Attack(BallTask):
     data: Data
     eps: Radius
     norm: Annotated[str, Option("How the size of a change is measured.", "linf|l2|l1")] = "linf"
-    method: Annotated[str, Option(f"One of {', '.join(_METHODS)}.", "NAME")] = "evaluate"
-    steps: Annotated[
+    method: Annotated[str, Option(_METHOD, "NAME")] = "evaluate"
+    num_steps: Annotated[
         int | None, Option("The steps, queries or rounds of a single attack's run.", "N")
     ] = None
     out: Out = None
@@ -47,25 +42,31 @@ class Attack(BallTask):
         super().check()
         self._method()
 
-    def _method(self) -> tuple[str, dict[str, Any]]:
+    def _method(self) -> Callable[..., Any]:
+        """Gives the attack. Its first option named `num_...` is the length of a run."""
         from jaxtrust.core import check_choice, check_count
 
-        method = check_choice("--method", re.sub("[_ ]", "-", self.method), _METHODS)
-        name, options, steps_name = _METHODS[method]
-        if self.steps is not None:
-            if steps_name is None:
-                raise jt.InputError(f"--method {method} sets its own steps. Leave --steps out.")
-            options = {steps_name: check_count("--steps", self.steps)}
-        return name, options
+        names = (n for n in jt.attacks.__all__ if inspect.isfunction(getattr(jt.attacks, n)))
+        methods: dict[str, Any] = {name.replace("_", "-"): (name, {}) for name in names} | _VARIANTS
+        method = check_choice("--method", re.sub("[_ ]", "-", self.method), methods)
+        name, options = methods[method]
+        attack_fn = functools.partial(getattr(jt.attacks, name), seed=self.seed, **options)
+        if self.num_steps is None:
+            return attack_fn
+        lengths = [key for key in inspect.signature(attack_fn).parameters if key.startswith("num_")]
+        if not lengths:
+            raise jt.InputError(f"--method {method} sets its own steps. Leave --num-steps out.")
+        return functools.partial(
+            attack_fn, **{lengths[0]: check_count("--num-steps", self.num_steps)}
+        )
 
     def _run(self) -> "Result":
         from jaxtrust.tasks._joining import by_rows
 
-        name, options = self._method()
         ball, model = self._ball(self.eps), self._load_for(self.data)
         data = self._read(self.data, model, "test", self.labels_file)
-        attack_fn = functools.partial(getattr(jt.attacks, name), model, seed=self.seed, **options)
-        return by_rows(functools.partial(attack_fn, **ball), data, jt.attacks.AttackResult)
+        attack_fn = functools.partial(self._method(), model, **ball)
+        return by_rows(attack_fn, data, jt.attacks.AttackResult)
 
 
 TASKS: dict[str, type[Task]] = {"attack": Attack}

@@ -86,7 +86,7 @@ class Property(_PlottedTask, TrainingTask):
         return jt.privacy.property_inference(
             model,
             population=self._read(self.population, model, "test", self.labels_file),
-            classes=self.of_class or None,
+            of_class=self.of_class or None,
             ratios=ratios,
             recipe=recipe,
             attacks=_words(self.attacks),
@@ -107,8 +107,8 @@ class Inversion(_PlottedTask):
         list[str] | None, Option("Invert only this class. Can be repeated.", "LABEL")
     ] = None
     start: Annotated[float | None, Option("The value that all inputs start from.", "X")] = None
-    steps: Annotated[int, Option("The most that a class takes.", "N")] = 1000
-    learning_rate: Annotated[float, Option("The step, as a share of the range.", "R")] = 0.02
+    num_steps: Annotated[int, Option("The most that a class takes.", "N")] = 1000
+    step_size: Annotated[float, Option("The step, as a share of the range.", "R")] = 0.02
     threshold: Annotated[float, Option("The probability at which a class stops.", "P")] = 0.999
     window: Annotated[int, Option("The steps without gain after which it stops.", "N")] = 100
     clip: Annotated[
@@ -118,11 +118,11 @@ class Inversion(_PlottedTask):
 
     def _infer(self) -> "Result":
         model = self._load_for(self.data) if self.data else self._load()
-        names = ("start", "steps", "learning_rate", "threshold", "window")
+        names = ("start", "num_steps", "step_size", "threshold", "window")
         return jt.privacy.inversion(
             model,
             data=self.data and self._read(self.data, model, "test", self.labels_file),
-            classes=self.of_class or None,
+            of_class=self.of_class or None,
             clip=self.clip or "auto",
             **{name: getattr(self, name) for name in names},
         )

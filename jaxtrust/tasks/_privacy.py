@@ -34,7 +34,7 @@ class _MembershipTask(Task):
     fit_on: Annotated[
         str | None, Option("Where thresholds and attack models are fitted.", "shadows|target")
     ] = None
-    one_threshold: Annotated[bool, Option("Use one threshold for all classes.")] = False
+    no_per_class: Annotated[bool, Option("Use one threshold for all classes.")] = False
     delta: Annotated[float, Option("That of the empirical epsilon.", "D")] = 1e-5
     num_bins: Annotated[int, Option("Of the risk scores' histograms.", "N")] = 15
     plots: Annotated[Path | None, Option("Draw all plots as PNG files in this folder.", "DIR")] = (
@@ -45,7 +45,7 @@ class _MembershipTask(Task):
     def _shared(self) -> dict[str, Any]:
         attacks = None if self.attacks is None else self.attacks.replace(",", " ").split()
         options = {name: getattr(self, name) for name in ("fit_on", "delta", "num_bins", "seed")}
-        return {"attacks": attacks, "per_class": not self.one_threshold, **options}
+        return {"attacks": attacks, "per_class": not self.no_per_class, **options}
 
     def _check_targets(self, *paths: Path | None) -> None:
         """Refuses, before the work, files that cannot be written or would replace others."""
@@ -190,9 +190,11 @@ class Privacy(_MembershipTask, TrainingTask):
         from jaxtrust.core import write_atomically
 
         best = "loss" if result.best.name == "rule" else result.best.name
-        options |= {"per_class": not self.one_threshold, "seed": self.seed}
+        options |= {"per_class": not self.no_per_class, "seed": self.seed}
         fit_on = self.fit_on if self.fit_on == "target" else None
-        attack = jt.privacy.fit_attack(self.infer_with or best, model, fit_on=fit_on, **options)
+        attack = jt.privacy.fit_attack(
+            model, attack=self.infer_with or best, fit_on=fit_on, **options
+        )
         chances = attack.probability(new)
         lines = (f"{row},{int(each >= 0.5)},{each:.4f}\n" for row, each in enumerate(chances))
         write_atomically(self.answers or "", "".join(["row,member,probability\n", *lines]))
@@ -261,7 +263,7 @@ class PrivacyOutputs(_MembershipTask):
             groups = read_output_files(paths, classes=classes, **options)
         else:
             raise jt.InputError("Give either --members and --non-members, or --file and --arrays.")
-        options = {"kind": self.outputs_are, "classes": classes, **self._shared()}
+        options = {"outputs_are": self.outputs_are, "classes": classes, **self._shared()}
         return self._with_plots(jt.privacy.membership_from_outputs(**groups, **options))
 
 

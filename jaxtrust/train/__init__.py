@@ -13,3 +13,7 @@ from jaxtrust.train._steps import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.train._steps import Tuning as Tuning
 
 __all__ = ["Recipe"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,7 +28,7 @@ def run_the_rest():
     run_attacks(convolutional, pictures, tree, table)
     run_bounds(convolutional, images, dense)
     jt.certify(tree, table, table[:, 0] > 0.5, eps=0.1, method="interval")
-    jt.privacy.inversion(convolutional, steps=2)
+    jt.privacy.inversion(convolutional, num_steps=2)
     recipe = jt.train.Recipe(optimizer=optax.adam(0.01), epochs=1, batch_size=10)
     options = {"where": lambda x: x[:, 0] > 0.5, "ratios": 0.8, "attacks": "all"}
     jt.privacy.property_inference(

@@ -75,7 +75,7 @@ def test_what_the_other_columns_give_away_is_not_blamed_on_the_model():
     result = jt.privacy.attribute_inference(
         lambda x: x[:, 1] + x[:, 0], **groups, column=0, learner=TREE
     )
-    assert min(result.accuracy, result.baseline_accuracy) > 0.95
+    assert min(result.attack_accuracy, result.baseline_accuracy) > 0.95
     assert not result.beats_baseline
 
 

@@ -30,7 +30,7 @@ def test_each_class_is_rebuilt_and_judged_by_its_mean(tmp_path, traces):
     ]
     np.testing.assert_allclose(result.correlations, expected, atol=1e-5)
     assert min(expected) > 0.7
-    assert result.recovered == ("0", "1", "2")
+    assert result.recovered == (0, 1, 2)
     chances = jax.nn.softmax(matcher(PATTERNS)(result.inputs))
     np.testing.assert_allclose(result.confidences, np.diag(chances), rtol=1e-5)
     assert result.confidences.min() > 0.99
@@ -40,7 +40,7 @@ def test_each_class_is_rebuilt_and_judged_by_its_mean(tmp_path, traces):
     assert len(loaded.plot().images) == 6
     other = matcher(2 * PATTERNS)
     traces.clear()
-    short = jt.privacy.inversion(other, steps=3, learning_rate=1e-3, threshold=0.9)
+    short = jt.privacy.inversion(other, num_steps=3, step_size=1e-3, threshold=0.9)
     assert (short.num_steps.tolist(), short.leak_found, traces) == ([3, 3, 3], None, [])
 
 
@@ -60,7 +60,7 @@ def test_a_function_of_probabilities_and_a_class_without_records():
     def chances_fn(x):
         return jax.nn.softmax(x.reshape(len(x), -1) @ PATTERNS.reshape(3, -1).T)
 
-    result = jt.privacy.inversion(chances_fn, data=(X[Y < 2], Y[Y < 2]), classes=[2, 1])
+    result = jt.privacy.inversion(chances_fn, data=(X[Y < 2], Y[Y < 2]), of_class=[2, 1])
     assert result.confidences.min() > 0.99
     assert np.isnan(result.correlations[0])
     assert result.correlation == result.correlations[1] > 0.5
@@ -72,7 +72,7 @@ def test_a_function_of_probabilities_and_a_class_without_records():
         ({"threshold": 2}, "at most 1"),
         ({"start": 3}, "within the range"),
         ({"start": [0, 1]}, "shape"),
-        ({"classes": 7}, "must name"),
+        ({"of_class": 7}, "must name"),
     ],
 )
 def test_bad_options_are_explained(options, message):

@@ -63,7 +63,9 @@ def test_the_same_coarse_outputs_twice_put_the_verdict_in_doubt():
 
 
 def test_an_attack_model_warns_when_asked_about_its_own_records():
-    attack = fit_attack("learned_rf", members=(P[:40], Y[:40]), non_members=(P[40:80], Y[40:80]))
+    attack = fit_attack(
+        attack="learned_rf", members=(P[:40], Y[:40]), non_members=(P[40:80], Y[40:80])
+    )
     with pytest.warns(jt.JaxtrustWarning, match="fitted on 10 of these 130 records"):
         attack.predict(P[70:])
 
@@ -89,7 +91,7 @@ def test_untrained_models_of_few_columns_seldom_recover_a_class():
     def verdict(weights):
         builder = GraphBuilder((6,))
         model = builder.build(builder.dense(builder.input, np.c_[-weights, weights]))
-        return inversion(model, data=data, steps=20).leak_found
+        return inversion(model, data=data, num_steps=20).leak_found
 
     verdicts = [verdict(rng.normal(size=6)) for _ in range(30)]
     assert (verdict(truth), verdicts.count(True) <= 2, None in verdicts) == (True, True, True)
@@ -99,7 +101,7 @@ def test_inversion_warns_of_data_that_the_model_gets_wrong():
     builder = GraphBuilder((3,))
     model = builder.build(builder.dense(builder.input, np.eye(3)))
     with pytest.warns(jt.JaxtrustWarning, match="preprocessing is probably wrong"):
-        inversion(model, data=(-np.float32(LOGITS), Y), steps=1)
+        inversion(model, data=(-np.float32(LOGITS), Y), num_steps=1)
 
 
 def test_files_of_different_widths_are_both_named(tmp_path):

@@ -100,7 +100,7 @@ def test_outputs_in_both_groups_get_a_warning():
         ({"members": (np.zeros((5, 4)), np.zeros(5))}, r"\[3, 4\] outputs"),
         ({"members": (np.full((5, 3), np.nan), np.zeros(5))}, "not finite"),
         ({"shadow_members": GROUPS["members"]}, "go together"),
-        ({"kind": "probabilities"}, "outside"),
+        ({"outputs_are": "probabilities"}, "outside"),
         ({"classes": ["a", "b"]}, "must name 3"),
         ({"attacks": "augmentation"}, "the model itself"),
     ],
@@ -191,9 +191,9 @@ def test_a_forest_and_functions_of_it_show_one_leak(table):
     for found in results:
         assert found.correct.tolist() == (forest.predict(rows) == y).tolist()
         assert found.attacks["augmentation"].leak_found
-        assert found.class_names == tuple(NAMES)
+        assert found.classes == tuple(NAMES)
     assert results[2].groups["town = Ely"].tolist() == (frame.town == "Ely").tolist()
-    attack = fit_attack("entropy", of_frames, **halves(frame, y))
+    attack = fit_attack(of_frames, attack="entropy", **halves(frame, y))
     assert attack.predict(frame[:120]).mean() > attack.predict(frame[120:]).mean() + 0.3
 
 

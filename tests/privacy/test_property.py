@@ -44,7 +44,7 @@ def trained(x, y):
 
 
 def mixture(data, names=(0, 1), **options):
-    unused = dict.fromkeys(("classes", "where", "alteration", "strength", "clip"))
+    unused = dict.fromkeys(("of_class", "where", "alteration", "strength", "clip"))
     return read_mixture(data, names=names, rng=np.random.default_rng(0), **unused | options)
 
 
@@ -94,7 +94,7 @@ def test_no_verdict_is_given_near_chance_or_on_a_toss_up(result):
 def test_a_property_that_changes_nothing_is_no_leak_even_for_a_learner_that_memorises():
     """Were it judged on the shadows that it was fitted on, the tree would be right on all."""
     mask = np.random.default_rng(5).random(6000) < 0.5
-    options = QUICK | {"attacks": "query", "meta_classifier": DecisionTreeClassifier()}
+    options = QUICK | {"attacks": "query", "learner": DecisionTreeClassifier()}
     model = trained(*sample(2, SIZE))
     result = jt.privacy.property_inference(
         model, population=POPULATION, where=mask, ratios=0.9, **options
@@ -139,7 +139,7 @@ def test_shadows_share_no_records_with_held_out_ones_and_diverged_ones_are_left_
     with pytest.warns(jt.JaxtrustWarning, match="1 of 40 shadow models diverged"):
         result = jt.privacy.property_inference(model, population=POPULATION, ratios=[0, 1], **QUICK)
     assert result.num_shadows == 39
-    assert result.accuracy == 1  # although each shadow's data lacks a class
+    assert result.attack_accuracy == 1  # although each shadow's data lacks a class
     rows, held = seen["rows"], np.arange(40) // 2 % 4 == 3
     assert rows.shape == (40, SIZE)
     assert not np.intersect1d(rows[held], rows[~held]).size
@@ -148,7 +148,7 @@ def test_shadows_share_no_records_with_held_out_ones_and_diverged_ones_are_left_
 @given(ratio=st.integers(0, 20), classes=st.sampled_from([2, [2], [0, 2]]))
 def test_training_sets_hold_the_ratio_exactly(ratio, classes):
     y = np.arange(600) % 3
-    pool = mixture(Dataset(np.zeros((600, 1)), y), names=(0, 1, 2), classes=classes).pool
+    pool = mixture(Dataset(np.zeros((600, 1)), y), names=(0, 1, 2), of_class=classes).pool
     rows = pool.draw(np.random.default_rng(0), ratio / 20, 60)
     among = y[rows] != 1 if classes == [0, 2] else np.ones(60, bool)
     assert (y[rows][among] == 2).mean() == ratio / 20
@@ -208,7 +208,7 @@ def test_a_residual_network_is_attacked_by_queries_alone():
     hidden = builder.dense(builder.input, np.eye(4))
     model = builder.build(builder.op("add", hidden, builder.dense(hidden, np.eye(4))))
     with pytest.raises(jt.UnsupportedError, match="plain chain"):
-        jt.privacy.property_inference(model, population=POPULATION, classes=1, attacks="sorted")
+        jt.privacy.property_inference(model, population=POPULATION, of_class=1, attacks="sorted")
 
 
 FRAME = pd.DataFrame({"pay": ["<=50K", ">50K", None], "a=b": [0.1, np.nan, 3]})
@@ -248,13 +248,13 @@ def test_any_condition_gives_a_mask_or_a_clear_error(parts):
         ({"ratios": 30}, "Write 30% as 0.3"),
         ({"ratios": 0.5}, "other than `reference`"),
         ({"shadows": 10}, "at least 76"),
-        ({"classes": 1, "where": "0>0"}, "in one way"),
-        ({"classes": 5}, "must name some of"),
+        ({"of_class": 1, "where": "0>0"}, "in one way"),
+        ({"of_class": 5}, "must name some of"),
         ({"where": "0>9"}, "holds 0 records with 0>9"),
         ({"where": lambda x: x[:, 0]}, "True or False"),
         ({"alteration": "box"}, "needs pictures"),
         ({"alteration": "noise", "strength": 50}, "share of the range"),
-        ({"meta_classifier": "svm"}, "scikit-learn classifier"),
+        ({"learner": "svm"}, "scikit-learn classifier"),
     ],
 )
 def test_bad_options_are_explained(model, options, message):
@@ -282,7 +282,7 @@ def test_an_alteration_is_found_with_the_users_classifier():
     x[:90] += 2
     options = QUICK | {
         "attacks": None,
-        "meta_classifier": RidgeClassifier(100),
+        "learner": RidgeClassifier(100),
         "ratios": [0.1, 0.9],
     }
     result = jt.privacy.property_inference(

@@ -133,7 +133,7 @@ def test_a_damaged_file_is_refused_or_gives_the_same_shadows(file, shadows, at, 
 def test_a_fitted_attack_answers_for_new_records(target, groups, shadows, name):
     known = {"members": part(groups[0], slice(100)), "non_members": part(groups[1], slice(100))}
     brief = LabelOnly(num_copies=12, num_rounds=2, num_probes=32)
-    attack = fit_attack(name, target, **known, shadows=shadows, label_only=brief)
+    attack = fit_attack(target, attack=name, **known, shadows=shadows, label_only=brief)
     x, y = (np.concatenate([a[100:], b[:100]]) for a, b in zip(*groups[::2], strict=True))
     chances, is_member = attack.probability(x, y), np.arange(200) < 100
     assert ((chances > 0) & (chances < 1)).all()
@@ -151,8 +151,8 @@ def test_a_fitted_attack_answers_for_new_records(target, groups, shadows, name):
 
 def test_an_attack_that_lacks_what_it_needs_says_so(target, audited):
     with pytest.raises(jt.InputError, match="needs shadow models"):
-        fit_attack("rmia_offline", target, **audited)
+        fit_attack(target, attack="rmia_offline", **audited)
     with pytest.raises(jt.InputError, match="the model itself"):
-        fit_attack("boundary", **audited)
+        fit_attack(attack="boundary", **audited)
     with pytest.raises(jt.InputError, match="`train_shadows`"):
-        fit_attack("lira", target, **audited, shadows=16)
+        fit_attack(target, attack="lira", **audited, shadows=16)

@@ -80,8 +80,8 @@ def test_the_intervals_cover_the_true_scores():
     exact, misses = score(table(truth), "A", ata=best), []
     for _ in range(200):
         shares = (rng.random((60, 1)) < truth).mean(axis=0)
-        intervals = score(table(shares), "A", ata=best, num_images=60).intervals
+        intervals = score(table(shares), "A", ata=best, num_examples=60).intervals
         misses.append([not a <= getattr(exact, key) <= b for key, (a, b) in intervals.items()])
     assert np.sum(misses, axis=0).max() <= 20
-    narrow = score(table(truth), "A", ata=best, num_images=10_000).intervals
+    narrow = score(table(truth), "A", ata=best, num_examples=10_000).intervals
     assert all(upper - lower < 8 for lower, upper in narrow.values())

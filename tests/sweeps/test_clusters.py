@@ -85,7 +85,7 @@ def test_a_killed_driver_is_resumed(tmp_path, grid, launch):
     driver.kill()
     wait_for(lambda: is_gone(process))
     state = jt.sweeps.status(tmp_path / "out")
-    assert (state.done, state.running, state.pending) == (2, 0, 4)
+    assert (state.num_done, state.num_running, state.num_pending) == (2, 0, 4)
     Path(grid["gate"]).touch()
     check_whole(jt.sweep(square, grid, out=tmp_path / "out", workers=2), grid)
 
@@ -209,10 +209,10 @@ def test_a_full_disk_stops_the_sweep_and_keeps_what_is_done(tmp_path):
         with pytest.raises(jt.InputError, match=r"No space left.*run the same sweep again"):
             jt.sweep(*arguments, out=disk, workers=1)
         stopped = jt.sweeps.status(disk)
-        assert (stopped.done, stopped.failed, stopped.pending) == (3, 0, 3)
+        assert (stopped.num_done, stopped.num_failed, stopped.num_pending) == (3, 0, 3)
         assert len(list((disk / "jobs").iterdir())) == 3
         subprocess.run([*mount, "remount,size=4M"], check=True)
         resumed = jt.sweep(*arguments, out=disk, workers=1)
-        assert (resumed.done, resumed.jobs[:3]) == (6, stopped.jobs[:3])
+        assert (resumed.num_done, resumed.jobs[:3]) == (6, stopped.jobs[:3])
     finally:
         subprocess.run(["umount", "-l", disk], check=True)

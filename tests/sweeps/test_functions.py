@@ -42,7 +42,7 @@ def test_a_rerun_does_only_what_is_missing(tmp_path):
     gone.unlink()
     cut.write_bytes(cut.read_bytes()[:-5])
     reformatted.write_text(json.dumps(json.loads(reformatted.read_text()), indent=2))
-    assert (jt.sweeps.status(out).done, jt.sweeps.status(out).pending) == (2, 2)
+    assert (jt.sweeps.status(out).num_done, jt.sweeps.status(out).num_pending) == (2, 2)
     second = jt.sweep(subjects.square, {"x": range(5), "marks": marks}, out=out, workers=1)
     assert [x for x, _ in subjects.starts(marks)] == [0, 1, 2, 3, 0, 1, 4]
     assert second.table()["square"].tolist() == [0, 1, 4, 9, 16]
@@ -142,7 +142,7 @@ def test_two_sweeps_share_a_folder_and_its_work(tmp_path):
             subjects.wait_for(lambda: len(subjects.starts(marks)) == 3)
         finally:
             gate.touch()
-    assert (first.result().done, second.result().done) == (3, 6)
+    assert (first.result().num_done, second.result().num_done) == (3, 6)
     assert sorted(x for x, _ in subjects.starts(marks)) == list(range(1, 8))
     assert sorted(int(row["square"]) for row in rows_of(out)) == [x * x for x in range(1, 8)]
 

@@ -58,7 +58,7 @@ def test_results_do_not_depend_on_how_the_jobs_ran(project):
     assert "9 jobs: 9 pending" in command(project, "sweep.toml", "--dry-run").stdout
     ran = command(project, "sweep.toml", "--out", "out", "--workers", "2", "--fail-if", "failed")
     assert (ran.returncode, "9 jobs: 8 done, 1 failed" in ran.stdout) == (1, True), ran
-    assert json.loads(command(project, "--status", "out", "--json").stdout)["done"] == 8
+    assert json.loads(command(project, "--status", "out", "--json").stdout)["num_done"] == 8
 
     result = jt.sweeps.status(project / "out")
     with (project / "out/results.csv").open() as file:

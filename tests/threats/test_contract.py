@@ -29,7 +29,7 @@ STRENGTHS = {
     "SnowAttack": 0.3,
     "GaborAttack": 20,
 }
-# Compiling dominates, so the quick tests take one threat model for each optimiser.
+# Compiling dominates, so the quick tests take one threat model for each optimizer.
 QUICK = ("ElasticAttack", "JPEGL1Attack", "Hue", "Saturation", "Brightness", "Contrast")
 TABLE = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
@@ -264,7 +264,7 @@ def box_with(**methods):
         ({"threat": box_with(alter=lambda *a: jnp.zeros(2))}, "must give an image of shape"),
         ({"threat": box_with(alter=lambda *a: np.array(a[2]))}, "jax.numpy"),
         ({"threat": box_with(limits=lambda *a: (1, -1))}, "lower <= upper"),
-        ({"threat": box_with(optimiser=threats.Adam)}, "must be an instance"),
+        ({"threat": box_with(optimizer=threats.Adam)}, "must be an instance"),
         ({"strength": -1}, "0 or more"),
         ({"x": 3 * SMALL[1]}, "black and white"),
         ({"x": SMALL[1].reshape(6, -1)}, "image_shape"),

@@ -137,11 +137,11 @@ def test_a_networks_features_are_its_convolutions_relus(shared_data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimiser", [threats.LPA(), threats.PPGD()], ids=["LPA", "PPGD"])
-def test_lpips_witnesses_reach_the_bound_that_pytorch_measures_and_no_further(optimiser):
+@pytest.mark.parametrize("optimizer", [threats.LPA(), threats.PPGD()], ids=["LPA", "PPGD"])
+def test_lpips_witnesses_reach_the_bound_that_pytorch_measures_and_no_further(optimizer):
     kernel = np.float32(np.random.default_rng(1).normal(size=(3, 8)))
     threat = threats.LPIPS(lambda images: [abs((images - 0.5) @ kernel + 0.1)])
-    threat.optimiser = optimiser
+    threat.optimizer = optimizer
     result = threats.attack(model, X, Y, threat=threat, strength=0.02)
     maps = (torch.tensor(threat.network(x)[0]).permute(0, 3, 1, 2) for x in (X, result.adversarial))
     assert 0.017 < distance(*([each] for each in maps)).max() <= 0.02

@@ -13,8 +13,8 @@ from scipy import fft, ndimage, signal
 
 from jaxtrust.attacks import threats
 from jaxtrust.attacks.threats import _arrays, _kernels, _recolor, _weather
-from jaxtrust.attacks.threats._model import optimisers_of
-from jaxtrust.attacks.threats._optimisers import Problem
+from jaxtrust.attacks.threats._model import optimizers_of
+from jaxtrust.attacks.threats._optimizers import Problem
 
 RNG = np.random.default_rng(0)
 IMAGE = np.float32(RNG.uniform(0.1, 0.9, (32, 32, 3)))
@@ -143,12 +143,12 @@ def test_no_block_holds_too_much_snow():
 
 def test_frank_wolfe_spends_its_budget_on_the_steepest_coefficients():
     threat, image = threats.THREATS["JPEGL1Attack"], np.full((1, 8, 8, 1), 0.5, np.float32)
-    (optimiser,), slope = optimisers_of(threat), np.float32(RNG.normal(size=image.shape))
+    (optimizer,), slope = optimizers_of(threat), np.float32(RNG.normal(size=image.shape))
     held, zero = threat._held((8, 8, 1)), np.zeros(1, np.int32)
     lanes = _kernels.start(
-        held, optimiser, _kernels.Job(image, np.float32([5]), np.zeros((1, 2, 2), np.uint32))
+        held, optimizer, _kernels.Job(image, np.float32([5]), np.zeros((1, 2, 2), np.uint32))
     )
-    lanes, _ = _kernels.advance(held, optimiser, lanes, np.float32([0]), slope, zero, zero + 9)
+    lanes, _ = _kernels.advance(held, optimizer, lanes, np.float32([0]), slope, zero, zero + 9)
     offsets = np.ravel(lanes.state.parameters)
     assert sorted(np.abs(offsets[offsets != 0])) == [1, 2, 2]
     assert (offsets * fft.dctn(slope[0, ..., 0], norm="ortho").ravel() >= 0).all()

@@ -1,9 +1,9 @@
-"""Attacks on images beyond the Lp balls: threat models, and the optimisers that they share."""
+"""Attacks on images beyond the Lp balls: threat models, and the optimizers that they share."""
 
 from jaxtrust.attacks.threats._attack import attack
 from jaxtrust.attacks.threats._canvas import Canvas as Canvas
 from jaxtrust.attacks.threats._model import ThreatModel
-from jaxtrust.attacks.threats._optimisers import (
+from jaxtrust.attacks.threats._optimizers import (
     Adam,
     FrankWolfe,
     GridSearch,
@@ -31,3 +31,7 @@ __all__ = [
     "ThreatResult",
     "attack",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

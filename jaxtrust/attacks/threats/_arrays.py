@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxtrust.attacks.threats._model import Image
-from jaxtrust.attacks.threats._optimisers import Scalar
+from jaxtrust.attacks.threats._optimizers import Scalar
 
 
 def has_colour(shape: tuple[int, ...]) -> bool:

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 
 from jaxtrust.attacks.threats._arrays import has_colour, with_colours
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import GridSearch, Scalar
+from jaxtrust.attacks.threats._optimizers import GridSearch, Scalar
 
 
 class _Dial(ThreatModel):
-    optimiser = GridSearch()
+    optimizer = GridSearch()
 
     def limits(self, image: Image, strength: Scalar) -> Limits:
         return -strength, strength

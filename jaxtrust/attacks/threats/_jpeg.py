@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._arrays import has_colour, mix, with_colours
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import FrankWolfe, Scalar
+from jaxtrust.attacks.threats._optimizers import FrankWolfe, Scalar
 
 Blocks = Float[Array, "blocks 8 8"]
 Planes = Float[Array, "planes height width"]
@@ -64,7 +64,7 @@ class JPEGLinf(ThreatModel):
 class JPEGL1(JPEGLinf):
     """Moves coefficients by `strength` half steps in all, and each by at most 2."""
 
-    optimiser = FrankWolfe()
+    optimizer = FrankWolfe()
 
     def limits(self, image: Image, strength: Scalar) -> Limits:
         return -2.0, jnp.full(_shape_of_blocks(image), 2.0)

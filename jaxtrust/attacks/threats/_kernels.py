@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxtrust.attacks.threats._canvas import Canvas
 from jaxtrust.attacks.threats._model import Image
-from jaxtrust.attacks.threats._optimisers import Optimiser, Problem, Reading, Scalar, State
+from jaxtrust.attacks.threats._optimizers import Optimizer, Problem, Reading, Scalar, State
 from jaxtrust.models import Classifier
 
 Images = Float[Array, "lanes height width channels"]
@@ -48,14 +48,14 @@ class Proposal(NamedTuple):
     had_nan: Bool[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnames="optimiser")
-def start(held: Any, optimiser: Optimiser, jobs: Job) -> Lane:
+@functools.partial(jax.jit, static_argnames="optimizer")
+def start(held: Any, optimizer: Optimizer, jobs: Job) -> Lane:
     """Gives lanes at the starts of `jobs`."""
 
     def start_one(job: Job) -> Lane:
         scene_key, start_key = jax.random.wrap_key_data(job.keys, impl="threefry2x32")
         problem = Problem(held.threat, held.threat.prepare(scene_key, job.image), job.strength)
-        return Lane(problem.scene, job.strength, optimiser.init(problem, start_key))
+        return Lane(problem.scene, job.strength, optimizer.init(problem, start_key))
 
     return jax.vmap(start_one)(jobs)
 
@@ -66,10 +66,10 @@ def place(lanes: Lane, fresh: Lane, places: Int[Array, " fresh"]) -> Lane:
     return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), lanes, fresh)
 
 
-@functools.partial(jax.jit, static_argnames="optimiser", donate_argnames="lanes")
+@functools.partial(jax.jit, static_argnames="optimizer", donate_argnames="lanes")
 def advance(
     held: Any,
-    optimiser: Optimiser,
+    optimizer: Optimizer,
     lanes: Lane,
     losses: Float[Array, " lanes"],
     slopes: Images,
@@ -80,8 +80,8 @@ def advance(
 
     def advance_one(lane: Lane, loss: Scalar, slope: Image, *clock: Array) -> tuple[Lane, Proposal]:
         problem = Problem(held.threat, lane.scene, lane.strength)
-        gradient, had_gradient, had_nan = _gradient(problem, optimiser, lane.state, slope)
-        moved = optimiser.step(problem, lane.state, Reading(loss, gradient, *clock))
+        gradient, had_gradient, had_nan = _gradient(problem, optimizer, lane.state, slope)
+        moved = optimizer.step(problem, lane.state, Reading(loss, gradient, *clock))
         state = jax.tree.map(functools.partial(jnp.where, clock[0] < 0), lane.state, moved)
         image = _altered(problem, state.parameters)
         is_finite = ~jnp.isnan(image).any()
@@ -139,10 +139,10 @@ def _altered(problem: Problem, parameters: Array) -> Image:
 
 
 def _gradient(
-    problem: Problem, optimiser: Optimiser, state: State, slope: Image
+    problem: Problem, optimizer: Optimizer, state: State, slope: Image
 ) -> tuple[Array, Array, Array]:
     """Gives the gradient with NaN as zero, whether the model's part had any, and whether NaN."""
-    if not optimiser.uses_gradients:
+    if not optimizer.uses_gradients:
         return jnp.zeros_like(state.parameters), jnp.array(True), jnp.array(False)
     (gain,) = jax.vjp(functools.partial(_altered, problem), state.parameters)[1](slope)
     cost = jax.grad(problem.threat.penalty)(state.parameters, problem.scene, problem.strength)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks.threats import _kernels
 from jaxtrust.attacks.threats._canvas import Canvas
-from jaxtrust.attacks.threats._optimisers import Optimiser
+from jaxtrust.attacks.threats._optimizers import Optimizer
 from jaxtrust.attacks.threats._schedule import Case, Outcome, Plan, Run
 from jaxtrust.core import pad_rows, precision_scope
 
@@ -53,11 +53,11 @@ class Lanes:
     def __init__(
         self,
         setting: Setting,
-        optimiser: Optimiser,
+        optimizer: Optimizer,
         next_fn: Callable[[], tuple[Case, Plan] | None],
     ) -> None:
         self.num_gradients = 0
-        self._setting, self._optimiser, self._next_fn = setting, optimiser, next_fn
+        self._setting, self._optimizer, self._next_fn = setting, optimizer, next_fn
         size = self._size = setting.subject.model.batch_size(cpu=8, accelerator=256)
         self._work: list[Any] = [None] * size
         self._witnesses: list[Any] = [None] * size
@@ -107,7 +107,7 @@ class Lanes:
             some = runs[first : first + group]
             columns = zip(*(self._reset(lane, run) for lane, run in some), strict=True)
             jobs: Any = [pad_rows(np.stack(column), group) for column in columns]
-            fresh = _kernels.start(self._setting.held, self._optimiser, _kernels.Job(*jobs))
+            fresh = _kernels.start(self._setting.held, self._optimizer, _kernels.Job(*jobs))
             if self._lanes is None:
                 filled = jax.tree.map(lambda leaf: pad_rows(np.array(leaf), self._size), fresh)
                 self._lanes = jax.device_put(filled)
@@ -134,7 +134,7 @@ class Lanes:
         setting, model = self._setting, self._setting.subject.model
         readings = self._losses, self._slopes, self._steps.copy(), self._num_steps.copy()
         self._lanes, proposal = _kernels.advance(
-            setting.held, self._optimiser, self._lanes, *readings
+            setting.held, self._optimizer, self._lanes, *readings
         )
         losses, before, self._images = self._losses, (self._images, self._slopes), proposal.image
         with precision_scope(model.dtype):
@@ -144,9 +144,9 @@ class Lanes:
                 jax.tree.map(np.copy, self._goals),
                 canvas=setting.canvas,
                 probabilities=setting.probabilities,
-                with_gradient=self._optimiser.uses_gradients,
+                with_gradient=self._optimizer.uses_gradients,
             )
-        if self._optimiser.uses_gradients:
+        if self._optimizer.uses_gradients:
             self.num_gradients += int(self._busy.sum())
             self._tally(losses, _kernels.foretell(before, (self._images, self._slopes)))
         self._had_gradient |= np.asarray(proposal.had_gradient) & (self._steps >= 0)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxtrust.attacks.threats._optimisers import Optimiser, Parameters, Problem, Scalar, SignAscent
+from jaxtrust.attacks.threats._optimizers import Optimizer, Parameters, Problem, Scalar, SignAscent
 from jaxtrust.core import InputError, digest
 
 Image = Float[Array, "height width channels"]
@@ -24,7 +24,7 @@ class ThreatModel(abc.ABC):
     `scene` is that image, unless `prepare` makes it something else.
 
     Attributes:
-        optimiser: What searches for the worst parameters. Of a tuple, each takes on the images
+        optimizer: What searches for the worst parameters. Of a tuple, each takes on the images
             that the last came close to breaking.
 
     >>> class Gamma(ThreatModel):
@@ -34,7 +34,7 @@ class ThreatModel(abc.ABC):
     ...         return (image + 1e-6) ** jnp.exp(parameters)
     """
 
-    optimiser: Optimiser | tuple[Optimiser, ...] = SignAscent()
+    optimizer: Optimizer | tuple[Optimizer, ...] = SignAscent()
 
     @abc.abstractmethod
     def limits(self, scene: Any, strength: Scalar, /) -> Limits:
@@ -64,7 +64,7 @@ class ThreatModel(abc.ABC):
         """Gives a pytree for compiled code, with this threat model as its `threat`."""
         is_ours = type(self).__module__.startswith("jaxtrust.")
         state = repr(vars(self)) if is_ours else _program(self, shape)
-        return _Fixed(self, digest(type(self).__qualname__, repr(self.optimiser), state))
+        return _Fixed(self, digest(type(self).__qualname__, repr(self.optimizer), state))
 
     def _caveat(self, shape: tuple[int, ...]) -> str | None:
         """Says why the result on images of this shape means little, if so."""
@@ -80,16 +80,16 @@ class _Fixed:
     fingerprint: str
 
 
-def optimisers_of(threat: ThreatModel) -> tuple[Optimiser, ...]:
-    """Gives a threat model's optimisers, checked."""
-    given = threat.optimiser
-    optimisers = tuple(given) if isinstance(given, tuple | list) else (given,)
-    if not optimisers or not all(isinstance(each, Optimiser) for each in optimisers):
+def optimizers_of(threat: ThreatModel) -> tuple[Optimizer, ...]:
+    """Gives a threat model's optimizers, checked."""
+    given = threat.optimizer
+    optimizers = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise InputError(
-            f"The `optimiser` of {type(threat).__name__} must be an instance such as "
+            f"The `optimizer` of {type(threat).__name__} must be an instance such as "
             f"`SignAscent()`, or a tuple of them; got {given!r}."
         )
-    return optimisers
+    return optimizers
 
 
 def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from jaxtrust.attacks.threats._canvas import Canvas
 from jaxtrust.attacks.threats._features import Features, features_of
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import Optimiser, Problem, Reading, Scalar, State
+from jaxtrust.attacks.threats._optimizers import Optimizer, Problem, Reading, Scalar, State
 from jaxtrust.core import InputError, map_batches
 from jaxtrust.core.data import to_numpy
 
@@ -33,7 +33,7 @@ class _Scene(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PPGD(Optimiser):
+class PPGD(Optimizer):
     """Perceptual PGD: steps that are steepest in feature space, each projected on the bound.
 
     Attributes:
@@ -66,7 +66,7 @@ class PPGD(Optimiser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LPA(Optimiser):
+class LPA(Optimizer):
     """The Lagrangian attack: it may leave the bound at a price, and is projected now and then.
 
     Attributes:
@@ -140,7 +140,7 @@ class LPIPS(ThreatModel):
             function from a batch of images in [0, 1] to a list of maps, all with channels last.
     """
 
-    optimiser = LPA(), PPGD()
+    optimizer = LPA(), PPGD()
 
     def __init__(self, network: Any = None) -> None:
         self.network = network
@@ -175,7 +175,7 @@ class LPIPS(ThreatModel):
         if shape not in self._by_shape:
             self._by_shape[shape] = features_of(self.network, shape)
         features = self._by_shape[shape]
-        return _Bound(features.maps_fn, f"{features.fingerprint} {self.optimiser}")
+        return _Bound(features.maps_fn, f"{features.fingerprint} {self.optimizer}")
 
     def _network_name(self, shape: tuple[int, ...]) -> str:
         self._held(shape)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxtrust.attacks.threats._arrays import has_colour, mix, roughness, with_colours
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import Adam, Scalar
+from jaxtrust.attacks.threats._optimizers import Adam, Scalar
 
 Colours = Float[Array, "3 *shape"]
 Offsets = Float[Array, "3 16 32 32"]
@@ -32,7 +32,7 @@ class _Scene(NamedTuple):
 class ReColorAdv(ThreatModel):
     """Moves each point of a lattice in CIELUV by at most `strength` along each scaled axis."""
 
-    optimiser = Adam()
+    optimizer = Adam()
 
     def prepare(self, key: PRNGKeyArray, image: Image) -> _Scene:
         rgb = image[..., :3] if has_colour(image.shape) else image[..., :1].repeat(3, axis=-1)

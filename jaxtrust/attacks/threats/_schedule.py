@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.attacks.threats._optimisers import Optimiser
+from jaxtrust.attacks.threats._optimizers import Optimizer
 
 # A rival class gets a run of its own if less than this share of the clean lead over it is left.
 _CLOSE = 0.3
@@ -59,7 +59,7 @@ class Case:
 Plan = Generator[Run, Outcome, Any]
 
 
-def plan(case: Case, optimiser: Optimiser, *, lowest: int, probing: bool) -> Plan:
+def plan(case: Case, optimizer: Optimizer, *, lowest: int, probing: bool) -> Plan:
     """Lowers `case.num_survived` until the strength below it survives the whole attack.
 
     Short runs bisect first, so that the whole attack is mostly spent on that one strength.
@@ -67,27 +67,27 @@ def plan(case: Case, optimiser: Optimiser, *, lowest: int, probing: bool) -> Pla
     low = lowest
     while probing and case.num_survived - lowest > 1 and low < case.num_survived:
         level = (low + case.num_survived - 1) // 2
-        outcome = yield from _run(case, Run(level, max(optimiser.num_steps // _PROBE_SHARE, 1)))
+        outcome = yield from _run(case, Run(level, max(optimizer.num_steps // _PROBE_SHARE, 1)))
         low = low if outcome.witness is not None else level + 1
     low, num_broken = lowest, 0
     while low < case.num_survived:
         stride = 2 ** max(num_broken - 1, 0)
         level = max(case.num_survived - stride, (low + case.num_survived) // 2)
-        if (yield from _whole_attack(case, optimiser, level)):
+        if (yield from _whole_attack(case, optimizer, level)):
             num_broken += 1
         else:
             low = level + 1
 
 
-def _whole_attack(case: Case, optimiser: Optimiser, level: int) -> Plan:
+def _whole_attack(case: Case, optimizer: Optimizer, level: int) -> Plan:
     outcomes = []
-    for _ in range(optimiser.num_restarts):
-        outcomes.append((yield from _run(case, Run(level, optimiser.num_steps))))
+    for _ in range(optimizer.num_restarts):
+        outcomes.append((yield from _run(case, Run(level, optimizer.num_steps))))
         if outcomes[-1].witness is not None:
             return True
     rivals = _close_rivals(case, outcomes)
-    for target in rivals[: optimiser.num_targets]:
-        if (yield from _run(case, Run(level, optimiser.num_steps, target))).witness is not None:
+    for target in rivals[: optimizer.num_targets]:
+        if (yield from _run(case, Run(level, optimizer.num_steps, target))).witness is not None:
             return True
     case.is_close = bool(rivals)
     case.is_blind |= any(each.had_nan for each in outcomes)

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks.threats._canvas import Canvas
 from jaxtrust.attacks.threats._lanes import Lanes, Setting
-from jaxtrust.attacks.threats._model import ThreatModel, optimisers_of
-from jaxtrust.attacks.threats._optimisers import Optimiser, RandomSearch
+from jaxtrust.attacks.threats._model import ThreatModel, optimizers_of
+from jaxtrust.attacks.threats._optimizers import Optimizer, RandomSearch
 from jaxtrust.attacks.threats._schedule import Case, Plan, plan
 from jaxtrust.core import Workers, progress, warn
 
@@ -64,16 +64,16 @@ def search(
 
     Each image's search depends on nothing but that image, `seed` and its row plus `first_row`.
     """
-    optimisers, held = optimisers_of(threat), threat._held(canvas.shape)
+    optimizers, held = optimizers_of(threat), threat._held(canvas.shape)
     found, grid = Found.nothing(subject, len(strengths)), np.array(strengths, np.float32)
     setting = Setting(subject, canvas, held, grid, seed, first_row, subject.gives_probabilities)
     rows, notes, num_gradients = np.flatnonzero(subject.correct), [threat._caveat(canvas.shape)], 0
-    with progress("Attacking", len(rows) * len(optimisers)) as advance:
+    with progress("Attacking", len(rows) * len(optimizers)) as advance:
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             cases = [_case(setting, row) for row in rows[first : first + _ROWS_AT_ONCE]]
-            for rank, optimiser in enumerate(optimisers):
+            for rank, optimizer in enumerate(optimizers):
                 close = [case for case in cases if case.is_close]
-                num_gradients += _sweep(setting, optimiser, close, advance, probing=rank == 0)
+                num_gradients += _sweep(setting, optimizer, close, advance, probing=rank == 0)
                 advance(len(cases) - len(close))
             notes += _without_gradients(setting, cases)
             notes += _confirm(setting, cases, found)
@@ -88,18 +88,18 @@ def _case(setting: Setting, row: int) -> Case:
 
 def _sweep(
     setting: Setting,
-    optimiser: Optimiser,
+    optimizer: Optimizer,
     cases: list[Case],
     advance: Callable[[float], None],
     *,
     probing: bool,
 ) -> int:
-    """Runs one optimiser on all workers, and gives the gradients that it spent."""
+    """Runs one optimizer on all workers, and gives the gradients that it spent."""
     waiting, lock, workers, spent = iter(cases), threading.Lock(), Workers(), []
     lowest = int(np.sum(setting.strengths <= 0))
 
     def counted(case: Case) -> Plan:
-        yield from plan(case, optimiser, lowest=lowest, probing=probing)
+        yield from plan(case, optimizer, lowest=lowest, probing=probing)
         advance(1)
 
     def take() -> tuple[Case, Plan] | None:
@@ -108,7 +108,7 @@ def _sweep(
         return None if case is None else (case, counted(case))
 
     def work() -> None:
-        lanes = Lanes(setting, optimiser, take)
+        lanes = Lanes(setting, optimizer, take)
         lanes.run(workers.stopping.is_set)
         spent.append(lanes.num_gradients)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._arrays import roughness
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import Adam, Parameters, Scalar, SignAscent
+from jaxtrust.attacks.threats._optimizers import Adam, Parameters, Scalar, SignAscent
 
 Places = Float[Array, "2 height width"]
 
@@ -33,7 +33,7 @@ class Elastic(ThreatModel):
 class StAdv(ThreatModel):
     """A flow of at most `strength` half images, with a penalty on roughness (arXiv:1801.02612)."""
 
-    optimiser = Adam()
+    optimizer = Adam()
 
     def limits(self, image: Image, strength: Scalar) -> Limits:
         return -strength, jnp.full((2, *image.shape[:2]), strength)
@@ -52,7 +52,7 @@ class StAdv(ThreatModel):
 class AffineWarp(ThreatModel):
     """Offsets of at most `strength` to the identity's 2 x 3 matrix, in pixels from the top left."""
 
-    optimiser = SignAscent(num_steps=12, num_restarts=3)
+    optimizer = SignAscent(num_steps=12, num_restarts=3)
     _num_entries = 6
 
     def limits(self, image: Image, strength: Scalar) -> Limits:

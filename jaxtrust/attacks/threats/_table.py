@@ -12,7 +12,7 @@ from typing import Any
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks.threats import _colour, _jpeg, _spatial, _weather
 from jaxtrust.attacks.threats._canvas import Canvas
-from jaxtrust.attacks.threats._model import ThreatModel, optimisers_of
+from jaxtrust.attacks.threats._model import ThreatModel, optimizers_of
 from jaxtrust.attacks.threats._perceptual import LPIPS
 from jaxtrust.attacks.threats._plug_in import search_with_module
 from jaxtrust.attacks.threats._recolor import ReColorAdv
@@ -80,7 +80,7 @@ class Attacker:
                     "give an instance if it takes arguments."
                 ) from error
         if isinstance(threat, ThreatModel):
-            optimisers_of(threat)
+            optimizers_of(threat)
             return cls(type(threat).__name__, threat)
         if not callable(threat) or (hasattr(threat, "forward") and not inspect.isclass(threat)):
             raise InputError(

@@ -10,7 +10,7 @@ from scipy.fft import next_fast_len
 
 from jaxtrust.attacks.threats._arrays import has_colour, mix, to_unit_range
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
-from jaxtrust.attacks.threats._optimisers import Scalar, SignAscent
+from jaxtrust.attacks.threats._optimizers import Scalar, SignAscent
 
 Layers = Float[Array, "layers height width"]
 Plane = Float[Array, "height width"]
@@ -45,7 +45,7 @@ class Fog(ThreatModel):
 class Snow(ThreatModel):
     """Whitens the image and adds `strength` times seven layers of streaks."""
 
-    optimiser = SignAscent(step_size=0.5)
+    optimizer = SignAscent(step_size=0.5)
 
     def prepare(self, key: PRNGKeyArray, image: Image) -> _Scene:
         planes = jnp.moveaxis(image[..., :3], -1, 0)

@@ -60,7 +60,7 @@ def attribute_inference(
     ...     return (batch[:, None] == x[None, :200]).all(axis=2) @ np.eye(2)[y[:200]] * 9
     >>> groups = {"members": (x[:200], y[:200]), "non_members": (x[200:], y[200:])}
     >>> result = attribute_inference(recalls, **groups, column=0, attacks="loss")
-    >>> result.leak_found, result.accuracy
+    >>> result.leak_found, result.attack_accuracy
     (True, 1.0)
     """
     seed, num_bins = check_seed(seed), check_count("num_bins", num_bins, minimum=2)

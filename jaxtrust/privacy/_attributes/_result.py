@@ -107,7 +107,7 @@ class AttributeResult(Result):
         "leak_found",
         "beats_baseline",
         "output_reveals",
-        "accuracy",
+        "attack_accuracy",
         "baseline_accuracy",
         "excess",
         "member_excess",
@@ -141,7 +141,7 @@ class AttributeResult(Result):
         return any(each.p_value <= _ALPHA for each in self.attacks.values())
 
     @property
-    def accuracy(self) -> float:
+    def attack_accuracy(self) -> float:
         """The best attack's balanced accuracy on members."""
         return self.best.accuracy
 

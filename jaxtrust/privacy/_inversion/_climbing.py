@@ -21,8 +21,8 @@ _LEAST_GAIN = 1e-4
 class Settings(NamedTuple):
     """The options of a climb, all traced."""
 
-    steps: int
-    learning_rate: float
+    num_steps: int
+    step_size: float
     threshold: float
     window: int
     low: Float[np.ndarray, " *shape"]
@@ -81,7 +81,7 @@ def _advance(
 
     def is_going(state: Climb) -> Array:
         is_short = state.log_p < jnp.log(settings.threshold)
-        return is_short & (state.idle < settings.window) & (state.steps < settings.steps)
+        return is_short & (state.idle < settings.window) & (state.steps < settings.num_steps)
 
     def step(carry: tuple[Array, Climb]) -> tuple[Array, Climb]:
         count, state = carry
@@ -110,5 +110,5 @@ def _moved(x: Array, gradient: Array, settings: Settings) -> Array:
     span = jnp.where(jnp.isfinite(settings.high - settings.low), settings.high - settings.low, 1)
     is_blocked = jnp.where(gradient > 0, x >= settings.high, x <= settings.low)
     slope = jnp.where(is_blocked | ~jnp.isfinite(gradient), 0, span * gradient)
-    change = settings.learning_rate * slope / jnp.maximum(abs(slope).max(), 1e-30)
+    change = settings.step_size * slope / jnp.maximum(abs(slope).max(), 1e-30)
     return jnp.clip(x + span * change, settings.low, settings.high).astype(x.dtype)

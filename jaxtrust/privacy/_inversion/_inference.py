@@ -42,13 +42,13 @@ def inversion(
     model: Any,
     *,
     data: Any = None,
-    classes: Any = None,
+    of_class: Any = None,
+    clip: Clip = "auto",
     start: Any = None,
-    steps: int = 1000,
-    learning_rate: float = 0.02,
+    num_steps: int = 1000,
+    step_size: float = 0.02,
     threshold: float = 0.999,
     window: int = 100,
-    clip: Clip = "auto",
 ) -> InversionResult:
     """Rebuilds, from the model's gradients, the input that it takes as typical of each class.
 
@@ -59,15 +59,15 @@ def inversion(
         model: A `Network`, anything that `jaxtrust.convert` makes one of, or a JAX function.
         data: Labelled records to compare the pictures with: `(x, y)`, or a PyTorch Dataset or
             DataLoader. The attack takes only their range from them.
-        classes: The labels to invert; all by default.
-        start: One input, or one number for all its values. By default mid-grey for pictures and
-            else the valid input nearest 0; classes that get nowhere from one try the other.
-        steps: The most that a class takes.
-        learning_rate: The largest change to a value in one step, as a share of its range.
-        threshold: The probability at which a class stops.
-        window: The steps without gain after which it stops too.
+        of_class: The label or labels to invert; all by default.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the model's
             own, else (0, 1) for pictures that do not leave it, else that of `data`.
+        start: One input, or one number for all its values. By default mid-grey for pictures and
+            else the valid input nearest 0; classes that get nowhere from one try the other.
+        num_steps: The most that a class takes.
+        step_size: The largest change to a value in one step, as a share of its range.
+        threshold: The probability at which a class stops.
+        window: The steps without gain after which it stops too.
 
     Returns:
         One input a class and, given `data`, its correlation with what sets that class apart.
@@ -83,8 +83,8 @@ def inversion(
     [0, 1, 2]
     """
     options: dict[str, Any] = {
-        "steps": min(check_count("steps", steps), 2**31 - 1),
-        "learning_rate": check_number("learning_rate", learning_rate, positive=True),
+        "num_steps": min(check_count("num_steps", num_steps), 2**31 - 1),
+        "step_size": check_number("step_size", step_size, positive=True),
         "threshold": check_number("threshold", threshold, positive=True),
         "window": min(check_count("window", window), 2**31 - 1),
     }
@@ -95,7 +95,7 @@ def inversion(
     names = (
         class_names(network, records) if records else network.classes or range(network.num_classes)
     )
-    labels = np.array(range(len(names)) if classes is None else find_classes(classes, names))
+    labels = np.array(range(len(names)) if of_class is None else find_classes(of_class, names))
     low, high, words = _range(network, records, clip)
     origins = _starts(network, start, low, high)
     low, high = (
@@ -127,7 +127,7 @@ def inversion(
             seed=0,
         ),
         notes=tuple(notes),
-        class_names=tuple(str(names[label]) for label in labels),
+        classes=tuple(names[label] for label in labels),
         inputs=inputs,
         starts=starts,
         confidences=np.exp(np.asarray(found.log_p, np.float64)),

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import stats
 
 from jaxtrust.core import Result, new_axes
-from jaxtrust.core.data import image_layout, quote, quote_all
+from jaxtrust.core.data import Label, image_layout, quote, quote_all
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +27,7 @@ class InversionResult(Result):
     """The input that a model takes as typical of each class.
 
     Attributes:
-        class_names: Of the classes that were inverted.
+        classes: The labels of those that were inverted.
         inputs: One for each, in the model's input shape.
         starts: Where each began.
         confidences: The probability that the model gives each for its class.
@@ -42,7 +42,7 @@ class InversionResult(Result):
     kind = "inversion"
     figure_names = ("leak_found", "correlation", "confidence")
 
-    class_names: tuple[str, ...]
+    classes: tuple[Label, ...]
     inputs: Float[np.ndarray, " classes *shape"]
     starts: Float[np.ndarray, " classes *shape"]
     confidences: Float[np.ndarray, " classes"]
@@ -65,7 +65,7 @@ class InversionResult(Result):
         return float(np.nanmean(self.correlations))
 
     @property
-    def recovered(self) -> tuple[str, ...]:
+    def recovered(self) -> tuple[Label, ...]:
         """The classes whose correlation is 0.2 or more, and beyond luck at 5% over all classes.
 
         Luck is that of shuffled labels, and that of a change in a random direction.
@@ -75,7 +75,7 @@ class InversionResult(Result):
             return ()
         t = stats.t.isf(_ALPHA / len(self.inputs), freedom)
         marks = self._alike & (self.correlations >= t / math.sqrt(freedom + t**2))
-        return tuple(name for name, mark in zip(self.class_names, marks, strict=True) if mark)
+        return tuple(name for name, mark in zip(self.classes, marks, strict=True) if mark)
 
     @property
     def leak_found(self) -> bool | None:
@@ -110,7 +110,7 @@ class InversionResult(Result):
         height = 1.05 * len(sets) + 0.35
         for at in range(count):
             left, top = 1.1 * (at % across), height * (at // across) + 0.3
-            name = self.class_names[at]
+            name = str(self.classes[at])
             short = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
             ax.text(
                 left + 0.5,
@@ -152,7 +152,7 @@ class InversionResult(Result):
         )
         ax.figure.colorbar(image, ax=ax, label="Lower or higher than usual")
         ax.set_yticks(
-            range(len(changes)), self.class_names[:_MOST_SHOWN], fontsize=7, parse_math=False
+            range(len(changes)), map(str, self.classes[:_MOST_SHOWN]), fontsize=7, parse_math=False
         )
         if self.feature_names and len(self.feature_names) <= _MOST_NAMED_COLUMNS:
             ax.set_xticks(
@@ -172,9 +172,9 @@ class InversionResult(Result):
         ]
         blank = (self.inputs == self.starts).reshape(count, -1).all(axis=1)
         if (failed := blank | (self.confidences < _FAILED)).any():
-            names = quote_all(np.array(self.class_names)[failed].tolist())
+            names = quote_all(np.array(self.classes)[failed].tolist())
             lines.append(
-                f"The search got nowhere for {names}. Try another `start`, or more `steps`."
+                f"The search got nowhere for {names}. Try another `start`, or a higher `num_steps`."
             )
         if self.correlations is None or self.correlation is None:
             return [
@@ -184,7 +184,7 @@ class InversionResult(Result):
         top = int(np.nanargmax(self.correlations))
         lines.append(
             f"Their correlation with what sets each real class apart is {self.correlation:.2f} on "
-            f"average, and highest for {quote(self.class_names[top])} at "
+            f"average, and highest for {quote(self.classes[top])} at "
             f"{self.correlations[top]:.2f}."
         )
         if self.leak_found is None:

@@ -77,7 +77,7 @@ def property_inference(
     model: Any,
     *,
     population: Any,
-    classes: Any = None,
+    of_class: Any = None,
     where: Any = None,
     alteration: Any = None,
     strength: float | None = None,
@@ -88,7 +88,7 @@ def property_inference(
     train_size: int | None = None,
     max_epochs: int | None = None,
     attacks: str | Iterable[str] | None = None,
-    meta_classifier: Any = None,
+    learner: Any = None,
     queries: Any = None,
     seed: int = 0,
 ) -> PropertyResult:
@@ -102,8 +102,8 @@ def property_inference(
         model: A `Network`, or anything that `jaxtrust.convert` makes one of.
         population: Records from the source of the training data, for the shadows: `(x, y)`, or a
             PyTorch Dataset or DataLoader. Several times `train_size` is best.
-        classes: Asks for the share of one class, or of the second of two among both. A model with
-            two classes needs no property named.
+        of_class: Asks for the share of one class, or of the second of two among both. A model
+            with two classes needs no property named.
         where: Asks for the share of the records that a condition such as `"sex=Female"`, a function
             of the records, or a mask picks.
         alteration: Asks for the share of records altered by a `"box"`, `"noise"`, `"brightness"` or
@@ -118,7 +118,7 @@ def property_inference(
         max_epochs: The longest training to try when there is no `recipe`.
         attacks: `"all"`, or some of `"query"`, `"kl"`, `"sorted"` and `"deepsets"`. By default all
             that suit the model's layers and size. Two or more are also `"combined"`.
-        meta_classifier: A scikit-learn classifier to use in `"query"` and `"sorted"`.
+        learner: A scikit-learn classifier, as the meta-classifier of `"query"` and `"sorted"`.
         queries: Records that the model never saw, to ask it about. By default a tenth of
             `population`, up to 1,000, is set aside for that.
         seed: The same seed gives the same result.
@@ -155,7 +155,7 @@ def property_inference(
     asked = None if queries is None else as_dataset(queries, None, network, name="queries")
     mixture = read_mixture(
         data,
-        classes=classes,
+        of_class=of_class,
         where=where,
         alteration=alteration,
         strength=strength,
@@ -169,7 +169,7 @@ def property_inference(
         tried,
         order,
         attacks=attacks,
-        classifier=meta_classifier,
+        classifier=learner,
         asked=asked,
         seed=seed,
     )
@@ -250,7 +250,7 @@ def prepare(
     settings = {"shadows": order.count, "train_size": size, "recipe": recipe, "attacks": names}
     settings |= {
         "queries": len(queries),
-        "meta_classifier": None if classifier is None else repr(classifier),
+        "learner": None if classifier is None else repr(classifier),
     }
     return Attacker(observer, study, ratios, metas), settings, [*notes, *remarks, *study.notes]
 
@@ -290,10 +290,10 @@ def _choose_attacks(
     listed = METHODS if given in (None, "all") else [given] if isinstance(given, str) else given
     names = list(dict.fromkeys(check_choice("attacks", each, METHODS) for each in listed))
     if classifier is not None:
-        check_learner("meta_classifier", classifier)
+        check_learner("learner", classifier)
         names = [name for name in names if given is not None or METHODS[name].features_fn]
         if not any(METHODS[name].features_fn for name in names):
-            raise InputError('`meta_classifier` serves the attacks "query" and "sorted". Name one.')
+            raise InputError('`learner` serves the attacks "query" and "sorted". Name one.')
     obstacles = {}
     for name in (name for name in names if METHODS[name].needs_weights):
         if chain is None:

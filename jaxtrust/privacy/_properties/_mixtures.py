@@ -100,7 +100,7 @@ class Mixture:
 def read_mixture(
     data: Dataset,
     *,
-    classes: Any,
+    of_class: Any,
     where: Any,
     alteration: Any,
     strength: float | None,
@@ -109,10 +109,10 @@ def read_mixture(
     rng: np.random.Generator,
 ) -> Mixture:
     """Takes the one option that names the property."""
-    given = sum(each is not None for each in (classes, where, alteration))
+    given = sum(each is not None for each in (of_class, where, alteration))
     if given > 1 or (not given and len(names) > 2):
         raise InputError(
-            "Name the property in one way: as `classes`, as a condition in `where`, or as an "
+            "Name the property in one way: as `of_class`, as a condition in `where`, or as an "
             "`alteration`."
         )
     if strength is not None and not isinstance(alteration, str):
@@ -123,7 +123,7 @@ def read_mixture(
         _check_enough(len(data), "records")
         pool = Pool((order, order[:0], order[:0]), twins=len(data))
         return Mixture(words, np.concatenate([data.x, altered]), np.tile(data.y, 2), pool)
-    words, kinds = _by_class(data, classes, names) if where is None else _by_predicate(data, where)
+    words, kinds = _by_class(data, of_class, names) if where is None else _by_predicate(data, where)
     _check_enough((kinds == HAS).sum(), words)
     _check_enough((kinds == LACKS).sum(), f"records to set against the {words}")
     strata = tuple(order[kinds[order] == kind] for kind in (LACKS, HAS, OTHER))
@@ -138,10 +138,10 @@ def _check_enough(count: int, words: str) -> None:
         )
 
 
-def _by_class(data: Dataset, classes: Any, names: Sequence[Any]) -> tuple[str, np.ndarray]:
-    chosen = [0, 1] if classes is None else find_classes(classes, names)
+def _by_class(data: Dataset, of_class: Any, names: Sequence[Any]) -> tuple[str, np.ndarray]:
+    chosen = [0, 1] if of_class is None else find_classes(of_class, names)
     if len(chosen) > 2 or len(set(chosen)) < len(chosen):
-        raise InputError(f"`classes` must be one class, or two different ones; got {classes!r}.")
+        raise InputError(f"`of_class` must be one class, or two different ones; got {of_class!r}.")
     words = f"records of class {quote(names[chosen[-1]])}"
     kinds = np.where(data.y == chosen[-1], HAS, LACKS)
     if len(chosen) == 1 or len(names) == 2:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxtrust.core import COLOURS, Result, clopper_pearson, new_axes
+from jaxtrust.core import COLOURS, Result, clopper_pearson, internal, new_axes
 from jaxtrust.privacy._properties._meta import METHODS
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ class PropertyAttack:
         return abs(np.subtract.outer(self.ratios, self.ratios))
 
 
+@internal("best_name")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class PropertyResult(Result):
     """What a model gives away about the share of some kind of record in its training set.
@@ -88,7 +89,14 @@ class PropertyResult(Result):
     """
 
     kind = "property"
-    figure_names = ("leak_found", "ratio", "accuracy", "chance_accuracy", "mean_error", "p_value")
+    figure_names = (
+        "leak_found",
+        "ratio",
+        "attack_accuracy",
+        "chance_accuracy",
+        "mean_error",
+        "p_value",
+    )
 
     subject: str
     reference: float | None
@@ -139,7 +147,7 @@ class PropertyResult(Result):
         return self.best.p_value
 
     @property
-    def accuracy(self) -> float:
+    def attack_accuracy(self) -> float:
         """The share of them whose ratio was named exactly."""
         return self.best.accuracy
 
@@ -173,7 +181,9 @@ class PropertyResult(Result):
         verdict = (
             "No confident verdict" if self.ratio is None else f"Likeliest: {_percent(self.ratio)}"
         )
-        ax.set_title(f"{verdict}. Right on {self.accuracy:.0%} of held-out shadows", fontsize=10)
+        ax.set_title(
+            f"{verdict}. Right on {self.attack_accuracy:.0%} of held-out shadows", fontsize=10
+        )
         ax.legend(frameon=False)
         return ax
 

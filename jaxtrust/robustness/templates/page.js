@@ -10,7 +10,7 @@ function nameCell({entry, missing}) {
   const isLink = /^https?:\/\//.test(entry.paper ?? "");
   const name = html(isLink ? "a" : "span", {title: entry.title ?? "", ...(isLink && {href: entry.paper})}, entry.name);
   return html("td", {class: "text"}, name,
-    !entry.is_published && entry.num_images && html("small", {}, `on ${entry.num_images} images`),
+    !entry.is_published && entry.num_examples && html("small", {}, `on ${entry.num_examples} images`),
     missing.length && html("small", {class: "warning"}, `scored without ${missing.join(", ")}`));
 }
 

@@ -1,4 +1,4 @@
-"""The optimisers that threat models share. Each raises a loss for one image, a step at a time."""
+"""The optimizers that threat models share. Each raises a loss for one image, a step at a time."""
 
 import abc
 import dataclasses
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxtrust.core import check_count, check_number
+from jaxtrust.core import check_count, check_number, internal
 
 if TYPE_CHECKING:
     from jaxtrust.attacks.threats._model import ThreatModel
@@ -73,9 +73,10 @@ class Reading(NamedTuple):
         return (1 + jnp.cos(jnp.pi * self.step / self.num_steps)) / 2
 
 
+@internal("init", "step", "uses_gradients")
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Optimiser(abc.ABC):
-    """The base of all optimisers.
+class Optimizer(abc.ABC):
+    """The base of all optimizers.
 
     Attributes:
         num_steps: Of a run.
@@ -105,8 +106,8 @@ class Optimiser(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SignAscent(Optimiser):
-    """Steps along the sign of the gradient, by less and less. The default optimiser.
+class SignAscent(Optimizer):
+    """Steps along the sign of the gradient, by less and less. The default optimizer.
 
     Attributes:
         step_size: The first step, as a share of half the distance between the limits.
@@ -121,7 +122,7 @@ class SignAscent(Optimiser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Adam(Optimiser):
+class Adam(Optimizer):
     """Adam (arXiv:1412.6980), which suits threat models that have a `penalty`.
 
     Attributes:
@@ -143,7 +144,7 @@ class Adam(Optimiser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FrankWolfe(Optimiser):
+class FrankWolfe(Optimizer):
     """For parameters whose absolute values may sum to the strength, and whose limits enclose 0.
 
     Step `k` moves `1 / (k + 1)` of the way to the allowed point that the gradient likes best.
@@ -157,7 +158,7 @@ class FrankWolfe(Optimiser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GridSearch(Optimiser):
+class GridSearch(Optimizer):
     """For one parameter: tries both limits, then ever finer steps between. Needs no gradients."""
 
     uses_gradients = False
@@ -178,7 +179,7 @@ class GridSearch(Optimiser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RandomSearch(Optimiser):
+class RandomSearch(Optimizer):
     """Redraws ever fewer parameters, and keeps what raises the loss. Needs no gradients."""
 
     uses_gradients = False
