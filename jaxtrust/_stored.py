@@ -5,7 +5,7 @@ from os import PathLike
 
 from jaxtrust.core import InputError, Result, read_result
 
-_CLASSES = {
+CLASSES = {
     "attack": ("attacks", "AttackResult"),
     "attribute": ("privacy", "AttributeResult"),
     "audit": ("auditing", "AuditResult"),
@@ -43,7 +43,7 @@ def load_result(path: str | PathLike[str]) -> Result:
 
 def result_class(kind: str) -> type[Result]:
     """Gives the class of the results of one kind."""
-    if kind not in _CLASSES:
+    if kind not in CLASSES:
         raise InputError(f"The result is of an unknown kind, {kind!r}. Upgrade jaxtrust.")
-    package, name = _CLASSES[kind]
+    package, name = CLASSES[kind]
     return getattr(importlib.import_module(f"jaxtrust.{package}"), name)

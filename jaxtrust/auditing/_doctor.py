@@ -60,7 +60,7 @@ class DoctorResult(Result):
     """
 
     kind = "doctor"
-    figure_names = ("failed_checks",)
+    figure_names = ("num_failed_checks",)
 
     devices: tuple[str, ...]
     extras: dict[str, str | None]
@@ -68,7 +68,7 @@ class DoctorResult(Result):
     compared: bool
 
     @property
-    def failed_checks(self) -> int:
+    def num_failed_checks(self) -> int:
         """How many gave a wrong answer, or none."""
         return sum(each.fault is not None for each in self.checks)
 
@@ -93,8 +93,9 @@ class DoctorResult(Result):
             f"Checks against {against}:",
             *(f"  {e.name:22}{f'FAILED. {e.fault}' if e.fault else 'ok'}" for e in self.checks),
         ]
-        failed = f"{self.failed_checks} failed. Please report this; JAX_PLATFORMS=cpu uses the CPU."
-        return "\n".join([*lines, failed if self.failed_checks else "All checks passed."])
+        count = self.num_failed_checks
+        failed = f"{count} failed. Please report this; JAX_PLATFORMS=cpu uses the CPU."
+        return "\n".join([*lines, failed if count else "All checks passed."])
 
 
 def doctor() -> DoctorResult:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxtrust.bounds import check_supported
-from jaxtrust.core import COLOURS, Result, UnsupportedError, new_axes, provenance
+from jaxtrust.core import COLOURS, Result, UnsupportedError, internal, new_axes, provenance
 from jaxtrust.core.data import Column, Label, Schema, quote, quote_all
 from jaxtrust.models import (
     Forest,
@@ -30,6 +30,7 @@ class Layer:
     num_parameters: int
 
 
+@internal("schema")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Inspection(Result):
     """What a converted model is made of.

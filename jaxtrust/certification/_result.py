@@ -7,7 +7,16 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from jaxtrust.core import Ball, Examples, InputError, Result, Status, describe_share, plot_counts
+from jaxtrust.core import (
+    Ball,
+    Examples,
+    InputError,
+    Result,
+    Status,
+    describe_share,
+    internal,
+    plot_counts,
+)
 from jaxtrust.core.data import Label, quote
 
 if TYPE_CHECKING:
@@ -28,6 +37,7 @@ class Change:
         return f"{quote(self.name)} from {self.before!r} to {self.after!r}"
 
 
+@internal("doubtful", "reachable", "stable")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CertificationResult(Result):
     """For each example, whether the model's own label is stable under every allowed change.

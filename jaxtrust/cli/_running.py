@@ -12,7 +12,7 @@ from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warn
 from jaxtrust.core import Result, check_writable, compile_cache_variables
 from jaxtrust.tasks import Gate, Task
 
-_ALWAYS_FAIL = ("violated", "failed_checks")
+_ALWAYS_FAIL = ("violated", "num_failed_checks")
 
 
 def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxtrust.core import InputError, check_size, precision_scope
+from jaxtrust.core import InputError, check_size, internal, precision_scope
 from jaxtrust.models._graph import Graph, Node, ancestors
 from jaxtrust.models._heads import find_logits, keeps_order
 from jaxtrust.models._initialisers import Init, fan_in_uniform
@@ -20,6 +20,7 @@ from jaxtrust.models._ops import OPS
 Order = tuple[int, ...]
 
 
+@internal("position")
 class Value(NamedTuple):
     """A handle on one node of a graph under construction."""
 
@@ -34,11 +35,16 @@ class GraphBuilder:
     Transposes are pushed past every op that allows it and cancel where they meet, so a
     channels-first source can wrap each convolution in a pair of them at no cost.
 
+    Attributes:
+        input: The example.
+
     >>> builder = GraphBuilder((3,))
     >>> hidden = builder.dense(builder.input, np.ones((3, 2)), np.zeros(2))
     >>> builder.build(builder.op("relu", hidden))
     Network((3,) -> (2,), 8 parameters)
     """
+
+    input: Value
 
     def __init__(self, input_shape: Sequence[int], dtype: DTypeLike = np.float32) -> None:
         self._float = np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)

@@ -49,28 +49,28 @@ class InstancesResult(Result):
     """The answer to each instance of a list, and the seconds that it took."""
 
     kind = "instances"
-    figure_names = ("safe", "unsafe", "undecided", "errors", "seconds")
+    figure_names = ("num_safe", "num_unsafe", "num_undecided", "num_errors", "seconds")
 
     answers: tuple[str, ...]
     times: tuple[float, ...]
 
     @property
-    def safe(self) -> int:
+    def num_safe(self) -> int:
         """How many are proved."""
         return self.answers.count("unsat")
 
     @property
-    def unsafe(self) -> int:
+    def num_unsafe(self) -> int:
         """How many have a counterexample."""
         return self.answers.count("sat")
 
     @property
-    def undecided(self) -> int:
+    def num_undecided(self) -> int:
         """How many have neither, errors included."""
-        return len(self.answers) - self.safe - self.unsafe
+        return len(self.answers) - self.num_safe - self.num_unsafe
 
     @property
-    def errors(self) -> int:
+    def num_errors(self) -> int:
         """How many could not be run."""
         return self.answers.count("error")
 
@@ -89,9 +89,9 @@ class InstancesResult(Result):
 
     def _describe(self) -> str:
         return (
-            f"Of {len(self.answers):,} instances, {self.safe:,} are safe (unsat), {self.unsafe:,} "
-            f"unsafe (sat) and {self.undecided:,} undecided, {self.errors:,} of those by an error. "
-            f"They took {self.seconds:.1f} s."
+            f"Of {len(self.answers):,} instances, {self.num_safe:,} are safe (unsat), "
+            f"{self.num_unsafe:,} unsafe (sat) and {self.num_undecided:,} undecided, "
+            f"{self.num_errors:,} of those by an error. They took {self.seconds:.1f} s."
         )
 
 

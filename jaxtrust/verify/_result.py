@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.core import COLOURS, Result, Status, new_axes
+from jaxtrust.core import COLOURS, Result, Status, internal, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +21,7 @@ _WORDS = {
 _MOST_SHOWN = 10
 
 
+@internal("decimals")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class VerificationResult(Result):
     """Whether a network keeps a property. Only `SAFE` is a guarantee.

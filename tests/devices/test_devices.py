@@ -53,7 +53,7 @@ def test_the_doctor_catches_a_device_that_rounds_its_products(monkeypatch):
     monkeypatch.setattr(jt.bounds, "crown", coarse)
     monkeypatch.setattr(_doctor, "CHECKS", {"bounds": _self_checks.CHECKS["bounds"]})
     result = _doctor.doctor()
-    assert result.failed_checks == 1
+    assert result.num_failed_checks == 1
     assert "FAILED. Bounds cut off true outputs" in result.summary()
 
 
