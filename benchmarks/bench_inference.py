@@ -43,10 +43,10 @@ def _property(
 ) -> Callable[[], SelfTimed]:
     """Shadows train on the training split, and the targets that judge them on the test split."""
     from jaxtrust.core.data import Dataset
-    from jaxtrust.privacy._properties._inference import prepare
+    from jaxtrust.privacy._order import Order
+    from jaxtrust.privacy._properties._attacker import prepare
     from jaxtrust.privacy._properties._mixtures import read_mixture
     from jaxtrust.privacy._properties._study import stacked
-    from jaxtrust.privacy._shadow_training import Order
     from jaxtrust.train import train_many
 
     model, recipe, rng = _A.our_model_fn(), _A.recipe(), np.random.default_rng(seed)

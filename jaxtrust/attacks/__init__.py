@@ -3,7 +3,6 @@
 from jaxtrust.attacks import threats
 from jaxtrust.attacks._adaptive import adapt as adapt
 from jaxtrust.attacks._boundary import find_boundary as find_boundary
-from jaxtrust.attacks._curve import Curve as Curve
 from jaxtrust.attacks._curve import search_curve as search_curve
 from jaxtrust.attacks._gradient_attacks import apgd, fab, fgsm, pgd
 from jaxtrust.attacks._perturbing import perturb as perturb

@@ -8,7 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from jaxtrust.cli._interrupts import on_interrupt
-from jaxtrust.core import InputError, JaxtrustWarning, discard_unfinished_writes, stop_progress
+from jaxtrust.core import (
+    InputError,
+    JaxtrustWarning,
+    discard_unfinished_writes,
+    ignore_compile_cache_errors,
+    stop_progress,
+)
 
 RAN, GATE_FAILED, BAD_INPUT, FAULT = range(4)
 
@@ -34,7 +40,7 @@ def warnings_told() -> Iterator[None]:
     """Prints each warning as one line, and sends what other code prints to stderr as well."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("always", JaxtrustWarning)
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        ignore_compile_cache_errors()
         warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
         yield
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from jaxtrust._stored import result_class
 from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warnings_told
+from jaxtrust.cli._gates import Gate
 from jaxtrust.core import Result, check_writable, compile_cache_variables
-from jaxtrust.tasks import Gate, Task
+from jaxtrust.tasks import Task
 
 _ALWAYS_FAIL = ("violated", "num_failed_checks")
 

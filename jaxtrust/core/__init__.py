@@ -2,27 +2,25 @@
 
 from jaxtrust.core._archives import archive_names, open_archive
 from jaxtrust.core._ball import Ball, Eps, round_towards
-from jaxtrust.core._batching import (
-    Workers,
-    batch_size_for,
-    map_batches,
-    map_items,
+from jaxtrust.core._batching import batch_size_for, map_batches, pad_rows
+from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed, check_version
+from jaxtrust.core._comparisons import COMPARISONS
+from jaxtrust.core._compile_cache import compile_cache_variables, ignore_compile_cache_errors
+from jaxtrust.core._devices import (
     num_cores,
     on_accelerator,
     one_cpu_device,
-    pad_rows,
     precision_scope,
     single_threaded_blas,
     usable_cores,
 )
-from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed, check_version
-from jaxtrust.core._compile_cache import compile_cache_variables
-from jaxtrust.core._encoding import decode, encode
+from jaxtrust.core._encoding import decode, decode_number, encode
 from jaxtrust.core._errors import (
     InputError,
     JaxtrustWarning,
     SoundnessError,
     UnsupportedError,
+    describe_error,
     import_extra,
     warn,
 )
@@ -32,26 +30,30 @@ from jaxtrust.core._files import (
     discard_unfinished_writes,
     parse_size,
     read_bytes,
-    read_text,
     size_limit,
     write_atomically,
 )
 from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._holding import Holding
+from jaxtrust.core._importing import import_reference
 from jaxtrust.core._limits import Clip
 from jaxtrust.core._pages import page_templates
 from jaxtrust.core._parts import Part, PartDone, in_parts, is_split, part_scope
-from jaxtrust.core._plots import COLOURS, new_axes, plot_counts
+from jaxtrust.core._plots import COLOURS, new_axes, plot_counts, render_plot
 from jaxtrust.core._progress import progress, stop_progress
 from jaxtrust.core._provenance import Provenance, digest, provenance, versions
+from jaxtrust.core._radii import find_column
 from jaxtrust.core._results import Result, Status, read_result
 from jaxtrust.core._shrinking import shrinks_batches, shrunk
 from jaxtrust.core._statistics import clopper_pearson, describe_share
 from jaxtrust.core._surface import internal, internal_names
-from jaxtrust.core._time_limit import OutOfTime, time_limit
+from jaxtrust.core._text import read_text
+from jaxtrust.core._time_limit import OutOfTime, check_time, time_limit
+from jaxtrust.core._workers import Workers, map_items
 
 __all__ = [
     "COLOURS",
+    "COMPARISONS",
     "Ball",
     "Clip",
     "Eps",
@@ -75,16 +77,22 @@ __all__ = [
     "check_number",
     "check_seed",
     "check_size",
+    "check_time",
     "check_version",
     "check_writable",
     "clopper_pearson",
     "compile_cache_variables",
     "decode",
+    "decode_number",
+    "describe_error",
     "describe_share",
     "digest",
     "discard_unfinished_writes",
     "encode",
+    "find_column",
+    "ignore_compile_cache_errors",
     "import_extra",
+    "import_reference",
     "in_parts",
     "internal",
     "internal_names",
@@ -107,6 +115,7 @@ __all__ = [
     "read_bytes",
     "read_result",
     "read_text",
+    "render_plot",
     "round_towards",
     "shrinks_batches",
     "shrunk",

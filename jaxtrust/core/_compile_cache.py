@@ -1,6 +1,7 @@
 """Where the command and the workers of a sweep keep compiled code between runs."""
 
 import os
+import warnings
 from pathlib import Path
 
 
@@ -17,3 +18,8 @@ def compile_cache_variables() -> dict[str, str]:
         "JAX_COMPILATION_CACHE_DIR": str(folder),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def ignore_compile_cache_errors() -> None:
+    """Silences JAX about an entry that it cannot read or write, which only costs a compilation."""
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -67,8 +67,13 @@ def decode(hint: Any, data: Any) -> Any:
     if issubclass(hint, enum.Enum):
         return hint(data)
     if hint is float:
-        return float(data if data in _NOT_FINITE else _expect(int | float, data))
+        return float(_expect(int | float, decode_number(data)))
     return _expect(hint, data)
+
+
+def decode_number(data: Any) -> Any:
+    """Gives the float that `data` names if it is not finite, and otherwise `data` itself."""
+    return float(data) if data in _NOT_FINITE else data
 
 
 def _expect(kind: Any, data: Any) -> Any:
@@ -97,7 +102,7 @@ def _decode_array(data: dict[str, Any]) -> np.ndarray:
     if dtype.kind not in "biuf":
         raise ValueError(f"arrays hold numbers, not {dtype}")
     if "values" in data:
-        values = [float(item) if item in _NOT_FINITE else item for item in data["values"]]
+        values = list(map(decode_number, data["values"]))
         return np.array(values, dtype).reshape(data["shape"])
     raw = base64.b64decode(data["base64"], validate=True)
     return np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype).reshape(data["shape"])

@@ -31,6 +31,11 @@ def warn(message: str) -> str:
     return message
 
 
+def describe_error(error: BaseException) -> str:
+    """Words an exception on one line."""
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says which extra installs it."""
     try:

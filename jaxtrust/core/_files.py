@@ -1,6 +1,5 @@
 """Reading files under a size limit, and writing them atomically."""
 
-import codecs
 import contextlib
 import gzip
 import os
@@ -57,17 +56,6 @@ def read_bytes(path: str | PathLike[str]) -> bytes:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
-def read_text(path: str | PathLike[str]) -> str:
-    """Gives a text file's content. It may be UTF-16, or not UTF-8 where that does not matter."""
-    return decode_text(read_bytes(path))
-
-
-def decode_text(content: bytes) -> str:
-    """Does as `read_text` for content that has been read."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 def check_writable(path: str | PathLike[str], inputs: Iterable[Path] = ()) -> None:

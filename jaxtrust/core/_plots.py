@@ -1,5 +1,7 @@
 """The look that all plots share."""
 
+import io
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -13,6 +15,7 @@ COLOURS = {
     "other": "#009e73",
     "chance": "#767676",
 }
+_WIDTH, _HEIGHT = 5.6, 3.8
 
 
 def new_axes(ax: "Axes | None" = None) -> "Axes":
@@ -20,7 +23,7 @@ def new_axes(ax: "Axes | None" = None) -> "Axes":
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.figure(figsize=(5.6, 3.8), layout="constrained").add_subplot()
+        ax = pyplot.figure(figsize=(_WIDTH, _HEIGHT), layout="constrained").add_subplot()
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(color="#e6e6e6", linewidth=0.6)
     ax.set_axisbelow(True)
@@ -35,3 +38,13 @@ def plot_counts(ax: "Axes | None", groups: list[tuple[str, int, str]]) -> "Axes"
     ax.invert_yaxis()
     ax.set_xlabel("Examples")
     return ax
+
+
+def render_plot(plot_fn: Callable[["Axes"], object], kind: str, *, height: float = 0.0) -> bytes:
+    """Gives one plot as a file of `kind`, without pyplot and so without a display."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(_WIDTH, max(height, _HEIGHT)), layout="constrained")
+    plot_fn(figure.add_subplot())
+    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
+    return buffer.getvalue()

@@ -65,5 +65,6 @@ def find_column(key: Any, names: tuple[str, ...], option: str) -> int:
     if not isinstance(key, bool) and str(key) in map(str, range(len(names))):
         return int(key)
     close = difflib.get_close_matches(str(key), names, n=1)
-    hint = f"Did you mean {quote(close[0])}?" if close else f"Name any of {quote_all(names)}."
+    known = f"Give one of {quote_all(names)}, or an index below {len(names)}."
+    hint = f"Did you mean {quote(close[0])}?" if close and not close[0].isdigit() else known
     raise InputError(f"`{option}` names {quote(key)}, which is none of the model's columns. {hint}")

@@ -16,6 +16,7 @@ from jaxtrust.core import (
     check_count,
     check_number,
     check_seed,
+    describe_error,
     digest,
     num_cores,
     provenance,
@@ -29,7 +30,6 @@ from jaxtrust.dp._programs import (
     NotVectorisable,
     Programs,
     check_repeatable,
-    describe_error,
     signature,
     trace_all,
 )

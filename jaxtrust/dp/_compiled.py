@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt32
 
-from jaxtrust.core import InputError, batch_size_for, map_items
+from jaxtrust.core import InputError, batch_size_for, describe_error, map_items
 from jaxtrust.dp._draws import FORM, Draws, code_of, describe_form
-from jaxtrust.dp._programs import Program, Programs, describe_error, signature
+from jaxtrust.dp._programs import Program, Programs, signature
 from jaxtrust.dp._sampling import Sampler, Stream
 
 _WHOLE_IN_FLOAT32 = 2**24

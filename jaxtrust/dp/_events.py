@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Bool
 
+from jaxtrust.core import internal
 from jaxtrust.dp._draws import Column, Draws
 
 _SIGNIFICAND = 53
@@ -44,6 +45,7 @@ class Statistic:
         return own.union(*(part.statistic.entries() for part in self.parts))
 
 
+@internal("closed", "holds", "lower", "negated", "outside", "statistic", "text", "upper")
 @dataclasses.dataclass(frozen=True)
 class Event:
     """A statistic lies in an interval, or `outside` it, as NaN always does.

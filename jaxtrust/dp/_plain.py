@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.core import Workers, num_cores
+from jaxtrust.core import Workers, describe_error, num_cores
 from jaxtrust.dp._calling import Mechanism, find_caller
 from jaxtrust.dp._draws import Draws, join
 from jaxtrust.dp._neighbours import Records, examples
-from jaxtrust.dp._programs import describe_error
 from jaxtrust.dp._sampling import Sampler, Stream
 
 # Starting and checking the processes takes about half as long.

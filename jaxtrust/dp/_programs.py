@@ -109,11 +109,6 @@ def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
             return
 
 
-def describe_error(error: BaseException) -> str:
-    """Words an exception on one line."""
-    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
-
-
 def _program(mechanism: Mechanism, records: Records) -> Program:
     try:
         traced = _trace(mechanism, records, STANDARD)

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxtrust.core import InputError, check_count, check_number, check_seed, digest, provenance
+from jaxtrust.core import (
+    InputError,
+    check_count,
+    check_number,
+    check_seed,
+    describe_error,
+    digest,
+    provenance,
+)
 from jaxtrust.dp._buckets import Histograms, Sample, histograms, overshoots, prepare
 from jaxtrust.dp._calling import Mechanism, takes_key
 from jaxtrust.dp._compiled import CompiledSampler
 from jaxtrust.dp._neighbours import Records, as_records
 from jaxtrust.dp._plain import PlainSampler
-from jaxtrust.dp._programs import NotVectorisable, check_repeatable, describe_error, signature
+from jaxtrust.dp._programs import NotVectorisable, check_repeatable, signature
 from jaxtrust.dp._sampling import Sampler, streams
 from jaxtrust.dp._stochastic_result import TOLERATED_PERCENT, Comparison, StochasticResult
 from jaxtrust.dp._subjects import name_of, sampler_for, sampling

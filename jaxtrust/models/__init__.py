@@ -9,6 +9,7 @@ from jaxtrust.models._checking import check_conversion
 from jaxtrust.models._checking import row_distances as row_distances
 from jaxtrust.models._classifier import Classifier as Classifier
 from jaxtrust.models._classifier import as_class_scores as as_class_scores
+from jaxtrust.models._classifier import compiled_scores as compiled_scores
 from jaxtrust.models._converters import convert as convert
 from jaxtrust.models._converters import converter_for as converter_for
 from jaxtrust.models._converters import load as load

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxtrust.core import (
     InputError,
     batch_size_for,
+    describe_error,
     internal,
     map_batches,
     precision_scope,
@@ -78,7 +79,7 @@ class Classifier(abc.ABC):
         """Gives `scores` of any number of rows, with one compilation and bounded memory."""
         size = self.batch_size(cpu=32, accelerator=1024)
         with precision_scope(self.dtype):
-            return map_batches(lambda batch: _scores(self, batch), [x], batch_size=size)
+            return map_batches(lambda batch: compiled_scores(self, batch), [x], batch_size=size)
 
 
 def as_class_scores(logits: Float[Array, "*batch outputs"]) -> Float[Array, "*batch classes"]:
@@ -89,7 +90,8 @@ def as_class_scores(logits: Float[Array, "*batch outputs"]) -> Float[Array, "*ba
 
 
 @jax.jit
-def _scores(model: Classifier, x: Array) -> Array:
+def compiled_scores(model: Classifier, x: Array) -> Array:
+    """Gives `model.scores` of one batch, in the calling thread."""
     return model.scores(x)
 
 
@@ -112,7 +114,7 @@ class Function(Classifier):
         except Exception as error:
             raise InputError(
                 f"The model must be a JAX function of a batch, but tracing it on examples of shape "
-                f"{one.shape} failed ({type(error).__name__}: {str(error).partition(chr(10))[0]}). "
+                f"{one.shape} failed ({describe_error(error)}). "
                 "Pass another framework's model itself. A plain Python function can only be "
                 "attacked by `evaluate`, `square` and `hop_skip_jump`."
             ) from error

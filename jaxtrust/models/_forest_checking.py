@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core import InputError, UnsupportedError, describe_error
 from jaxtrust.core.data import UNKNOWN, Column, Schema, to_numpy
 from jaxtrust.core.trees import above
 from jaxtrust.models._forest import Forest
@@ -53,7 +53,7 @@ def check_forest(
             warnings.simplefilter("ignore")
             outputs, labels = ask_fn(x.copy())
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+        reason = describe_error(error)
         raise UnsupportedError(
             f"{source} fails on rows that this model should take ({reason}), so the conversion "
             "cannot be checked and is refused. If the model works on your data, please report this."

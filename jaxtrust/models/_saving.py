@@ -20,6 +20,7 @@ from jaxtrust.core import (
     check_size,
     check_version,
     decode,
+    decode_number,
     encode,
     open_archive,
 )
@@ -118,7 +119,7 @@ def _node(stored: dict[str, Any]) -> Node:
 def _numbers(item: Any) -> Any:
     if isinstance(item, list):
         return [_numbers(part) for part in item]
-    return float(item) if item in ("inf", "-inf", "nan") else item
+    return decode_number(item)
 
 
 def _validate(nodes: list[Node], arrays: list[np.ndarray]) -> None:

@@ -15,7 +15,6 @@ from jaxtrust.privacy._membership import membership
 from jaxtrust.privacy._methods import check_name as check_name
 from jaxtrust.privacy._methods import check_names as check_names
 from jaxtrust.privacy._outputs import membership_from_outputs
-from jaxtrust.privacy._plots import save_plot as save_plot
 from jaxtrust.privacy._plots import save_plots as save_plots
 from jaxtrust.privacy._properties._inference import property_inference
 from jaxtrust.privacy._properties._result import PropertyResult

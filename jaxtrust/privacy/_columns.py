@@ -1,26 +1,17 @@
 """Finds the columns and classes that a user names, and the records that a condition picks."""
 
-import difflib
-import operator
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtrust.core import InputError
+from jaxtrust import core
+from jaxtrust.core import COMPARISONS, InputError
 from jaxtrust.core.data import Dataset, quote, quote_all
 from jaxtrust.privacy._signals import Mask
 
-_COMPARISONS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    ">": operator.gt,
-    "=": operator.eq,
-}
+_COMPARISONS = COMPARISONS | {"=": COMPARISONS["=="]}
 _SIGN = re.compile("|".join(_COMPARISONS))
 
 
@@ -31,17 +22,7 @@ def column_names(data: Dataset) -> tuple[str, ...]:
 
 def find_column(data: Dataset, key: Any, option: str) -> int:
     """Gives the position of the column that a name or an index stands for."""
-    names = column_names(data)
-    if str(key) in names:
-        return names.index(str(key))
-    if str(key) in map(str, range(len(names))):
-        return int(key)
-    close = difflib.get_close_matches(str(key), data.feature_names or (), n=1)
-    known = f"one of {quote_all(names)}, or " if data.feature_names else ""
-    hint = (
-        f"Did you mean {quote(close[0])}?" if close else f"Give {known}an index below {len(names)}."
-    )
-    raise InputError(f"`{option}` names {quote(key)}, which is none of the model's columns. {hint}")
+    return core.find_column(key, column_names(data), option)
 
 
 def find_classes(wanted: Any, names: Sequence[Any]) -> list[int]:

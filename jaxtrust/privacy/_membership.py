@@ -11,10 +11,11 @@ from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._evaluation import Options, evaluate
 from jaxtrust.privacy._label_only import LabelOnly, Prober
 from jaxtrust.privacy._methods import METHODS, View
+from jaxtrust.privacy._order import Order
 from jaxtrust.privacy._records import Case, count_shared, keys_of
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._result import MembershipResult
-from jaxtrust.privacy._shadow_training import Order, build_shadows, can_copy
+from jaxtrust.privacy._shadow_training import build_shadows, can_copy
 from jaxtrust.privacy._shadows import Shadows, check_fits, known_of, pool_of, references_for
 from jaxtrust.privacy._shift import find_difference
 from jaxtrust.privacy._slices import read_groups

@@ -1,7 +1,6 @@
 """The plots of a membership result."""
 
 import functools
-import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxtrust.core import COLOURS, check_choice, new_axes, write_atomically
+from jaxtrust.core import COLOURS, check_choice, new_axes, render_plot, write_atomically
 from jaxtrust.privacy._methods import METHODS, title_of
 from jaxtrust.privacy._roc import log_auc
 from jaxtrust.privacy._wording import shown_slices
@@ -130,17 +129,7 @@ def save_plots(result: "MembershipResult", folder: Path) -> None:
         "slice-risks": (result.plot_slice_risks, rows),
     }
     for name, (plot_fn, height) in plots.items():
-        save_plot(plot_fn, folder / f"{name}.png", height=height)
-
-
-def save_plot(plot_fn: Callable[["Axes"], object], path: Path, *, height: float = 0.0) -> None:
-    """Writes one plot, in the format that `path` ends in."""
-    from matplotlib.figure import Figure
-
-    figure, buffer = Figure(figsize=(5.6, max(height, 3.8)), layout="constrained"), io.BytesIO()
-    plot_fn(figure.add_subplot())
-    figure.savefig(buffer, format=path.suffix[1:].lower(), dpi=130)
-    write_atomically(path, buffer.getvalue())
+        write_atomically(folder / f"{name}.png", render_plot(plot_fn, "png", height=height))
 
 
 def _leading(result: "MembershipResult") -> list[str]:

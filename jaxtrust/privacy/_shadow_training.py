@@ -6,50 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 
 from jaxtrust.core import InputError, check_count, check_seed, in_parts, progress, warn
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Classifier, Network, black_box_of
 from jaxtrust.privacy._dealing import deal_rows, find_diverged, size_notes
-from jaxtrust.privacy._recipes import base_recipe, choose_recipe
+from jaxtrust.privacy._order import Order, settle_training
 from jaxtrust.privacy._records import Case, find_keys, joined, keys_of
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._shadows import FEWEST_SHADOWS, Origin, Shadows, architecture_of
 from jaxtrust.privacy._signals import Answers
-from jaxtrust.train import Recipe, as_recipe, recipe_settings, recorded_recipe, train_many
+from jaxtrust.train import Recipe, train_many
 
 _FEWEST_WHOLE_OUTPUTS = 4
 _ROWS_OF_WHOLE_OUTPUTS = 8000
-_TRAINING_OPS = {"batch_norm": "batch norm", "dropout": "dropout"}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Order:
-    """What the user asked of the shadows, checked before any work is done."""
-
-    count: int
-    recipe: Recipe | None
-    train_size: int | None
-    max_epochs: int | None
-    offline: bool = False
-    keep_weights: bool = False
-
-    def __post_init__(self) -> None:
-        if 0 < check_count("shadows", self.count, minimum=0) < FEWEST_SHADOWS:
-            raise InputError(
-                f"`shadows` must be 0, or at least {FEWEST_SHADOWS} so that each record is in one "
-                f"and out of another; got {self.count}."
-            )
-        for name in ("count", "train_size", "max_epochs"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check_count(name, value, minimum=name != "count"))
-        in_recipe = self.recipe is not None and as_recipe(self.recipe).train_size
-        if in_recipe and self.train_size not in (None, in_recipe):
-            raise InputError("`train_size` differs from that in the recipe. Give only one of them.")
-        object.__setattr__(self, "train_size", in_recipe or self.train_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,43 +168,6 @@ def _sources(case: Case, order: Order) -> tuple[Dataset, Dataset | None, list[st
     return spare, None, notes
 
 
-def settle_training(
-    model: Network,
-    order: Order,
-    pool: Dataset,
-    rows: Int[np.ndarray, "shadows size"],
-    *,
-    target: Answers,
-    member_share: float,
-    train_size: int,
-    rng: np.random.Generator,
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """Gives `train_many`'s options, the recipe's settings, and notes on where it comes from."""
-    notes = _on_export(model)
-    recorded = None if order.recipe else recorded_recipe(model, train_size)
-    if recorded and recorded[0].epochs > (order.max_epochs or recorded[0].epochs):
-        notes.append(f"The model's own {recorded[0].epochs:,} epochs are more than were allowed.")
-        recorded = None
-    recipe = order.recipe or (recorded[0] if recorded else base_recipe(rows.shape[1]))
-    if target.probabilities and recipe.loss_fn is None:
-        recipe = dataclasses.replace(recipe, loss_fn=_loss_of_probabilities)
-    if order.recipe or recorded:
-        return {"recipe": recipe}, recipe_settings(recipe), [*(recorded or ())[1:], *notes]
-    choice = choose_recipe(
-        model,
-        pool.x,
-        pool.y,
-        rows[0],
-        base=recipe,
-        target=target,
-        member_share=member_share,
-        max_epochs=order.max_epochs,
-        rng=rng,
-    )
-    options = {"recipe": choice.base, "tuning": choice.tuning}
-    return options, recipe_settings(choice.recipe), [choice.note, *notes]
-
-
 def _gather(
     case: Case, measured: list[_Measured], pool: Dataset, rows: np.ndarray, origin: Origin
 ) -> tuple[Shadows | None, list[str]]:
@@ -290,24 +224,3 @@ def _with_all_classes(outputs: np.ndarray, present: np.ndarray, num_classes: int
     full = np.full((len(outputs), num_classes), 0.0 if is_chance or is_single else -np.inf)
     full[:, [1] if is_single else present] = outputs
     return full
-
-
-def _on_export(model: Network) -> list[str]:
-    """Says which training layers the file lacks, since exports often remove them."""
-    present = {node.op for node in model.graph.nodes}
-    absent = " or ".join(words for op, words in _TRAINING_OPS.items() if op not in present)
-    if not absent or model.fitting:
-        return []
-    return [
-        f"The shadow models copy the model's layers, which include no {absent}. If its export "
-        "folded batch norm or dropped dropout, they train unlike the original and may find less."
-    ]
-
-
-def _loss_of_probabilities(
-    outputs: Float[Array, "batch classes"], y: Int[Array, " batch"]
-) -> Float[Array, " batch"]:
-    # With two classes the first column may be padding, so it is worked out from the second.
-    binary = outputs.shape[1] == 2
-    p = jnp.stack([1 - outputs[:, 1], outputs[:, 1]], axis=1) if binary else outputs
-    return -jnp.log(jnp.maximum(jnp.take_along_axis(p, y[:, None], axis=1)[:, 0], 1e-30))

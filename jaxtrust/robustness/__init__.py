@@ -1,10 +1,11 @@
 """MultiRobustBench: one model under many attacks, its scores, and leaderboards."""
 
-from jaxtrust.robustness._config import check_config as check_config
+from jaxtrust.robustness._config import ConfigFile as ConfigFile
 from jaxtrust.robustness._entries import files_of as files_of
 from jaxtrust.robustness._evaluate import evaluate_bin
-from jaxtrust.robustness._leaderboard import LeaderboardResult, leaderboard
+from jaxtrust.robustness._leaderboard import leaderboard
 from jaxtrust.robustness._published import ATA, LEADERBOARD_SET
+from jaxtrust.robustness._ranking import LeaderboardResult
 from jaxtrust.robustness._result import MultiRobustResult
 from jaxtrust.robustness._scores import CR_ind_avg, CR_ind_worst, Scores, score
 

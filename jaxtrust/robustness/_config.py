@@ -1,19 +1,16 @@
 """The benchmark's config: which attacks to run, at which strengths."""
 
-import contextlib
+import dataclasses
 import functools
-import importlib
-import importlib.util
 import itertools
 import math
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxtrust.attacks.threats import THREATS, Attacker, match_name
-from jaxtrust.core import InputError, check_choice, digest
+from jaxtrust.core import InputError, check_choice, import_reference
 from jaxtrust.core.data import quote
 from jaxtrust.robustness._documents import as_number, describe, read_document
 from jaxtrust.robustness._published import FULL_FORMS
@@ -53,6 +50,34 @@ class Line(NamedTuple):
     seen: float | None
 
 
+@dataclasses.dataclass(frozen=True)
+class ConfigFile(PathLike[str]):
+    """A config's file, which has been read."""
+
+    path: Path
+    content: Any
+
+    @classmethod
+    def read(cls, config: str | PathLike[str]) -> "ConfigFile":
+        """Takes a path, or the name of a shipped config."""
+        if isinstance(config, cls):
+            return config
+        return cls(path := _locate(config), read_document(path))
+
+    def check(self) -> None:
+        """Refuses a faulty file without running code, so it checks little of one that names any."""
+        entries = _entries(self.content)
+        named = (
+            each.get("attack", name) if isinstance(each, Mapping) else name
+            for name, each in entries
+        )
+        if not any(":" in str(each) for each in named):
+            read_config(self)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
 def read_config(config: Any, attacks: Mapping[str, Any] | None = None) -> list[Line]:
     """Reads a shipped config's name, a file, or the same as a dict or a list of names.
 
@@ -60,8 +85,8 @@ def read_config(config: Any, attacks: Mapping[str, Any] | None = None) -> list[L
     """
     where, folder = "`config`", Path.cwd()
     if isinstance(config, str | PathLike):
-        path = _locate(config)
-        config, where, folder = read_document(path), str(path), path.parent
+        file = ConfigFile.read(config)
+        config, where, folder = file.content, str(file.path), file.path.parent
     try:
         lines = [_line(*pair, attacks or {}, folder) for pair in _entries(config)]
         names = [line.name for line in lines]
@@ -72,16 +97,6 @@ def read_config(config: Any, attacks: Mapping[str, Any] | None = None) -> list[L
     except InputError as error:
         raise InputError(f"In {where}: {error}") from error.__cause__
     return lines
-
-
-def check_config(config: str) -> None:
-    """Refuses a faulty file without running code, and so checks little of one that names some."""
-    entries = _entries(read_document(_locate(config)))
-    named = (
-        given.get("attack", name) if isinstance(given, Mapping) else name for name, given in entries
-    )
-    if not any(":" in str(each) for each in named):
-        read_config(config)
 
 
 def _locate(config: str | PathLike[str]) -> Path:
@@ -114,7 +129,8 @@ def _line(name: Any, given: Any, own: Mapping[str, Any], folder: Path) -> Line:
     options = _options(name, given)
     attack, name = options.get("attack", name), name.strip()
     if isinstance(attack, str) and ":" in attack:
-        name, attack = name.rpartition(":")[2], Attacker.of(_import(attack.strip(), folder))
+        name = name.rpartition(":")[2]
+        attack = Attacker.of(import_reference(attack.strip(), folder))
     elif isinstance(attack, str):
         way_out = " Name one of your own as `file.py:Class`."
         known = match_name(attack, [*LP_ATTACKS, *THREATS, *own], way_out=way_out)
@@ -185,39 +201,3 @@ def _checked(name: str, strengths: list[float]) -> tuple[float, ...]:
 @functools.cache
 def _published_grids() -> dict[str, Any]:
     return read_document(_FOLDER / "all.yml")
-
-
-def _import(reference: str, folder: Path) -> Any:
-    """Runs the user's `file.py:name` or `module:name`, looking beside the config first."""
-    where, _, name = reference.rpartition(":")
-    try:
-        with _searching(folder.resolve(), Path.cwd()):
-            if where.endswith(".py"):
-                module = _run_file(folder / where if (folder / where).exists() else Path(where))
-            else:
-                module = importlib.import_module(where)
-        return functools.reduce(getattr, name.split("."), module)
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"cannot import {reference} ({type(error).__name__}: {error}). Name the attack as "
-            "`file.py:Class` or `module:Class`, and check that its file runs."
-        ) from error
-
-
-def _run_file(path: Path) -> Any:
-    spec: Any = importlib.util.spec_from_file_location(f"attack_{digest(str(path))[:12]}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Compiled from the text, since Python's cache can miss an edit made within a second.
-    with _searching(path.resolve().parent):
-        exec(compile(path.read_bytes(), path.resolve(), "exec"), vars(module))
-    return module
-
-
-@contextlib.contextmanager
-def _searching(*folders: Path) -> Iterator[None]:
-    sys.path[:0] = map(str, folders)
-    try:
-        yield
-    finally:
-        for folder in folders:
-            sys.path.remove(str(folder))

@@ -1,15 +1,12 @@
 """A sweep as one self-contained page. Text is always escaped, and nothing is fetched."""
 
 import base64
-import io
 import json
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from jaxtrust.core import new_axes, page_templates
+from jaxtrust.core import new_axes, page_templates, render_plot
 from jaxtrust.sweeps._charts import Chart, charts_of, varying
 from jaxtrust.sweeps._result import JobReport, SweepResult
 
@@ -45,11 +42,9 @@ def _section(task: str, jobs: Sequence[JobReport]) -> dict[str, Any]:
 
 
 def _picture(chart: Chart) -> str:
-    figure, buffer = Figure(figsize=(5.6, 4), layout="constrained"), io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # glyphs that it lacks
-        chart.draw(new_axes(figure.add_subplot()))
-        figure.savefig(buffer, format="png", dpi=150)
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+        content = render_plot(lambda ax: chart.draw(new_axes(ax)), "png")
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
 
 
 def _plain(value: Any) -> str:

@@ -29,6 +29,7 @@ from jaxtrust.core import (
     Result,
     discard_unfinished_writes,
     encode,
+    ignore_compile_cache_errors,
     part_scope,
 )
 from jaxtrust.sweeps._folder import Folder, StorageError
@@ -46,7 +47,7 @@ def main(connection: Connection) -> None:
     with contextlib.suppress(OSError):  # when memory runs out, this is the one to kill
         Path("/proc/self/oom_score_adj").write_text("1000")
     warnings.simplefilter("always", JaxtrustWarning)
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    ignore_compile_cache_errors()
     inbox: queue.SimpleQueue[tuple[Folder, Job]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     while True:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxtrust._stored import load_result
-from jaxtrust.core import Examples, InputError, decode, read_bytes
+from jaxtrust.core import Examples, InputError, decode, decode_number, read_bytes
 
-_NOT_FINITE = ("nan", "inf", "-inf")
 _ENCODED = (
     {"dtype", "shape", "values"},
     {"dtype", "shape", "base64"},
@@ -32,7 +31,7 @@ def _rebuilt(stored: Any) -> Any:
     if isinstance(stored, list):
         return list(map(_rebuilt, stored))
     if not isinstance(stored, dict):
-        return float(stored) if stored in _NOT_FINITE else stored
+        return decode_number(stored)
     if set(stored) not in _ENCODED:
         return {key: _rebuilt(each) for key, each in stored.items()}
     if "values" in stored and not str(stored["dtype"]).startswith(("bool", "int", "uint", "float")):

@@ -5,7 +5,6 @@ loads no engine.
 """
 
 from jaxtrust.tasks import _attack, _dp, _inference, _jobs, _privacy, _robustness
-from jaxtrust.tasks._gates import Gate
 from jaxtrust.tasks._models import REFERENCE
 from jaxtrust.tasks._task import Option, Task
 
@@ -13,4 +12,4 @@ TASKS = (
     _jobs.TASKS | _attack.TASKS | _robustness.TASKS | _privacy.TASKS | _inference.TASKS | _dp.TASKS
 )
 
-__all__ = ["REFERENCE", "TASKS", "Gate", "Option", "Task"]
+__all__ = ["REFERENCE", "TASKS", "Option", "Task"]

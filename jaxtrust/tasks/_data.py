@@ -1,20 +1,17 @@
 """The options for data, and for the changes allowed to it."""
 
-import csv
 import dataclasses
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._parsing import parse_classes, parse_eps, parse_list, parse_lists, parse_range
 from jaxtrust.tasks._task import Option
 
 if TYPE_CHECKING:
     from jaxtrust.core.data import Dataset
     from jaxtrust.models import Network
-
-_COLUMN_RADIUS = re.compile(r"\s*(.+?)\s*=([^,=]*)(?:,|$)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +67,7 @@ class DataTask(ModelTask):
             decimal=self.decimal,
             scale=self.scale,
             layout=self.layout,
-            classes=None if self.classes is None else [n.strip() for n in self.classes.split(",")],
+            classes=parse_classes(self.classes),
             limit=self.limit,
         )
 
@@ -100,9 +97,9 @@ class BallTask(DataTask):
         given = {"--clip": self.clip, "--clip-column": self.clip_column, "--no-clip": self.no_clip}
         if len(flags := [flag for flag, value in given.items() if value]) > 1:
             raise jt.InputError(f"{' and '.join(flags)} contradict each other. Give one of them.")
-        by_column = dict(map(_parse_range, self.clip_column or ()))
+        by_column = dict(map(parse_range, self.clip_column or ()))
         clip = None if self.no_clip else self.clip or by_column or "auto"
-        return {"norm": self.norm, "eps": None if eps is None else _parse_eps(eps), "clip": clip}
+        return {"norm": self.norm, "eps": None if eps is None else parse_eps(eps), "clip": clip}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,47 +116,6 @@ class HoldingTask(BallTask):
     ] = None
 
     def _ball(self, eps: str | None) -> dict[str, Any]:
-        frozen = None if self.frozen is None else _parse_list(self.frozen)
-        groups = {"one_hot": _parse_lists(self.one_hot), "free": _parse_lists(self.free)}
+        frozen = None if self.frozen is None else parse_list(self.frozen)
+        groups = {"one_hot": parse_lists(self.one_hot), "free": parse_lists(self.free)}
         return super()._ball(eps) | {"frozen": frozen, **groups}
-
-
-def _parse_list(text: str) -> list[str]:
-    """Reads one row of CSV, so that a name with a comma can be quoted."""
-    return [name.strip() for row in csv.reader([text], skipinitialspace=True) for name in row]
-
-
-def _parse_lists(texts: list[str] | None) -> dict[str, list[str] | None]:
-    parts = (text.partition("=") for text in texts or ())
-    return {name.strip(): _parse_list(items) if sign else None for name, sign, items in parts}
-
-
-def _parse_range(text: str) -> tuple[str, tuple[float, float]]:
-    name, _, ends = text.rpartition("=")
-    try:
-        low, high = map(float, ends.split(":"))
-    except ValueError:
-        raise jt.InputError(f"--clip-column must be like age=17:90, got {text!r}.") from None
-    return name.strip(), (low, high)
-
-
-def _parse_eps(text: str) -> float | dict[str, float]:
-    """Reads one radius, or `age=2,income=500`. Names may hold commas and equals signs."""
-    if "=" not in text:
-        return _parse_radius(text)
-    pairs = _COLUMN_RADIUS.findall(text)
-    if _COLUMN_RADIUS.sub("", text).strip() or len(dict(pairs)) < len(pairs):
-        raise jt.InputError(
-            f"--eps must name each column once with its radius, as in age=2,pay=0.5; got {text!r}."
-        )
-    return {name: _parse_radius(radius) for name, radius in pairs}
-
-
-def _parse_radius(text: str) -> float:
-    numerator, slash, denominator = text.partition("/")
-    try:
-        return float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise jt.InputError(
-            f"--eps must be a number such as 0.03 or 8/255, or COLUMN=RADIUS,...; got {text!r}."
-        ) from None

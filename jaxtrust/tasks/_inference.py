@@ -3,11 +3,15 @@
 import abc
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import jaxtrust as jt
 from jaxtrust.tasks._data import DataTask
 from jaxtrust.tasks._options import FORMATS, Out, TrainLabels
+from jaxtrust.tasks._parsing import (
+    parse_names,
+    parse_numbers,
+)
 from jaxtrust.tasks._task import Option, Task
 from jaxtrust.tasks._training import TrainingTask
 
@@ -26,8 +30,7 @@ class _PlottedTask(DataTask):
     def _infer(self) -> "Result": ...
 
     def _run(self) -> "Result":
-        from jaxtrust.core import check_choice, check_writable
-        from jaxtrust.privacy import save_plot
+        from jaxtrust.core import check_choice, check_writable, render_plot, write_atomically
 
         if self.plot is None:
             return self._infer()
@@ -36,7 +39,7 @@ class _PlottedTask(DataTask):
         others.remove(self.plot)
         check_writable(self.plot, others)
         result = self._infer()
-        save_plot(result.plot, self.plot)
+        write_atomically(self.plot, render_plot(result.plot, self.plot.suffix[1:].lower()))
         return dataclasses.replace(result, notes=(*result.notes, f"The plot is in {self.plot}."))
 
 
@@ -80,7 +83,7 @@ class Property(_PlottedTask, TrainingTask):
     ] = None
 
     def _infer(self) -> "Result":
-        ratios, recipe = _numbers(self.ratios), self._recipe()
+        ratios, recipe = parse_numbers(self.ratios, "--ratios"), self._recipe()
         model = self._load_for(self.population)
         names = ("where", "alteration", "strength", "reference", "shadows", "train_size")
         return jt.privacy.property_inference(
@@ -89,7 +92,7 @@ class Property(_PlottedTask, TrainingTask):
             of_class=self.of_class or None,
             ratios=ratios,
             recipe=recipe,
-            attacks=_words(self.attacks),
+            attacks=parse_names(self.attacks),
             **self._given(*names, "max_epochs", "seed"),
         )
 
@@ -154,21 +157,10 @@ class Attribute(_PlottedTask):
             members=self._read(self.members, model, "train", self.train_labels_file),
             non_members=self._read(self.non_members, model, "test", self.labels_file),
             column=self.column,
-            attacks=_words(self.attacks),
+            attacks=parse_names(self.attacks),
             num_bins=self.num_bins,
             seed=self.seed,
         )
-
-
-def _words(text: str | None) -> Any:
-    return text if text in (None, "all") else (text or "").replace(",", " ").split()
-
-
-def _numbers(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else list(map(float, text.replace(",", " ").split()))
-    except ValueError:
-        raise jt.InputError(f"--ratios must be like 0.2,0.5,0.8; got {text!r}.") from None
 
 
 TASKS: dict[str, type[Task]] = {cls.kind: cls for cls in (Property, Inversion, Attribute)}

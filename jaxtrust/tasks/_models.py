@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jaxtrust as jt
+from jaxtrust.tasks._parsing import (
+    parse_shape,
+)
 from jaxtrust.tasks._task import Option, Task
 
 REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
@@ -89,12 +92,9 @@ class ModelTask(Task):
 
         if self.example is not None and self.input_shape is not None:
             raise jt.InputError("--example and --input-shape do the same job. Give one of them.")
-        if self.input_shape is None:
+        if (sizes := parse_shape(self.input_shape, "--input-shape")) is None:
             return None if self.example is None else read_arrays(self.example)
-        sizes = re.split(r"[,x ]+", self.input_shape.strip("()[], "))
-        if not all(re.fullmatch(r"[1-9][0-9]{0,8}", size) for size in sizes) or len(sizes) > 8:
-            raise jt.InputError(f"--input-shape must be like 3,32,32; got {self.input_shape!r}.")
-        shape = (2, *map(int, sizes))
+        shape = (2, *sizes)
         check_size(4 * int(np.prod(shape, dtype=object)), "An input of that shape")
         return np.random.default_rng(0).random(shape, np.float32)
 
@@ -111,7 +111,9 @@ def _build(found: Any, reference: str) -> Any:
     try:
         return found()
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
+        from jaxtrust.core import describe_error
+
+        cause = describe_error(error)
         raise jt.InputError(
             f"{reference}() failed ({cause}). Name a function that builds the model with no "
             "arguments."

@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._options import FORMATS, Out, TrainLabels
+from jaxtrust.tasks._parsing import (
+    parse_classes,
+    parse_names,
+)
 from jaxtrust.tasks._task import Option, Task
 from jaxtrust.tasks._training import RECIPE_OPTIONS, TrainingTask
 
@@ -43,7 +47,7 @@ class _MembershipTask(Task):
     out: Out = None
 
     def _shared(self) -> dict[str, Any]:
-        attacks = None if self.attacks is None else self.attacks.replace(",", " ").split()
+        attacks = parse_names(self.attacks)
         options = {name: getattr(self, name) for name in ("fit_on", "delta", "num_bins", "seed")}
         return {"attacks": attacks, "per_class": not self.no_per_class, **options}
 
@@ -250,7 +254,7 @@ class PrivacyOutputs(_MembershipTask):
 
         names = ("members", "non_members", "shadow_members", "shadow_non_members")
         paths = {name: path for name in names if (path := getattr(self, name))}
-        classes = None if self.classes is None else [n.strip() for n in self.classes.split(",")]
+        classes = parse_classes(self.classes)
         self._check_targets()
         if self.file and self.arrays and not paths:
             groups = read_output_arrays(self.file, self.arrays, self.shadow_arrays, self.limit)

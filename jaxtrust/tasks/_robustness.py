@@ -1,13 +1,16 @@
 """The tasks of the multi-attack benchmark."""
 
 import dataclasses
-import re
+import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._data import DataTask
 from jaxtrust.tasks._options import FORMATS
+from jaxtrust.tasks._parsing import (
+    parse_shape,
+)
 from jaxtrust.tasks._task import Option, Task
 
 if TYPE_CHECKING:
@@ -58,7 +61,11 @@ class MultiRobust(DataTask):
 
     def check(self) -> None:
         super().check()
-        jt.robustness.check_config(self.config)
+        self._config.check()
+
+    @functools.cached_property
+    def _config(self) -> Any:
+        return jt.robustness.ConfigFile.read(self.config)
 
     def _run(self) -> "Result":
         model = self._load_for(self.data)
@@ -67,11 +74,11 @@ class MultiRobust(DataTask):
             self.out,
             self._read(self.data, model, "test", self.labels_file),
             self.batch_size,
-            config=self.config,
+            config=self._config,
             lpips_network=self.lpips_network,
             ata=self.ata,
             clip=self.clip or "auto",
-            image_shape=None if self.image_shape is None else _parse_shape(self.image_shape),
+            image_shape=parse_shape(self.image_shape, "--image-shape"),
             seed=self.seed,
         )
 
@@ -97,13 +104,6 @@ class Leaderboard(Task):
 
     def _run(self) -> "Result":
         return jt.robustness.leaderboard(self.results or (), ata=self.ata)
-
-
-def _parse_shape(text: str) -> list[int]:
-    sizes = re.split(r"[,x ]+", text.strip("()[], "))
-    if not all(re.fullmatch(r"[0-9]{1,9}", size) for size in sizes):
-        raise jt.InputError(f"--image-shape must be like 3,32,32 or 28,28; got {text!r}.")
-    return [int(size) for size in sizes]
 
 
 TASKS: dict[str, type[Task]] = {"multirobust": MultiRobust, "leaderboard": Leaderboard}

@@ -28,7 +28,7 @@ class Recorded:
     def __call__(self, *arguments, **keywords):
         found = self.jitted(*arguments, **keywords)
         leaf = next(iter(jax.tree.leaves(found)), None)
-        is_reference = _batching._kept_to_cpu.get()
+        is_reference = _devices._kept_to_cpu.get()
         if isinstance(leaf, jax.Array) and not (isinstance(leaf, jax.core.Tracer) or is_reference):
             devices[self.name].add(leaf.device.id)
             key = (
@@ -52,7 +52,7 @@ def lowered(step, arguments, keywords, x64, platform):
 
 
 if __name__ == "__main__":
-    from jaxtrust.core import _batching, _shrinking
+    from jaxtrust.core import _devices, _shrinking
 
     jax.jit = recording_jit
     from jaxtrust.auditing import doctor

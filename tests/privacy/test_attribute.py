@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import jaxtrust as jt
 from jaxtrust.core.data import Dataset
-from jaxtrust.privacy._attributes._result import judge
+from jaxtrust.privacy._attributes._judging import judge
 from jaxtrust.privacy._attributes._secret import read_secret
 from jaxtrust.tasks import TASKS
 

@@ -72,7 +72,7 @@ def test_one_config_in_many_spellings(saved, text, encoding):
         ("Hue: [.nan]", "must be a number"),
         ("Hue: [1e-7]", "5 decimals"),
         ("Hue: !!python/object/apply:os.getcwd []", "1 to 1000 strengths"),
-        ("missing.py:Mine: [1]", "cannot import"),
+        ("missing.py:Mine: [1]", "Cannot import missing.py"),
     ],
 )
 def test_a_bad_config_names_its_fault(saved, text, message):

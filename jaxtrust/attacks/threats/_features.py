@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jaxtrust.attacks.threats._canvas import Canvas
 from jaxtrust.attacks.threats._model import Image
 from jaxtrust.attacks.threats._resnet import HUB_NAME, load_resnet, resnet_maps
-from jaxtrust.core import InputError, digest
+from jaxtrust.core import InputError, describe_error, digest
 from jaxtrust.models import OPS, Network, as_network, converter_for, load
 
 _ACTIVATIONS = {"relu", "leaky_relu", "elu", "gelu", "softplus", "tanh", "sigmoid"}
@@ -93,7 +93,7 @@ def _of_function(fn: Callable[[Array], Any], shape: tuple[int, ...]) -> Features
         traced = jax.jit(functools.partial(_function_maps, _Function(fn, "")))
         fingerprint = digest(traced.lower(jax.ShapeDtypeStruct(shape, jnp.float32)).as_text())
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        cause = describe_error(error)
         raise InputError(
             f"LPIPS's feature function failed on a batch of shape {(1, *shape)} ({cause}). It must "
             "be a JAX function from images to a list of feature maps, all with channels last."

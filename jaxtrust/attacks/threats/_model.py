@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._optimizers import Optimizer, Parameters, Problem, Scalar, SignAscent
-from jaxtrust.core import InputError, digest
+from jaxtrust.core import InputError, describe_error, digest
 
 Image = Float[Array, "height width channels"]
 Limits = tuple[ArrayLike, ArrayLike]
@@ -120,7 +120,7 @@ def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
     except InputError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        cause = describe_error(error)
         raise InputError(
             f"{name} failed on an image of shape {shape} ({cause}). Write its methods with "
             "`jax.numpy`, for one image with channels last and a traced strength."

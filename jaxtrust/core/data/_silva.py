@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxtrust.core._errors import InputError, warn
-from jaxtrust.core._files import decode_text
+from jaxtrust.core._text import decode_text
 from jaxtrust.core.data._raw import Raw, quote
 
 _HEADER = re.compile(

@@ -1,6 +1,5 @@
 """Delimited text as records: its encoding and delimiter are found, and `csv` does the parsing."""
 
-import codecs
 import csv
 import dataclasses
 import io
@@ -10,6 +9,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jaxtrust.core._errors import InputError
+from jaxtrust.core._text import narrow_encoding, unicode_encoding
 from jaxtrust.core.data._cells import spelling
 from jaxtrust.core.data._numbers import is_number
 
@@ -17,13 +17,6 @@ from jaxtrust.core.data._numbers import is_number
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _SAMPLE_RECORDS = 40
 _SAMPLE_CELLS = 50
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _OTHER_FORMATS = {
     b"\x80": "a pickle, which could run code when opened",
     b"PAR1": "a Parquet file",
@@ -109,23 +102,15 @@ def open_text(
 
 
 def _encoding(content: bytes, name: str) -> str:
-    for start, encoding in _BYTE_ORDER_MARKS.items():
-        if content.startswith(start):
-            return encoding
-    head = content[:4096]
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if 0.9 * len(zeros) < zeros.count(0) == head.count(0):
-            return encoding
+    if encoding := unicode_encoding(content):
+        return encoding
     looks = [words for start, words in _OTHER_FORMATS.items() if content.startswith(start)]
-    if looks or b"\0" in head:
+    if looks or b"\0" in content[:4096]:
         raise InputError(
             f"{name} is {looks[0] if looks else 'not a data file that jaxtrust knows'}. Give "
             ".npz, .npy, CSV or TSV, or a folder of pictures with a sub-folder for each class."
         )
-    try:
-        return "ascii" if content.isascii() else content.decode() and "utf-8"
-    except UnicodeDecodeError:
-        return "cp1252"
+    return narrow_encoding(content)
 
 
 def _score(text: Text, names: Collection[str]) -> tuple[int, int, int]:

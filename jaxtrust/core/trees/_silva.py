@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxtrust.core._checks import check_choice
 from jaxtrust.core._errors import InputError, UnsupportedError
-from jaxtrust.core._files import decode_text
+from jaxtrust.core._text import decode_text
 from jaxtrust.core.data import quote
 from jaxtrust.core.trees._assembly import subtree_sizes
 from jaxtrust.core.trees._trees import Rule, Trees

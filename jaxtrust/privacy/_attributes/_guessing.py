@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxtrust.core import Workers
+from jaxtrust.core import Workers, progress
 from jaxtrust.privacy._learned import seeded_copy
 from jaxtrust.privacy._signals import Answers, Mask, loss_of
 
@@ -150,9 +150,11 @@ def guess(
         scores = {name: METHODS[name].score_fn(fold) for name in names}
         best = max(scores, key=lambda name: (name != MATCHING, fold.merit(scores[name])))
         scores |= {"baseline": fold.blind, "best": scores[best]}
+        advance(1)
         return {name: each[len(tuning) :].argmax(axis=1) for name, each in scores.items()}, best
 
-    found, chosen = zip(*Workers().map(run, range(_NUM_FOLDS)), strict=True)
+    with progress("Guessing the hidden column", _NUM_FOLDS) as advance:
+        found, chosen = zip(*Workers().map(run, range(_NUM_FOLDS)), strict=True)
     back = np.argsort(np.concatenate(parts))
     guesses = {name: np.concatenate([each[name] for each in found])[back] for name in found[0]}
     return guesses, max(chosen, key=chosen.count)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtrust.core import InputError, check_choice, check_count, check_seed, provenance
 from jaxtrust.privacy import _caveats
 from jaxtrust.privacy._attributes._guessing import METHODS, Evidence, guess
-from jaxtrust.privacy._attributes._result import AttributeResult, judge
+from jaxtrust.privacy._attributes._judging import judge
+from jaxtrust.privacy._attributes._result import AttributeResult
 from jaxtrust.privacy._attributes._secret import Secret, read_secret
 from jaxtrust.privacy._learned import check_learner, seeded_copy
 from jaxtrust.privacy._records import Case, count_shared, keys_of

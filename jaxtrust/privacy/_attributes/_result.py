@@ -5,84 +5,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int
-from scipy import stats
 
 from jaxtrust.core import COLOURS, Result, new_axes
 from jaxtrust.core.data import quote_all
-from jaxtrust.privacy._attributes._guessing import MATCHING, METHODS, Codes, balanced_accuracy
+from jaxtrust.privacy._attack import ALPHA
+from jaxtrust.privacy._attributes._guessing import MATCHING, METHODS
+from jaxtrust.privacy._attributes._judging import AttributeAttack
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_ALPHA = 0.05
-_Z = 1.959964
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class AttributeAttack:
-    """One way to guess the hidden value. Accuracies are balanced: each value counts alike.
-
-    Attributes:
-        name: Of the attack, or `"baseline"`.
-        guesses: For each record that was judged, members first, an index into `values`.
-        accuracy: On the members.
-        non_member_accuracy: On the others.
-        excess: Its accuracy on the members, less the baseline's.
-        excess_interval: At 95%.
-        member_excess: How much greater that excess is than on the non-members.
-        member_excess_interval: At 95%.
-        excess_p_value: Of so large an `excess` if the model were of no help.
-        p_value: Of both being so large if either were truly 0. Both are corrected for the other
-            attacks.
-    """
-
-    name: str
-    guesses: Int[np.ndarray, " records"]
-    accuracy: float
-    non_member_accuracy: float
-    excess: float
-    excess_interval: tuple[float, float]
-    member_excess: float
-    member_excess_interval: tuple[float, float]
-    excess_p_value: float
-    p_value: float
-
-
-def judge(
-    name: str, guesses: Codes, baseline: Codes, codes: Codes, num_members: int, num_attacks: int
-) -> AttributeAttack:
-    """Compares guesses with the baseline's, record by record."""
-    groups = slice(num_members), slice(num_members, None)
-    gains = (guesses == codes).astype(float) - (baseline == codes)
-    (excess, variance), (other, other_variance) = (
-        _balanced(gains[own], codes[own]) for own in groups
-    )
-    means, errors = (
-        np.array([excess, excess - other]),
-        np.sqrt([variance, variance + other_variance]),
-    )
-    p_values = np.minimum(num_attacks * stats.norm.sf(means / errors), 1).tolist()
-    first, second = zip((means - _Z * errors).tolist(), (means + _Z * errors).tolist(), strict=True)
-    accuracies = [balanced_accuracy(guesses[own], codes[own]) for own in groups]
-    return AttributeAttack(
-        name=name,
-        guesses=guesses,
-        accuracy=accuracies[0],
-        non_member_accuracy=accuracies[1],
-        excess=excess,
-        excess_interval=first,
-        member_excess=excess - other,
-        member_excess_interval=second,
-        excess_p_value=p_values[0],
-        p_value=max(p_values),
-    )
-
-
-def _balanced(gains: np.ndarray, codes: Codes) -> tuple[float, float]:
-    """Gives the mean over values and its variance, with one made-up disagreement for each value."""
-    parts = [gains[codes == code] for code in np.unique(codes)]
-    variances = [(own.var(ddof=1) + 1 / len(own)) / len(own) for own in parts]
-    return float(np.mean([own.mean() for own in parts])), float(np.mean(variances) / len(parts))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -127,18 +58,18 @@ class AttributeResult(Result):
     def beats_baseline(self) -> bool:
         """Whether the model helps any attack but `"matching"` on members, at a 5% error rate."""
         others = (each for name, each in self.attacks.items() if name != MATCHING)
-        return any(each.excess_p_value <= _ALPHA for each in others)
+        return any(each.excess_p_value <= ALPHA for each in others)
 
     @property
     def output_reveals(self) -> bool | None:
         """Whether it helps `"matching"`, which sees a record's output; None if that did not run."""
         matching = self.attacks.get(MATCHING)
-        return None if matching is None else matching.excess_p_value <= _ALPHA
+        return None if matching is None else matching.excess_p_value <= ALPHA
 
     @property
     def leak_found(self) -> bool:
         """Whether it helps any attack on members, and more than on others, at a 5% error rate."""
-        return any(each.p_value <= _ALPHA for each in self.attacks.values())
+        return any(each.p_value <= ALPHA for each in self.attacks.values())
 
     @property
     def attack_accuracy(self) -> float:
@@ -223,7 +154,7 @@ class AttributeResult(Result):
                 "Apart from that, trying each value until the record's own output is matched gets "
                 f"{self.attacks[MATCHING].accuracy:.1%}."
             )
-        leaking = [f'"{name}"' for name, each in self.attacks.items() if each.p_value <= _ALPHA]
+        leaking = [f'"{name}"' for name, each in self.attacks.items() if each.p_value <= ALPHA]
         return lines + [f"Clearly more is added on members by {', '.join(leaking)}."] * bool(
             leaking
         )

@@ -10,11 +10,11 @@ from scipy import stats
 
 from jaxtrust.core import Result, new_axes
 from jaxtrust.core.data import Label, image_layout, quote, quote_all
+from jaxtrust.privacy._attack import ALPHA
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_ALPHA = 0.05
 _LIKENESS = 0.2
 _FAILED = 0.5
 _MOST_SHOWN, _A_ROW = 40, 10
@@ -73,7 +73,7 @@ class InversionResult(Result):
         freedom = self.inputs[0].size - 2
         if self.correlations is None or freedom < 1:
             return ()
-        t = stats.t.isf(_ALPHA / len(self.inputs), freedom)
+        t = stats.t.isf(ALPHA / len(self.inputs), freedom)
         marks = self._alike & (self.correlations >= t / math.sqrt(freedom + t**2))
         return tuple(name for name, mark in zip(self.classes, marks, strict=True) if mark)
 
@@ -91,7 +91,7 @@ class InversionResult(Result):
     def _alike(self) -> Bool[np.ndarray, " classes"]:
         if self.correlations is None or self.p_values is None:
             return np.zeros(len(self.inputs), bool)
-        return (self.correlations >= _LIKENESS) & (self.p_values * len(self.inputs) <= _ALPHA)
+        return (self.correlations >= _LIKENESS) & (self.p_values * len(self.inputs) <= ALPHA)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws the first 40 classes: as pictures above their real means, or as a table."""

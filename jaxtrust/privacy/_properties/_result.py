@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxtrust.core import COLOURS, Result, clopper_pearson, internal, new_axes
+from jaxtrust.privacy._attack import ALPHA
 from jaxtrust.privacy._properties._meta import METHODS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_ALPHA = 0.05
 _NEAR_CHANCE = 0.8
 """Of the error of a blind guess. With two ratios, that is an accuracy of 60%."""
 _TOSS_UP = 0.55
@@ -64,7 +64,7 @@ class PropertyAttack:
     @property
     def near_chance(self) -> bool:
         """Whether it did too little better than guessing for its answer to count."""
-        return self.p_value > _ALPHA or self.mean_error > _NEAR_CHANCE * self.chance_error
+        return self.p_value > ALPHA or self.mean_error > _NEAR_CHANCE * self.chance_error
 
     @property
     def _shares(self) -> np.ndarray:
@@ -139,7 +139,7 @@ class PropertyResult(Result):
 
         None if the model is unlike them, or if an attack did well but luck cannot be ruled out.
         """
-        return None if self._is_suspected or not self.best.fits_model else self.p_value <= _ALPHA
+        return None if self._is_suspected or not self.best.fits_model else self.p_value <= ALPHA
 
     @property
     def p_value(self) -> float:
@@ -190,10 +190,10 @@ class PropertyResult(Result):
     @property
     def _is_suspected(self) -> bool:
         """Whether an attack did well, yet too few records or shadows leave room for luck."""
-        if self.p_value <= _ALPHA or not self.best.fits_model:
+        if self.p_value <= ALPHA or not self.best.fits_model:
             return False
         # With few shadows, the best on some of them need not be the one that shows the leak.
-        telling = [self.best, *(each for each in self.attacks.values() if each.p_value <= _ALPHA)]
+        telling = [self.best, *(each for each in self.attacks.values() if each.p_value <= ALPHA)]
         is_close = any(each.mean_error <= each.chance_error / 2 for each in telling)
         return is_close or self.best.accuracy_interval[0] > self.chance_accuracy
 
@@ -225,7 +225,7 @@ class PropertyResult(Result):
 
     def _sentences(self) -> list[str]:
         best, (lower, upper) = self.best, self.best.accuracy_interval
-        shadows = "give" if self.p_value <= _ALPHA else "were not found to give"
+        shadows = "give" if self.p_value <= ALPHA else "were not found to give"
         leak = (
             f"The shadow models {shadows} the share away, but that leaves open what the model does"
             if not best.fits_model

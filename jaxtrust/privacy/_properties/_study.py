@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 from scipy import special
 
 from jaxtrust.core import InputError, pad_rows, precision_scope, warn
-from jaxtrust.models import Network
+from jaxtrust.models import Network, compiled_scores
 from jaxtrust.privacy._dealing import find_diverged
 from jaxtrust.privacy._properties._layers import Link, read_layers
 from jaxtrust.privacy._properties._meta import Indices, Views
@@ -45,7 +45,8 @@ class Observer:
         size = math.ceil(len(x) / math.ceil(len(x) / most))
         with precision_scope(model.dtype):
             parts = [
-                _scores(model, pad_rows(x[at : at + size], size)) for at in range(0, len(x), size)
+                compiled_scores(model, pad_rows(x[at : at + size], size))
+                for at in range(0, len(x), size)
             ]
             return Answers(np.concatenate(parts)[: len(x)], y, self.probabilities)
 
@@ -149,8 +150,3 @@ def _on_divergence(kept: np.ndarray, *, is_whole: bool) -> list[str]:
     if not is_whole:
         raise InputError(f"{message}, which leaves too few at some ratio. {remedy}")
     return [warn(f"{message} and were left out. {remedy}")]
-
-
-@jax.jit
-def _scores(model: Network, x: Array) -> Array:
-    return model.scores(x)

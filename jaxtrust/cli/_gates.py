@@ -2,21 +2,12 @@
 
 import dataclasses
 import math
-import operator
 import re
 from collections.abc import Mapping, Sequence
 
-import jaxtrust as jt
+from jaxtrust.core import COMPARISONS, InputError, check_choice
 
-_COMPARISONS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    ">": operator.gt,
-}
-_PATTERN = re.compile(rf"\s*(\w+)\s*(?:({'|'.join(_COMPARISONS)})\s*(\S+?)\s*(%?))?\s*")
+_PATTERN = re.compile(rf"\s*(\w+)\s*(?:({'|'.join(COMPARISONS)})\s*(\S+?)\s*(%?))?\s*")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -35,19 +26,17 @@ class Gate:
         >>> Gate.parse("robust_accuracy < 90%", ["robust_accuracy"])
         Gate(figure='robust_accuracy', comparison='<', threshold=0.9)
         """
-        from jaxtrust.core import check_choice
-
         match = _PATTERN.fullmatch(text)
         figure, comparison, number, percent = match.groups() if match else ("", "<", "", "")
         threshold = _number(number) / (100 if percent else 1) if comparison else 0.0
         if not math.isfinite(threshold):
-            raise jt.InputError(
+            raise InputError(
                 f'--fail-if takes one comparison, such as "{figure_names[0]}<0.9"; got {text!r}. '
                 "Repeat the option for several."
             )
         figure = check_choice("--fail-if", figure, figure_names)
         if figure.endswith("accuracy") and not 0 <= threshold <= 1:
-            raise jt.InputError(f"{figure} is a share from 0 to 1, so {text!r} is moot. Add a %?")
+            raise InputError(f"{figure} is a share from 0 to 1, so {text!r} is moot. Add a %?")
         return cls(figure, comparison or "!=", threshold)
 
     def failure(self, figures: Mapping[str, float | None]) -> str | None:
@@ -55,7 +44,7 @@ class Gate:
         value = figures[self.figure]
         if value is None or math.isnan(value):
             return f"{self.figure} was not measured"
-        if _COMPARISONS[self.comparison](value, self.threshold):
+        if COMPARISONS[self.comparison](value, self.threshold):
             return f"{self.figure} is {value:g}, which is {self.comparison} {self.threshold:g}"
         return None
 

@@ -1,0 +1,91 @@
+"""Spreads work over the local devices.
+
+XLA gains little from a second CPU core on small kernels, while one Python thread a core, each
+calling the compiled step, scales almost fully. The same threads serve accelerators, one a device.
+"""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from jaxtrust.core._devices import num_cores
+from jaxtrust.core._time_limit import OutOfTime, check_time
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+
+class Workers:
+    """One thread for each local accelerator or CPU core, while the calling thread only waits.
+
+    So Ctrl-C is raised at once, even during a compilation. Workers must poll `stopping` between
+    compiled steps; it is set on Ctrl-C, at a `time_limit` and when one of them fails.
+    """
+
+    def __init__(self) -> None:
+        import jax
+
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        self.devices: list[Any] = [chosen] if chosen else jax.local_devices()
+        if len(self.devices) == 1 and jax.default_backend() == "cpu":
+            self.devices = self.devices * num_cores()  # not in place: the list is JAX's own
+        self.stopping = threading.Event()
+
+    def run(self, work_fn: Callable[[], None], *, at_most: int | None = None) -> None:
+        """Calls `work_fn` once on each worker, under the caller's dtype settings."""
+        import jax
+
+        x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+        def work(device: Any) -> None:
+            # A default device is part of the compile cache's key: set it only if there is a choice.
+            alone = jax.local_device_count() == 1 and device == jax.local_devices()[0]
+            with (
+                contextlib.nullcontext() if alone else jax.default_device(device),
+                jax.enable_x64(x64),
+            ):
+                work_fn()
+
+        seconds = check_time()
+        pool = ThreadPoolExecutor(len(self.devices), thread_name_prefix="jaxtrust")
+        try:
+            futures = [
+                pool.submit(contextvars.copy_context().run, work, device)
+                for device in self.devices[:at_most]
+            ]
+            done, running = wait(futures, seconds, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if running:
+                raise OutOfTime
+        except BaseException:
+            self.stopping.set()
+            raise
+        finally:
+            pool.shutdown(wait=False)
+
+    def map(self, fn: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
+        """Gives `fn(item)` for each item, in order."""
+        todo = list(enumerate(items))
+        queue, lock, outputs = iter(todo), threading.Lock(), {}
+
+        def drain() -> None:
+            while not self.stopping.is_set():
+                with lock:
+                    entry = next(queue, None)
+                if entry is None:
+                    return
+                outputs[entry[0]] = fn(entry[1])
+
+        self.run(drain, at_most=len(todo))
+        return [outputs[index] for index in range(len(todo))]
+
+
+def map_items(fn: Callable[[Item], Output], items: Iterable[Item]) -> list[Output]:
+    """Gives `fn(item)` for each item, in order, computed by all workers and fetched to the host."""
+    import jax
+
+    return Workers().map(lambda item: jax.device_get(fn(item)), items)

@@ -1,0 +1,165 @@
+"""Trains the shadows of property inference, and fits the attacks on them."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.core import (
+    InputError,
+    UnsupportedError,
+    check_choice,
+    progress,
+)
+from jaxtrust.core.data import Dataset
+from jaxtrust.models import Network
+from jaxtrust.privacy._learned import check_learner
+from jaxtrust.privacy._order import Order, settle_training
+from jaxtrust.privacy._properties._calibration import Meta, combine, fit_meta
+from jaxtrust.privacy._properties._judging import is_unlike, trend_p_value
+from jaxtrust.privacy._properties._layers import Link, find_chain
+from jaxtrust.privacy._properties._meta import METHODS, Views
+from jaxtrust.privacy._properties._mixtures import Mixture, Pool
+from jaxtrust.privacy._properties._result import PropertyAttack
+from jaxtrust.privacy._properties._study import Observer, Study, run_study
+from jaxtrust.privacy._signals import Answers, gives_probabilities
+
+_USUAL_TRAIN_SIZE = 1000
+_MOST_QUERIES, _MOST_ANSWERS, _QUERY_SHARE = 1000, 10_000, 0.1
+_MOST_WEIGHTS_BY_DEFAULT = {"sorted": 100_000, "deepsets": 20_000}
+_MOST_WEIGHTS_IN_ALL = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacker:
+    """Meta-classifiers that are fitted, and ready for any model of one architecture."""
+
+    observer: Observer
+    study: Study
+    ratios: tuple[float, ...]
+    metas: dict[str, Meta]
+
+    def attack(self, target: Views) -> tuple[dict[str, PropertyAttack], str]:
+        """Gives each attack on one model, and the name of the best of those that fit it."""
+        attacks = {name: self._judged(name, target) for name in self.metas}
+        best = max(attacks, key=lambda name: (attacks[name].fits_model, self.metas[name].merit))
+        return attacks, best
+
+    def _judged(self, name: str, target: Views) -> PropertyAttack:
+        study, meta, ratios = self.study, self.metas[name], np.array(self.ratios)
+        held, truths = meta.probabilities(study.held_out), study.held_out_truths
+        confusion = np.zeros((len(ratios), len(ratios)), int)
+        np.add.at(confusion, (truths, held.argmax(axis=1)), 1)
+        return PropertyAttack(
+            name=name,
+            ratios=self.ratios,
+            probabilities=meta.probabilities(target)[0],
+            confusion=confusion,
+            p_value=trend_p_value(held @ ratios, truths, ratios, study.shared_luck),
+            fits_model=not is_unlike(
+                target, study.fitted, study.held_out, weights=meta.needs_weights
+            ),
+        )
+
+
+def prepare(
+    model: Network,
+    mixture: Mixture,
+    ratios: tuple[float, ...],
+    order: Order,
+    *,
+    attacks: str | Iterable[str] | None = None,
+    classifier: Any = None,
+    asked: Dataset | None = None,
+    seed: int,
+) -> tuple[Attacker, dict[str, Any], list[str]]:
+    """Trains the shadows and fits the attacks. Gives their settings and notes too."""
+    rng, size = np.random.default_rng([seed, 1]), order.train_size or _USUAL_TRAIN_SIZE
+    names, chain, notes = _choose_attacks(model, attacks, order.count, classifier)
+    if order.train_size is None:
+        notes.append(
+            f"Each shadow model is trained on {size:,} records. Give the model's own `train_size`."
+        )
+    queries, pool = _set_aside(mixture, asked, model.num_classes, rng)
+    outputs = model.host_scores(queries.x)
+    answers = Answers(outputs, queries.y, gives_probabilities(model, outputs))
+    if not np.isfinite(answers.log_odds).all():
+        raise InputError(
+            "The model's outputs are NaN or infinite for some records. Check its weights and the "
+            "data's preprocessing."
+        )
+    search = Dataset(mixture.x, mixture.y), pool.draw(rng, float(np.median(ratios)), size)[None]
+    training, recipe, remarks = settle_training(
+        model, order, *search, target=answers, member_share=0.0, train_size=size, rng=rng
+    )
+    observer = Observer(queries.x, chain, answers.probabilities)
+    study = run_study(
+        model,
+        mixture,
+        pool,
+        observer,
+        ratios=ratios,
+        num_shadows=order.count,
+        train_size=size,
+        training=training,
+        target_loss=float(answers.loss.mean()),
+        rng=rng,
+    )
+    metas, known = {}, (study, np.array(ratios))
+    with progress("Fitting meta-classifiers", len(names)) as advance:
+        for name in names:
+            metas[name] = fit_meta(name, *known, classifier=classifier, seed=seed)
+            advance(1)
+    if len(metas) > 1:
+        metas["combined"] = combine(list(metas.values()), *known)
+    settings = {"shadows": order.count, "train_size": size, "recipe": recipe, "attacks": names}
+    settings |= {
+        "queries": len(queries),
+        "learner": None if classifier is None else repr(classifier),
+    }
+    return Attacker(observer, study, ratios, metas), settings, [*notes, *remarks, *study.notes]
+
+
+def _choose_attacks(
+    model: Network, given: Any, num_shadows: int, classifier: Any
+) -> tuple[list[str], Sequence[Link], list[str]]:
+    """Gives the attacks to run, the layers that they read, and notes on those left out."""
+    chain, size = find_chain(model), model.num_parameters
+    listed = METHODS if given in (None, "all") else [given] if isinstance(given, str) else given
+    names = list(dict.fromkeys(check_choice("attacks", each, METHODS) for each in listed))
+    if classifier is not None:
+        check_learner("learner", classifier)
+        names = [name for name in names if given is not None or METHODS[name].features_fn]
+        if not any(METHODS[name].features_fn for name in names):
+            raise InputError('`learner` serves the attacks "query" and "sorted". Name one.')
+    obstacles = {}
+    for name in (name for name in names if METHODS[name].needs_weights):
+        if chain is None:
+            obstacles[name] = "it needs dense or convolutional layers in a plain chain"
+        elif size * num_shadows > _MOST_WEIGHTS_IN_ALL:
+            obstacles[name] = "the weights of so many shadow models would not fit in memory"
+        elif given is None and size > _MOST_WEIGHTS_BY_DEFAULT[name]:
+            obstacles[name] = "on so large a model it runs only if named in `attacks`"
+    notes = [f'The attack "{name}" was left out: {why}.' for name, why in obstacles.items()]
+    if notes and given not in (None, "all"):
+        raise UnsupportedError(f'{notes[0].replace("was left out", "cannot run")} Use "query".')
+    if not (names := [name for name in names if name not in obstacles]):
+        raise InputError("`attacks` names none. Leave it out for the usual ones.")
+    reads_weights = any(METHODS[name].needs_weights for name in names)
+    return names, (chain or ()) if reads_weights else (), notes
+
+
+def _set_aside(
+    mixture: Mixture, asked: Dataset | None, num_classes: int, rng: np.random.Generator
+) -> tuple[Dataset, Pool]:
+    """Gives the queries, and the records that are left for training."""
+    most = min(_MOST_QUERIES, max(16, _MOST_ANSWERS // num_classes))
+    if asked is not None:
+        return asked.take(rng.permutation(len(asked))[:most]), mixture.pool
+    total = sum(map(len, mixture.pool.strata))
+    aside, rest = mixture.pool.split(min(_QUERY_SHARE, most / total))
+    rows = rng.permutation(np.concatenate(aside.strata))[:most]
+    if aside.twins:  # each record both ways, so that their difference shows the alteration alone
+        rows = np.concatenate([rows[::2], rows[::2] + aside.twins])
+    return Dataset(mixture.x[rows], mixture.y[rows]), rest
