@@ -1,6 +1,7 @@
 """`audit`: every engine that applies, and a report that a non-expert can read."""
 
 from jaxtrust.auditing._audit import audit
+from jaxtrust.auditing._budget import counted_from as counted_from
 from jaxtrust.auditing._demo import demo as demo
 from jaxtrust.auditing._doctor import DoctorResult as DoctorResult
 from jaxtrust.auditing._doctor import doctor as doctor

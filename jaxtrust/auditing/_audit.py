@@ -4,13 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing import _inference
-from jaxtrust.auditing._plan import Gap
+from jaxtrust.auditing._budget import Budget
+from jaxtrust.auditing._plan import Gap, choose_rows, seconds_a_query
 from jaxtrust.auditing._privacy import attack_membership
 from jaxtrust.auditing._result import AuditResult
-from jaxtrust.auditing._robustness import measure_bracket
+from jaxtrust.auditing._robustness import plan_search
+from jaxtrust.auditing._search import answered_correctly
+from jaxtrust.auditing._threats import attack_threats
 from jaxtrust.core import (
     Clip,
     Eps,
@@ -22,13 +26,14 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import as_dataset, check_same_columns, example_batch
+from jaxtrust.core.data import Dataset, as_dataset, check_same_columns, example_batch
 from jaxtrust.models import Forest, Network, as_model
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
+_SHARE_FOR_ACCURACY, _FEWEST_CLASSIFIED = 0.25, 100
 _OUT_OF_SCOPE = Gap(
     "Other kinds of failure",
-    "Rotation, blur, lighting, data from another source, fairness between groups and poisoned "
+    "Other changes to inputs, data from another source, fairness between groups and poisoned "
     "training data are not tested here.",
 )
 
@@ -72,11 +77,12 @@ def audit(
         num_examples: How many test records are attacked and certified: the first ones, or a
             random sample if the data is grouped by class.
         recipe: How the model was trained, which strengthens the privacy attacks.
-        budget: Roughly the most seconds to spend. The result says what did not fit.
+        budget: The most seconds to spend, conversion and the drawing of the report included.
         seed: The same seed gives the same result, unless time runs out.
 
     Returns:
-        The findings. `save("report.html")` writes them as one self-contained page.
+        The findings. `save("report.html")` writes them as one self-contained page. A test that
+        fails, does not apply or does not fit the budget is listed in `not_checked`.
 
     Raises:
         InputError: An option is out of range, or the data does not fit the model or `clip`.
@@ -90,63 +96,87 @@ def audit(
     (0.5, 0.5)
     """
     num_examples, seed = check_count("num_examples", num_examples), check_seed(seed)
-    budget = check_number("budget", budget, positive=True)
+    clock = Budget(check_number("budget", budget, positive=True))
     recipe = None if recipe is None else as_recipe(recipe)
-    network = as_model(model, lambda: example_batch(test))
-    if isinstance(network, Forest):
-        network.check_precision(test)
-    members = None if train is None else as_dataset(train, None, network, name="train")
-    subject = Subject.checked(network, test, None, name="test")
-    check_same_columns({"test": subject.data} | ({"train": members} if members else {}))
     if eps is not None and not hasattr(eps, "items"):
         eps = check_number("eps", eps, positive=True)
+    converted = as_model(model, lambda: example_batch(test))
+    if isinstance(converted, Forest):
+        converted.check_precision(test)
+    members = None if train is None else as_dataset(train, None, converted, name="train")
+    unseen = as_dataset(test, None, converted, name="test")
+    check_same_columns({"test": unseen} | ({"train": members} if members else {}))
+    hidden = _inference.sensitive_columns(sensitive, unseen)
+    subject, tested = _classify(converted, unseen, num_examples, clock, seed)
+    rows = choose_rows(subject.data.y, num_examples, seed)
+    examples, holding = subject.take(rows), Holding(frozen, one_hot, free)
+    shared: Any = {"budget": clock, "seed": seed}
+    search = plan_search(
+        subject, examples, norm=norm, eps=eps, clip=clip, holding=holding, **shared
+    )
+    correct = answered_correctly(subject)
+    notes = [*subject.notes, *(members.notes if members else ()), *clock.share_out_the_rest()]
+    if num_tied := int((subject.correct & ~correct).sum()):
+        notes.append(
+            f"On {num_tied:,} test examples the true label only ties, which is not correct."
+        )
 
-    hidden = _inference.sensitive_columns(sensitive, subject.data)
-
-    with progress("Auditing", 3) as advance:
-        shared: Any = {"budget": budget, "seed": seed}
-        bracket, remarks, gaps = measure_bracket(
-            subject, norm, eps, clip, Holding(frozen, one_hot, free), num_examples, **shared
-        )
+    groups = converted, members, unseen
+    with progress("Auditing", 4) as advance:
+        if search:
+            search.begin()
         advance(1)
-        membership, more = attack_membership(
-            network, members, subject.data, recipe=recipe, **shared
-        )
+        membership = attack_membership(*groups, recipe=recipe, **shared)
         advance(1)
-        attributes, unhidden = _inference.infer_attributes(
-            network, members, subject.data, hidden, seed
-        )
-        shares, unshared = _inference.infer_class_share(
-            network, members, subject.data, recipe=recipe, **shared
-        )
-        inversion, uninverted = _inference.invert(network, members or subject.data, clip, budget)
-    notes = [*subject.notes, *(members.notes if members else ()), *remarks]
-    parts = membership, *attributes, shares, inversion
+        threats = attack_threats(examples, clip=clip, **shared)
+        attributes = _inference.infer_attributes(*groups, hidden, **shared)
+        inversion = _inference.invert(converted, members or unseen, clip=clip, budget=clock)
+        class_share = _inference.infer_class_share(*groups, recipe=recipe, **shared)
+        advance(1)
+        if search:
+            search.finish()
+    bracket = search.bracket(tested[rows]) if search else None
+    parts = search, threats, membership, *attributes, class_share, inversion
     notes += [note for part in parts if part for note in part.notes]
-    settings: dict[str, Any] = {
+    settings = (bracket.ball.settings() if bracket else {}) | {
         "num_examples": num_examples,
         "recipe": recipe and recipe_settings(recipe),
+        "sensitive": [each.column for each in attributes],
+        "budget": clock.seconds,
     }
-    settings["sensitive"] = [each.column for each in attributes]
     return AuditResult(
         provenance=provenance(
-            model_hash=network.fingerprint(),
-            data_hash=digest(*(data.digest() for data in (members, subject.data) if data)),
-            settings={**(bracket.ball.settings() if bracket else {}), **settings, "budget": budget},
+            model_hash=converted.fingerprint(),
+            data_hash=digest(*(data.digest() for data in (members, unseen) if data)),
+            settings=settings,
             seed=seed,
         ),
         notes=tuple(dict.fromkeys(notes)),
-        model=_describe(network),
-        num_test=len(subject.data),
-        num_correct=int(subject.correct.sum()),
-        commonest_share=float(np.bincount(subject.data.y).max() / len(subject.data)),
+        model=_describe(converted),
+        num_test=len(correct),
+        num_correct=int(correct.sum()),
+        commonest_share=float(np.bincount(subject.data.y).max() / len(correct)),
         robustness=bracket,
+        threats=threats,
         membership=membership,
         attributes=attributes,
-        class_share=shares,
+        class_share=class_share,
         inversion=inversion,
-        not_checked=(*gaps, *more, *unhidden, *unshared, *uninverted, _OUT_OF_SCOPE),
+        not_checked=(*clock.gaps, _OUT_OF_SCOPE),
     )
+
+
+def _classify(
+    model: Network | Forest, test: Dataset, fewest: int, budget: Budget, seed: int
+) -> tuple[Subject, Int[np.ndarray, " rows"]]:
+    """Gives the model's answers on as many test records as fit the budget, and their rows."""
+    affordable = min(_SHARE_FOR_ACCURACY * budget.seconds / seconds_a_query(model), len(test))
+    rows = choose_rows(test.y, max(int(affordable), fewest, _FEWEST_CLASSIFIED), seed)
+    if len(rows) < len(test):
+        subject = f"Accuracy on {len(test) - len(rows):,} of the {len(test):,} test examples"
+        budget.leave_out(subject, "That would not fit the time budget. Raise --budget.")
+        test = test.take(rows)
+    return Subject.checked(model, test, None, name="test"), rows
 
 
 def _describe(model: Network | Forest) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxtrust.attacks import Subject
-from jaxtrust.core import COLOURS, Ball, clopper_pearson, new_axes
+from jaxtrust.core import COLOURS, Ball, clopper_pearson, internal, new_axes
+from jaxtrust.models import Forest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,19 +30,25 @@ class Exhibit:
 def exhibits(
     subject: Subject,
     points: Float[np.ndarray, " examples *shape"],
-    predictions: Int[np.ndarray, " examples"],
     broken: Bool[np.ndarray, " examples"],
     rows: Int[np.ndarray, " examples"],
 ) -> tuple[Exhibit, ...]:
     """Gives the first few `broken` examples, which are the test data's `rows`."""
-    data = subject.data
-    names = [str(label) for label in data.classes or range(subject.model.num_classes)]
+    data, model, shown = subject.data, subject.model, np.flatnonzero(broken)[:_NUM_EXHIBITS]
+    if not len(shown):
+        return ()
+    names = [str(label) for label in data.classes or range(model.num_classes)]
+    scores_fn = model.top_classes if isinstance(model, Forest) else model.host_scores
+    # Of labels that tie, the one that is news.
+    is_own = np.arange(model.num_classes) == data.y[shown, None]
+    answers = np.where(is_own, -np.inf, scores_fn(points[shown])).argmax(axis=1)
     return tuple(
-        Exhibit(int(rows[i]), data.x[i], points[i], names[data.y[i]], names[predictions[i]])
-        for i in np.flatnonzero(broken)[:_NUM_EXHIBITS]
+        Exhibit(int(rows[i]), data.x[i], points[i], names[data.y[i]], names[answer])
+        for i, answer in zip(shown, answers, strict=True)
     )
 
 
+@internal("exhibits", "feature_names", "is_attacked")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bracket:
     """Accuracy against radius. The truth lies between what is proved and what is unbroken.
@@ -56,6 +63,8 @@ class Bracket:
         unbroken: For each radius, whether each is correct and no attack changed that.
         exhibits: A few of the broken examples.
         feature_names: The name of each input value, if known.
+        fully_attacked: False if the attack at the main radius failed or ran out of time, and some
+            examples are undecided.
     """
 
     ball: Ball
@@ -66,6 +75,7 @@ class Bracket:
     unbroken: Bool[np.ndarray, "radii examples"]
     exhibits: tuple[Exhibit, ...]
     feature_names: tuple[str, ...] | None
+    fully_attacked: bool = True
 
     @property
     def num_proved(self) -> int:
@@ -76,6 +86,11 @@ class Bracket:
     def num_unbroken(self) -> int:
         """How many are `unbroken` there."""
         return int(self.unbroken[self.radii == self.ball.eps].sum())
+
+    @property
+    def is_attacked(self) -> bool:
+        """Whether the attack finished or at least broke something, so that surviving it counts."""
+        return self.fully_attacked or self.num_unbroken < int(self.correct.sum())
 
     def curve(self) -> list[dict[str, float]]:
         """Gives both ends of the bracket at each radius, and the 95% interval around them."""

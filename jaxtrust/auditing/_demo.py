@@ -1,4 +1,4 @@
-"""The demo: a small network trained on the spot, and two mechanisms, one of them faulty."""
+"""The demo: every engine, on a network and a forest trained on the spot and on two mechanisms."""
 
 import dataclasses
 
@@ -8,15 +8,19 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxtrust import dp
+from jaxtrust import dp, verify
 from jaxtrust.auditing._audit import audit
 from jaxtrust.auditing._result import AuditResult
+from jaxtrust.certification import CertificationResult, certify
 from jaxtrust.core import check_seed
-from jaxtrust.models import GraphBuilder
+from jaxtrust.models import GraphBuilder, Network
 from jaxtrust.train import Recipe, fit
 
 _NUM_TRAIN = 800
 _HIDDEN = 64
+_BUDGET = 300.0
+"""Far more than it takes, so that a slow machine leaves no engine out."""
+_RECIPE = Recipe(optimizer=optax.adam(3e-3), epochs=100, batch_size=50)
 _EPSILON = 1.0
 _LARGEST_RECORD = 2.0
 
@@ -33,28 +37,53 @@ def faulty_noisy_sum(key: PRNGKeyArray, records: Float[Array, " records"]) -> Fl
 
 
 def demo(*, seed: int = 0) -> AuditResult:
-    """Trains on scikit-learn's digits, audits the network, and tests both mechanisms."""
+    """Audits a network of digits and verifies a property of it, a forest and both mechanisms."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     order = np.random.default_rng(check_seed(seed)).permutation(len(digits.target))
     x, y = (digits.images[order, None] / 16).astype(np.float32), digits.target[order]
     train, test = (x[:_NUM_TRAIN], y[:_NUM_TRAIN]), (x[_NUM_TRAIN:], y[_NUM_TRAIN:])
-
-    builder = GraphBuilder(x.shape[1:])
-    value = builder.reshape(builder.input, (x[0].size,))
-    value = builder.op(
-        "relu", builder.dense(value, np.zeros((x[0].size, _HIDDEN)), np.zeros(_HIDDEN))
+    model = fit(_untrained(x.shape[1:]), *train, recipe=_RECIPE, seed=seed)
+    result = audit(
+        model, train=train, test=test, eps=0.05, recipe=_RECIPE, budget=_BUDGET, seed=seed
     )
-    untrained = builder.build(builder.dense(value, np.zeros((_HIDDEN, 10)), np.zeros(10)))
-    recipe = Recipe(optimizer=optax.adam(3e-3), epochs=100, batch_size=50)
-    model = fit(untrained, *train, recipe=recipe, seed=seed)
-
-    result = audit(model, train=train, test=test, eps=0.05, recipe=recipe, seed=seed)
+    zero = _verify_zero(model, x[y == 0].mean(axis=0), seed)
     subjects = {"a noisy sum": noisy_sum, "a noisy sum with a planted fault": faulty_noisy_sum}
     mechanisms = {
         name: dp.audit(fn, epsilon=_EPSILON, bounds=(0, _LARGEST_RECORD), alpha=1e-3, seed=seed)
         for name, fn in subjects.items()
     }
-    name = f"{result.model}, trained on the UCI handwritten digits (Alpaydin and Kaynak)"
-    return dataclasses.replace(result, model=name, mechanisms=mechanisms)
+    return dataclasses.replace(
+        result,
+        model=f"{result.model}, trained on the UCI handwritten digits (Alpaydin and Kaynak)",
+        verifications={"every picture within 0.1 of the average zero is read as a zero": zero},
+        certifications={"a random forest of wines": _certify_forest(seed)},
+        mechanisms=mechanisms,
+        notes=(*result.notes, "The forest was trained on the UCI wine data (Forina et al.)."),
+    )
+
+
+def _untrained(shape: tuple[int, ...]) -> Network:
+    builder, size = GraphBuilder(shape), int(np.prod(shape))
+    flat = builder.reshape(builder.input, (size,))
+    hidden = builder.op("relu", builder.dense(flat, np.zeros((size, _HIDDEN)), np.zeros(_HIDDEN)))
+    return builder.build(builder.dense(hidden, np.zeros((_HIDDEN, 10)), np.zeros(10)))
+
+
+def _verify_zero(model: Network, average: np.ndarray, seed: int) -> verify.VerificationResult:
+    box = np.stack([average - 0.1, average + 0.1], axis=-1).clip(0, 1)
+    objective = verify.Objective(model, box)
+    own, *others = objective.output_vars
+    objective.add_constraints([own > other for other in others])
+    return verify.verify(objective, seed=seed)
+
+
+def _certify_forest(seed: int) -> CertificationResult:
+    from sklearn.datasets import load_wine
+    from sklearn.ensemble import RandomForestClassifier
+
+    x, y = load_wine(return_X_y=True, as_frame=True)
+    forest = RandomForestClassifier(25, max_depth=4, random_state=seed).fit(x[::2], y[::2])
+    radii = {name: float(f"{0.1 * deviation:.1g}") for name, deviation in x.std().items()}
+    return certify(forest, x[1::2], y[1::2], eps=radii, seed=seed)

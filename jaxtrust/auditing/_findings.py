@@ -4,9 +4,10 @@ import dataclasses
 from typing import Literal
 
 from jaxtrust.auditing._bracket import Bracket
+from jaxtrust.auditing._threats import CHANGES
 from jaxtrust.core import clopper_pearson, describe_share
-from jaxtrust.dp import DPResult
 from jaxtrust.privacy import MembershipResult
+from jaxtrust.robustness import MultiRobustResult
 
 Level = Literal["good", "open", "caution", "problem"]
 """`good` needs a proof or a direct measurement; a failed attack only ever earns `open`."""
@@ -71,7 +72,14 @@ def on_robustness(bracket: Bracket) -> Finding:
     """Words the bracket at the main radius."""
     total, correct = len(bracket.rows), int(bracket.correct.sum())
     proved, unbroken = bracket.num_proved, bracket.num_unbroken
-    level, verdict = _judge_robustness(correct, unbroken, proved)
+    level, verdict = judge_robustness(correct, unbroken, proved)
+    survived = f"Still correct under attack: {describe_share(unbroken, total)}."
+    if not bracket.is_attacked:
+        survived = "The attack did not get under way."
+        if level == "open":
+            verdict = f"Not settled. {proved:,} of {correct:,} correct examples are proved safe."
+    if not bracket.fully_attacked:
+        verdict += " The attack did not finish, and a full one may fool it on more."
     held = [bracket.ball.held] if bracket.ball.held else []
     if held:
         verdict += (
@@ -84,8 +92,8 @@ def on_robustness(bracket: Bracket) -> Finding:
     advice = {
         "good": "Check that the radius covers the changes that an attacker could really make. The "
         "chart shows where the protection ends.",
-        "open": "Treat the undecided examples as unsafe. Training for certification (such as "
-        "interval bound training) makes a model easier to prove.",
+        "open": "Treat the undecided examples as unsafe. A larger --budget may settle them, and "
+        "training for certification (such as interval bound training) makes proofs easier.",
     }
     return Finding(
         topic="robustness",
@@ -96,7 +104,7 @@ def on_robustness(bracket: Bracket) -> Finding:
             f"Allowed changes: {bracket.ball.describe()}.",
             *held,
             f"Correct as given: {describe_share(correct, total)}.",
-            f"Still correct under attack: {describe_share(unbroken, total)}.",
+            survived,
             f"Proved correct under every allowed change: {describe_share(proved, total)}.",
         ),
         meaning=(
@@ -108,7 +116,8 @@ def on_robustness(bracket: Bracket) -> Finding:
     )
 
 
-def _judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, str]:
+def judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, str]:
+    """Gives the level and the verdict for these counts of examples."""
     broken, of_correct = correct - unbroken, f"of the {correct:,} examples that it gets right"
     if not correct:
         return "problem", "Unknown: it gets none of these examples right to begin with."
@@ -128,6 +137,39 @@ def _judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, 
     return "open", (
         f"Not settled. The attack fooled it on {broken:,} {of_correct}, but only {proved:,} are "
         "proved safe."
+    )
+
+
+def on_threats(result: MultiRobustResult) -> Finding:
+    """Words the attacks by changes of light, colour and shape."""
+    total, correct = len(result.labels), int((result.labels == result.predictions).sum())
+    unbroken = int(result.survivors().sum())
+    level = judge_robustness(correct, unbroken, 0)[0]
+    fooled = f"on {correct - unbroken:,} of the {correct:,} pictures that it gets right"
+    verdicts = {
+        "open": f"Such changes fooled it {fooled}. The rest are not proved safe.",
+        "caution": f"Only in part. Such a change fools it {fooled}.",
+        "problem": f"No. Such a change fools it {fooled}.",
+    }
+    counts = {name: result.survivors({name: at[-1]}).sum() for name, at in result.strengths.items()}
+    return Finding(
+        topic="threats",
+        question="Does it stay right under slight changes of light, colour and shape?",
+        level=level,
+        verdict=verdicts[level] if correct else judge_robustness(0, 0, 0)[1],
+        evidence=(
+            f"Correct as given: {describe_share(correct, total)}.",
+            *(f"{CHANGES[name].words}: {count:,} stay correct." for name, count in counts.items()),
+            f"Correct under each of these: {describe_share(unbroken, total)}.",
+        ),
+        meaning=(
+            "A model that resists one kind of change can fail under another. Each attack searches "
+            "for the worst change of its kind, so random ones do less harm."
+        ),
+        advice=(
+            "If such changes can occur in use, train on pictures that have them. "
+            "`jaxtrust multirobust` tries fifteen kinds, and larger strengths."
+        ),
     )
 
 
@@ -164,31 +206,5 @@ def on_membership(result: MembershipResult) -> Finding:
             if result.leak_found
             else "If you need a guarantee, train with differential privacy. Otherwise test again "
             "whenever the model is retrained."
-        ),
-    )
-
-
-def on_mechanism(name: str, result: DPResult) -> Finding:
-    """Words the test of one differential-privacy claim."""
-    return Finding(
-        topic=f"mechanism {name}",
-        question=f"Does “{name}” keep its promise of differential privacy?",
-        level="problem" if result.violated else "open",
-        verdict=(
-            "No. It reveals more about one record than it claims."
-            if result.violated
-            else "No violation was found. That is not a proof."
-        ),
-        evidence=tuple(result.summary().splitlines()),
-        meaning=(
-            "Differential privacy promises that adding or removing one record barely changes how "
-            "likely any output is; epsilon says how much. The test runs the mechanism millions of "
-            "times on data sets that differ in one record, and compares."
-        ),
-        advice=(
-            "Do not release its output. Check the scale of its noise against the most that one "
-            "record can change, then replay the witness on the corrected version."
-            if result.violated
-            else "Keep this test in your CI, beside a proof of the mechanism."
         ),
     )

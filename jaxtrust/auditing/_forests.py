@@ -1,54 +1,49 @@
 """The bracket of a forest, which the exact search closes at each radius that time allows."""
 
 import time
+from typing import cast
 
 import numpy as np
 
-from jaxtrust.attacks import Subject
-from jaxtrust.auditing._bracket import Bracket, exhibits
-from jaxtrust.auditing._plan import MAIN, MULTIPLES, OUTWARDS
+from jaxtrust.auditing._plan import BOUNDS_END, MAIN, OUTWARDS
+from jaxtrust.auditing._search import BracketSearch
 from jaxtrust.certification import decide_forest
-from jaxtrust.core import Ball
+from jaxtrust.core import num_cores
 from jaxtrust.models import Forest
 
-_SHARE_FOR_MAIN = 0.5
-_ROWS_A_TURN = 4
-"""Few rows are hard, so each may take the time of this many."""
+_SHARE_A_RADIUS = 0.5
+"""Of the time that is left."""
+_LEAST_SECONDS = 1e-3
+"""For a row, which is enough for most."""
 _LEFT_OPEN = (
     "Some examples are undecided, because time ran out or because the source's own rounding "
     "decides their label. Raising --budget helps with the first."
 )
 
 
-def forest_bracket(
-    subject: Subject, forest: Forest, ball: Ball, rows: np.ndarray, *, seconds: float
-) -> tuple[Bracket, list[str]]:
-    """Gives the bracket of the examples, which are the test data's `rows`, and notes on it."""
-    data, end = subject.data, time.monotonic() + seconds
-    correct = subject.correct & (forest.top_classes(data.x).sum(axis=1) == 1)
-    proved, broken = np.zeros((2, len(MULTIPLES), len(data)), bool)
-    points, fooled = data.x.copy(), np.zeros(len(data), bool)
-    for at in (MAIN, *OUTWARDS, 0):
-        todo = np.flatnonzero(correct & ~proved[at] & ~broken[at])
-        share = max(end - time.monotonic(), 0) * _SHARE_FOR_MAIN
-        timeout = share * _ROWS_A_TURN / max(len(todo), _ROWS_A_TURN)
-        wider = ball.with_eps(float(ball.eps * MULTIPLES[at]))
-        verdicts = decide_forest(forest, data.x[todo], wider, timeout=timeout)
-        proved[: at + 1, todo] |= verdicts.stable[None]
-        broken[at:, todo] |= verdicts.unstable[None]
-        if at == MAIN:
-            points[todo], fooled[todo] = verdicts.points, verdicts.unstable
-    points[~fooled] = data.x[~fooled]
-    # Of a set of tied labels, the one that is news.
-    others = forest.top_classes(points) & (np.arange(forest.num_classes)[None] != data.y[:, None])
-    bracket = Bracket(
-        ball=ball,
-        radii=ball.eps * MULTIPLES,
-        rows=rows,
-        correct=correct,
-        proved=proved,
-        unbroken=~broken & correct[None],
-        exhibits=exhibits(subject, points, others.argmax(axis=1), fooled, rows),
-        feature_names=data.schema.names if data.schema else data.feature_names,
-    )
-    return bracket, [_LEFT_OPEN] if (bracket.proved != bracket.unbroken).any() else []
+class ForestSearch(BracketSearch):
+    """Each pass shares its time among the open rows, so the few hard ones get more in the next."""
+
+    def begin(self) -> None:
+        for at in (MAIN, *OUTWARDS, 0):
+            self._decide(at, self._budget.at(BOUNDS_END))
+
+    def finish(self) -> None:
+        for at in (MAIN, MAIN, *OUTWARDS):
+            if time.monotonic() < self._budget.at(1):
+                self._decide(at, self._budget.at(1))
+        if any(self._open(at).any() for at in range(len(self._balls))):
+            self.notes.append(_LEFT_OPEN)
+
+    def _decide(self, at: int, deadline: float) -> None:
+        rows = np.flatnonzero(self._open(at))
+        if not len(rows):
+            return
+        seconds = _SHARE_A_RADIUS * (deadline - time.monotonic())
+        timeout = max(seconds / np.ceil(len(rows) / num_cores()), _LEAST_SECONDS)
+        forest, x = cast(Forest, self._subject.model), self._subject.data.x[rows]
+        with self._budget.turn("The rest of the search for changes that fool the forest"):
+            verdicts = decide_forest(forest, x, self._balls[at], timeout=timeout)
+            points = cast(np.ndarray, verdicts.points)
+            self._proved[: at + 1, rows[verdicts.stable]] = True
+            self._record_broken(at, rows[verdicts.unstable], points[verdicts.unstable])

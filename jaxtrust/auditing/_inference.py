@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 
 from jaxtrust import privacy
-from jaxtrust.auditing._plan import FORWARD_PASSES_A_STEP, MULTIPLY_ADDS_A_SECOND, Gap
-from jaxtrust.core import Clip, InputError, JaxtrustWarning
-from jaxtrust.core.data import Dataset, image_layout, quote
+from jaxtrust.auditing._budget import Budget
+from jaxtrust.auditing._plan import (
+    ATTRIBUTES_END,
+    INVERSION,
+    PROPERTY,
+    sample_groups,
+    seconds_a_gradient,
+    too_slow,
+)
+from jaxtrust.core import Clip, JaxtrustWarning, UnsupportedError, check_time
+from jaxtrust.core.data import Dataset, image_layout, quote, quote_all
 from jaxtrust.models import Forest, Network, has_gradients
 from jaxtrust.train import Recipe, recorded_recipe
 
-_RECORDS_A_SIDE = 1000
 _SENSITIVE = re.compile(
     r"(sex|gender|race|ethnicity|religion|disability|marital[-_ .]?status)([-_=: .].+)?",
     re.IGNORECASE,
 )
-_INVERSION_SHARE, _PROPERTY_SHARE = 0.05, 0.2
-"""Of the budget."""
 _MOST_CLASSES = 10
 _FEWEST_STEPS, _MOST_STEPS = 50, 1000
 _FEWEST_RECORDS = 500
@@ -47,55 +52,52 @@ def sensitive_columns(given: Any, data: Dataset) -> list[Any]:
 
 
 def infer_attributes(
-    model: Network | Forest, train: Dataset | None, test: Dataset, columns: Sequence[Any], seed: int
-) -> tuple[tuple[privacy.AttributeResult, ...], list[Gap]]:
+    model: Network | Forest,
+    train: Dataset | None,
+    test: Dataset,
+    columns: Sequence[Any],
+    *,
+    budget: Budget,
+    seed: int,
+) -> tuple[privacy.AttributeResult, ...]:
     """Hides each of `columns` in random samples of both groups."""
-    subject = "Whether the model reveals a sensitive column"
     if train is None or not columns:
-        reason = "It needs records from training (--train), and the column's name (--sensitive)."
-        return (), [Gap(subject, reason)] if columns or len(model.input_shape) == 1 else []
-    rng, results, gaps = np.random.default_rng(seed), [], []
-    members, non_members = (
-        data.take(np.sort(rng.permutation(len(data))[:_RECORDS_A_SIDE])) for data in (train, test)
-    )
+        if columns or len(model.input_shape) == 1:
+            budget.leave_out(
+                "Whether the model reveals a sensitive column",
+                "It needs records from training (--train), and the column's name (--sensitive).",
+            )
+        return ()
+    groups: Any = sample_groups(model, train, test, seconds=budget.seconds, seed=seed)
+    results = []
     for column in columns:
-        try:
-            with warnings.catch_warnings():  # the membership test has warned of these same groups
-                warnings.simplefilter("ignore", JaxtrustWarning)
-                groups: Any = {"members": members, "non_members": non_members}
-                results.append(
-                    privacy.attribute_inference(model, **groups, column=column, seed=seed)
-                )
-        except InputError as error:
-            gaps.append(Gap(subject, str(error)))
-    return tuple(results), gaps
+        subject = f"Whether the model reveals {quote_all(np.ravel(column).tolist())}"
+        # The membership test has warned of these same groups.
+        quietly = warnings.catch_warnings(action="ignore", category=JaxtrustWarning)
+        with budget.turn(subject, ATTRIBUTES_END), quietly:
+            check_time()
+            results.append(privacy.attribute_inference(model, **groups, column=column, seed=seed))
+    return tuple(results)
 
 
 def invert(
-    model: Network | Forest, data: Dataset, clip: Clip, budget: float
-) -> tuple[privacy.InversionResult | None, list[Gap]]:
+    model: Network | Forest, data: Dataset, *, clip: Clip, budget: Budget
+) -> privacy.InversionResult | None:
     """Inverts the commonest classes of a model of pictures."""
-    subject = "Whether pictures of its classes can be rebuilt"
-    if not image_layout(model.input_shape) or isinstance(model, Forest) or not has_gradients(model):
-        return None, [Gap(subject, "That needs gradients.")] if image_layout(
-            model.input_shape
-        ) else []
-    labels = np.sort(
-        np.argsort(-np.bincount(data.y, minlength=model.num_classes), kind="stable")[:_MOST_CLASSES]
-    )
-    seconds = (
-        FORWARD_PASSES_A_STEP * len(labels) * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
-    )
-    steps = int(min(_INVERSION_SHARE * budget / (seconds or 1e-9), _MOST_STEPS))
-    if steps < _FEWEST_STEPS:
-        return None, [Gap(subject, _too_slow("inversion"))]
-    names = data.classes or model.classes or range(model.num_classes)
-    try:
-        return privacy.inversion(
-            model, data=data, of_class=[names[at] for at in labels], num_steps=steps, clip=clip
-        ), []
-    except InputError as error:
-        return None, [Gap(subject, str(error))]
+    if not image_layout(model.input_shape):
+        return None
+    with budget.turn("Whether pictures of its classes can be rebuilt", INVERSION.ends):
+        if isinstance(model, Forest) or not has_gradients(model):
+            raise UnsupportedError("That needs gradients.")
+        counts = np.bincount(data.y, minlength=model.num_classes)
+        labels = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
+        steps = INVERSION.planned * budget.seconds / (len(labels) * seconds_a_gradient(model))
+        if steps < _FEWEST_STEPS:
+            raise UnsupportedError(too_slow("inversion"))
+        names = data.classes or model.classes or range(model.num_classes)
+        classes, steps = [names[at] for at in labels], int(min(steps, _MOST_STEPS))
+        return privacy.inversion(model, data=data, of_class=classes, num_steps=steps, clip=clip)
+    return None
 
 
 def infer_class_share(
@@ -104,30 +106,24 @@ def infer_class_share(
     test: Dataset,
     *,
     recipe: Recipe | None,
-    budget: float,
+    budget: Budget,
     seed: int,
-) -> tuple[privacy.PropertyResult | None, list[Gap]]:
+) -> privacy.PropertyResult | None:
     """Asks whether the commonest class's share can be told from a much lower and a higher one."""
-    subject = "Whether the model reveals the make-up of its training data"
-    if isinstance(model, Forest) or not model.num_parameters:
-        return None, [Gap(subject, "That trains copies of the model, which needs a network.")]
-    if train is None or min(len(train), len(test)) < _FEWEST_RECORDS:
-        reason = f"It needs {_FEWEST_RECORDS} records each from training (--train) and testing."
-        return None, [Gap(subject, reason)]
-    size = (recipe and recipe.train_size) or len(train)
-    known = recipe or (recorded_recipe(model, size) or [None])[0]
-    step = FORWARD_PASSES_A_STEP * model.graph.multiply_adds / MULTIPLY_ADDS_A_SECOND
-    epoch = size * (step + _SECONDS_A_STEP / (known or Recipe()).batch_size)
-    epochs = _PROPERTY_SHARE * budget / (epoch * (_NUM_SHADOWS + _CANDIDATES))
-    if epochs < (known.epochs if known else _FEWEST_EPOCHS):
-        return None, [Gap(subject, _too_slow("property"))]
-    label = int(np.bincount(train.y).argmax())
-    share, name = (
-        float((train.y == label).mean()),
-        (train.classes or model.classes or range(model.num_classes))[label],
-    )
-    asked = np.random.default_rng(seed).permutation(len(test)) % _QUERY_SHARE == 0
-    try:
+    with budget.turn("Whether the model reveals the make-up of its training data", PROPERTY.ends):
+        if isinstance(model, Forest) or not model.num_parameters:
+            raise UnsupportedError("That trains copies of the model, which needs a network.")
+        if train is None or min(len(train), len(test)) < _FEWEST_RECORDS:
+            raise UnsupportedError(
+                f"It needs {_FEWEST_RECORDS} records each from training (--train) and testing."
+            )
+        training = _affordable_training(
+            model, len(train), recipe, PROPERTY.planned * budget.seconds
+        )
+        label = int(np.bincount(train.y).argmax())
+        share = float((train.y == label).mean())
+        name = (train.classes or model.classes or range(model.num_classes))[label]
+        asked = np.random.default_rng(seed).permutation(len(test)) % _QUERY_SHARE == 0
         result = privacy.property_inference(
             model,
             population=privacy.joined(train, test.take(~asked)),
@@ -135,17 +131,23 @@ def infer_class_share(
             of_class=[name],
             ratios=np.round([share / 2, share, (1 + share) / 2], 3),
             shadows=_NUM_SHADOWS,
-            recipe=recipe,
-            train_size=size,
-            max_epochs=None if known else int(min(epochs, _MOST_EPOCHS)),
             attacks=["query", "kl"],
             seed=seed,
+            **training,
         )
-    except InputError as error:
-        return None, [Gap(subject, str(error))]
-    note = f"The true share of class {quote(name)} in the training records is {share:.1%}."
-    return dataclasses.replace(result, notes=(*result.notes, note)), []
+        note = f"The true share of class {quote(name)} in the training records is {share:.1%}."
+        return dataclasses.replace(result, notes=(*result.notes, note))
+    return None
 
 
-def _too_slow(command: str) -> str:
-    return f"That would not fit the time budget. Raise --budget, or run `jaxtrust {command}`."
+def _affordable_training(
+    model: Network, size: int, recipe: Recipe | None, seconds: float
+) -> dict[str, Any]:
+    size = (recipe and recipe.train_size) or size
+    known = recipe or (recorded_recipe(model, size) or [None])[0]
+    epoch = size * (seconds_a_gradient(model) + _SECONDS_A_STEP / (known or Recipe()).batch_size)
+    epochs = seconds / (epoch * (_NUM_SHADOWS + _CANDIDATES))
+    if epochs < (known.epochs if known else _FEWEST_EPOCHS):
+        raise UnsupportedError(too_slow("property"))
+    most = None if known else int(min(epochs, _MOST_EPOCHS))
+    return {"recipe": recipe, "train_size": size, "max_epochs": most}

@@ -31,6 +31,8 @@ def render(result: "AuditResult") -> str:
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
     plotters |= {f"attribute {each.column}": each for each in result.attributes}
     plotters |= {"property": result.class_share, "inversion": result.inversion}
+    plotters |= {f"certification {name}": each for name, each in result.certifications.items()}
+    plotters |= {"threats": result.threats}
     charts = {topic: _chart(each.plot) for topic, each in plotters.items() if each}
     bracket, membership = result.robustness, result.membership
     if membership and membership.leak_found:

@@ -6,18 +6,22 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxtrust.auditing import _findings, _inference_findings
+from jaxtrust.auditing import _demo_findings, _findings, _inference_findings
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._findings import Finding
 from jaxtrust.auditing._plan import Gap
-from jaxtrust.core import Result, plot_counts, write_atomically
+from jaxtrust.certification import CertificationResult
+from jaxtrust.core import Result, internal, plot_counts, write_atomically
 from jaxtrust.dp import DPResult
 from jaxtrust.privacy import AttributeResult, InversionResult, MembershipResult, PropertyResult
+from jaxtrust.robustness import MultiRobustResult
+from jaxtrust.verify import VerificationResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@internal("commonest_share", "certifications", "verifications", "mechanisms")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AuditResult(Result):
     """Everything that an audit found, and what it left out.
@@ -29,11 +33,14 @@ class AuditResult(Result):
         commonest_share: The share of the commonest class among them.
         robustness: Proofs and attacks at several radii, on some of the test examples. None,
             as are both figures from it, if the model cannot be attacked.
+        threats: Attacks on pictures by changes of light, colour and shape.
         membership: The privacy test, if training data was given.
         attributes: The test of each sensitive column of a table.
         class_share: Property inference on the commonest class, if it fitted the budget.
         inversion: The rebuilt classes of a model of pictures.
-        mechanisms: Tests of differential-privacy claims that the report shows too, by name.
+        certifications: Other models' proofs that the report shows too, by name, as the demo's does.
+        verifications: Likewise, properties of the model.
+        mechanisms: Likewise, tests of differential-privacy claims.
         not_checked: Each `subject` that was left out, with the `reason`.
         command: The command line that made this result, if one did.
     """
@@ -54,10 +61,13 @@ class AuditResult(Result):
     num_correct: int
     commonest_share: float
     robustness: Bracket | None
+    threats: MultiRobustResult | None = None
     membership: MembershipResult | None
     attributes: tuple[AttributeResult, ...] = ()
     class_share: PropertyResult | None = None
     inversion: InversionResult | None = None
+    certifications: dict[str, CertificationResult] = dataclasses.field(default_factory=dict)
+    verifications: dict[str, VerificationResult] = dataclasses.field(default_factory=dict)
     mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
     not_checked: tuple[Gap, ...]
     command: str | None = None
@@ -74,8 +84,9 @@ class AuditResult(Result):
 
     @property
     def robust_accuracy(self) -> float | None:
-        """The share of them that is still correct under attack."""
-        return self.robustness.num_unbroken / len(self.robustness.rows) if self.robustness else None
+        """The share of them that is still correct under attack; None if no attack got under way."""
+        bracket = self.robustness
+        return bracket.num_unbroken / len(bracket.rows) if bracket and bracket.is_attacked else None
 
     @property
     def auc(self) -> float | None:
@@ -103,11 +114,14 @@ class AuditResult(Result):
         return (
             _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
             *([_findings.on_robustness(self.robustness)] if self.robustness else []),
+            *([_findings.on_threats(self.threats)] if self.threats else []),
             *([_findings.on_membership(self.membership)] if self.membership else []),
             *map(_inference_findings.on_attribute, self.attributes),
             *([_inference_findings.on_property(self.class_share)] if self.class_share else []),
             *([_inference_findings.on_inversion(self.inversion)] if self.inversion else []),
-            *(_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
+            *(_demo_findings.on_verification(*pair) for pair in self.verifications.items()),
+            *(_demo_findings.on_certification(*pair) for pair in self.certifications.items()),
+            *(_demo_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Demo(Task):
-    """Train a small network, audit it and test two DP mechanisms. Downloads nothing."""
+    """Train small models, run every engine and write a report. Downloads nothing."""
 
     kind = "audit"
 
@@ -106,7 +107,7 @@ class Audit(HoldingTask):
     out: Annotated[Path, Option("The report. Its JSON is written beside it.", "FILE")] = Path(
         "report.html"
     )
-    budget: Annotated[float, Option("Roughly the most time to spend.", "SECONDS")] = 90.0
+    budget: Annotated[float, Option("The most time for the whole job.", "SECONDS")] = 90.0
     train_labels_file: TrainLabels = None
     sensitive: Annotated[
         list[str] | None,
@@ -119,13 +120,18 @@ class Audit(HoldingTask):
         return [self.out.with_suffix(".json"), self.out]
 
     def _run(self) -> "Result":
+        started = time.monotonic()
+        from jaxtrust.auditing import counted_from
+
         ball, model = self._ball(self.eps), self._load_for(self.test)
         test = self._read(self.test, model, "test", self.labels_file)
         train = self.train and self._read(self.train, model, "train", self.train_labels_file)
         if self.limit is not None:
             ball["num_examples"] = self.limit
         ball["sensitive"] = self.sensitive or None
-        result = jt.audit(model, train=train, test=test, budget=self.budget, seed=self.seed, **ball)
+        ball |= {"budget": self.budget, "seed": self.seed}
+        with counted_from(started):
+            result = jt.audit(model, train=train, test=test, **ball)
         return dataclasses.replace(result, model=f"{result.model} ({self.model.name})")
 
 

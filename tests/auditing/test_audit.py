@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import re
+import threading
+import time
 
 import numpy as np
 import optax
@@ -8,8 +10,11 @@ import pandas as pd
 import pytest
 
 import jaxtrust as jt
-from jaxtrust.auditing._findings import _judge_robustness
-from jaxtrust.auditing._robustness import _choose_rows
+from jaxtrust.auditing import _networks, _privacy
+from jaxtrust.auditing._findings import judge_robustness
+from jaxtrust.auditing._plan import choose_rows
+from jaxtrust.certification._proofs import Proofs
+from jaxtrust.core import Workers
 from jaxtrust.models import GraphBuilder
 from tests.small_networks import exact_margin, numpy_logits, random_layers, relu_network
 
@@ -22,6 +27,9 @@ def sample(seed, count):
     return x, numpy_logits(LAYERS, x).argmax(axis=1)
 
 
+GROUPS = {"train": sample(0, 200), "test": sample(1, 200)}
+
+
 @pytest.fixture(scope="module")
 def result():
     model = relu_network(LAYERS, classes=tuple(f"{MARKUP}{index}" for index in range(3)))
@@ -30,7 +38,7 @@ def result():
     return jt.audit(model, train=sample(0, 200), test=(x, y), eps=0.3, num_examples=16)
 
 
-def test_the_truth_lies_in_the_band_at_every_radius(result):
+def test_the_band_closes_on_the_truth_at_every_radius(result):
     bracket, (x, _) = result.robustness, sample(1, 200)
     assert not bracket.unbroken[:, 0].any()
     for radius, proved, unbroken in zip(
@@ -39,9 +47,7 @@ def test_the_truth_lies_in_the_band_at_every_radius(result):
         robust = bracket.correct & [
             exact_margin(LAYERS, x[row], radius) > 0 for row in bracket.rows
         ]
-        assert (proved <= robust).all()
-        assert (robust <= unbroken).all()
-        assert (unbroken & ~proved).sum() <= 4
+        assert proved.tolist() == robust.tolist() == unbroken.tolist()
     assert bracket.proved[0].sum() > bracket.num_proved > bracket.unbroken[-1].sum()
 
 
@@ -87,8 +93,70 @@ def test_a_spent_budget_is_reported():
     result = jt.audit(relu_network(LAYERS), train=sample(0, 50), test=sample(1, 50), budget=1e-9)
     assert result.certified_accuracy == 0
     assert result.findings[1].level != "good"
+    assert (result.robust_accuracy, result.leak_found) == (None, None)  # which fails any gate
     assert "attack ran out of time at the main radius" in result.summary()
-    assert "The strongest privacy attacks" in [gap.subject for gap in result.not_checked]
+    assert "reveals its training data. Time ran out" in result.summary()
+
+
+def failing(error):
+    def engine(*arguments, **options):
+        raise error
+
+    return engine
+
+
+def test_a_failed_engine_leaves_a_note_and_the_other_findings(result, monkeypatch):
+    monkeypatch.setattr(_networks, "prove", failing(KeyError(MARKUP)))
+    monkeypatch.setattr(_networks, "branch", failing(MemoryError()))
+    monkeypatch.setattr(_privacy, "membership", failing(jt.InputError("It cannot be queried.")))
+    with pytest.warns(jt.JaxtrustWarning, match="Proofs of robustness.*KeyError"):
+        lame = jt.audit(relu_network(LAYERS), **GROUPS, eps=0.3, num_examples=16)
+    assert (lame.certified_accuracy, lame.leak_found) == (0, None)
+    assert result.robust_accuracy <= lame.robust_accuracy < 1
+    assert "Raise --budget" not in lame.summary()
+    top = lame._page().partition("</section>")[0]
+    assert "Proofs of robustness" in top
+    assert "Whether the model reveals its training data" in top
+    assert MARKUP not in lame._page()
+
+
+def test_a_contradiction_is_never_softened_into_a_note(monkeypatch):
+    def prove_all(subject, *arguments, **options):
+        return Proofs(*np.ones((2, len(subject.data))))
+
+    for prove_fn in (prove_all, failing(jt.SoundnessError("A proof is wrong."))):
+        monkeypatch.setattr(_networks, "prove", prove_fn)
+        with pytest.raises(jt.SoundnessError):
+            jt.audit(relu_network(LAYERS), test=sample(1, 16), eps=1.0)
+
+
+def test_an_engine_that_never_ends_is_stopped_within_the_budget(monkeypatch):
+    release, started = threading.Event(), time.monotonic()
+    monkeypatch.setattr(_privacy, "membership", lambda *_, **__: Workers().run(release.wait))
+    try:
+        stopped = jt.audit(relu_network(LAYERS), **GROUPS, num_examples=1, budget=2)
+    finally:
+        release.set()
+    assert time.monotonic() - started < 2.5
+    assert stopped.membership is None
+    assert "reveals its training data. Time ran out" in stopped.summary()
+
+
+def test_a_forests_tie_is_not_correct_here_or_in_certify(tmp_path):
+    stump = "classifier-decision-tree 1 2\na b\nSPLIT 0 {}\nLEAF 1 0\nLEAF 0 1\n"
+    (tmp_path / "m.silva").write_text(f"classifier-forest 2\n{stump.format(1)}{stump.format(2)}")
+    model, x, y = jt.load(tmp_path / "m.silva"), [[0.0], [0.9], [1.5], [3.0]], list("aaab")
+    for found in (jt.audit(model, test=(x, y), eps=0.2), jt.certify(model, x, y, eps=0.2)):
+        assert (found.clean_accuracy, found.certified_accuracy) == (0.75, 0.5)
+
+
+def test_accuracy_is_sampled_if_all_of_it_would_not_fit():
+    x, y = sample(1, 300)
+    order = np.argsort(y, kind="stable")
+    sampled = jt.audit(relu_network(LAYERS), test=(x[order], y[order]), budget=1e-9)
+    assert (sampled.num_test, sampled.clean_accuracy) == (100, 1)
+    assert set(y[order][sampled.robustness.rows]) == set(y)
+    assert "Accuracy on 200 of the 300" in sampled.summary()
 
 
 @pytest.mark.parametrize(
@@ -103,18 +171,18 @@ def test_a_spent_budget_is_reported():
     ],
 )
 def test_only_proofs_earn_a_good_verdict(counts, level):
-    assert _judge_robustness(*counts)[0] == level
+    assert judge_robustness(*counts)[0] == level
 
 
 def test_data_sorted_by_class_is_sampled_at_random():
     labels = np.repeat(np.arange(5), 100)
-    assert set(labels[_choose_rows(labels, 50, seed=0)]) == set(range(5))
+    assert set(labels[choose_rows(labels, 50, seed=0)]) == set(range(5))
     shuffled = np.random.default_rng(0).permutation(labels)
-    assert _choose_rows(shuffled, 50, seed=0).tolist() == list(range(50))
+    assert choose_rows(shuffled, 50, seed=0).tolist() == list(range(50))
 
 
 @pytest.mark.slow
-def test_a_model_of_pictures_gets_inversion_and_property_inference(tmp_path):
+def test_a_model_of_pictures_gets_threats_inversion_and_property_inference(tmp_path):
     rng = np.random.default_rng(0)
     patterns, y = rng.random((2, 1, 8, 8)), (rng.random(2000) < 0.3).astype(int)
     x = np.float32(0.2 * patterns[y] + 0.8 * rng.random((2000, 1, 8, 8)))
@@ -125,10 +193,15 @@ def test_a_model_of_pictures_gets_inversion_and_property_inference(tmp_path):
     model = jt.train.fit(untrained, x[:500], y[:500], recipe=recipe)
     groups = {"train": (x[:500], y[:500]), "test": (x[500:], y[500:])}
     result = jt.audit(model, **groups, recipe=recipe, num_examples=4)
-    assert [each.topic for each in result.findings[3:]] == ["property", "inversion"]
+    topics = [each.topic for each in result.findings[2:]]
+    assert topics == ["threats", "privacy", "property", "inversion"]
+    tested = x[500:][result.robustness.rows]
+    brightened = [model.predict((tested + step).clip(0, 1)) for step in np.linspace(0, 0.1, 21)]
+    survivors = np.all(np.array(brightened) == y[500:][result.robustness.rows][None], axis=0)
+    assert result.threats.survivors({"Brightness": 0.1}).tolist() == survivors.tolist()
     assert result.inversion.leak_found
     assert result.class_share.ratio == pytest.approx(1 - y[:500].mean(), abs=1e-3)
-    assert [each.level for each in result.findings[3:]] == ["caution", "caution"]
+    assert [each.level for each in result.findings[4:]] == ["caution", "caution"]
     assert result._page().count("image/svg+xml") >= 4
     assert jt.load_result(result.save(tmp_path / "report.json")).to_dict() == result.to_dict()
 

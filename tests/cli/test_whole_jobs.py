@@ -33,6 +33,11 @@ def test_the_demo_runs_every_engine_and_accuses_only_the_faulty_mechanism(demo):
     )
     assert report["data"]["membership"]["num_shadows"] > 0
     assert [finding["level"] for finding in report["findings"][-2:]] == ["open", "problem"]
+    assert " ".join(finding["topic"].split()[0] for finding in report["findings"]) == (
+        "accuracy robustness threats privacy property inversion verification certification "
+        "mechanism mechanism"
+    )
+    assert len(report["not_checked"]) == 1
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -51,7 +56,7 @@ def test_the_report_fits_the_screen_and_fetches_nothing(demo, width):
         page.click("summary")
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         loaded = page.evaluate("[...document.images].map(image => image.naturalWidth > 0)")
-        assert len(loaded) == 7 + 3 * 4
+        assert len(loaded) == 9 + 3 * 4
         assert all(loaded)
         assert [event for event in events if not event.startswith("data:")] == [address]
         browser.close()
@@ -60,9 +65,7 @@ def test_the_report_fits_the_screen_and_fetches_nothing(demo, width):
 def test_a_default_audit_gives_the_reference_bracket(run, shared_data):
     model = shared_data / "images/cifar10_pgd_cnn.onnx"
     data = model.with_name("cifar10.npz")
-    # Three times the default budget, so that a busy machine cannot change the answer.
-    options = ("--test", data, "--budget", "270", "--json")
-    status, out, err = run("audit", model, *options)
+    status, out, err = run("audit", model, "--test", data, "--json")
     assert status == 0, err
     report = json.loads(out)
     assert report["robust_accuracy"] in (0.47, 0.48)  # AutoAttack leaves 48, and a lucky run 47

@@ -1,0 +1,85 @@
+"""The audit's one clock, and the guard that turns an engine's failure into a note."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from jaxtrust.auditing._plan import Gap
+from jaxtrust.core import InputError, OutOfTime, SoundnessError, time_limit, warn
+
+_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 4.0, 0.2
+_SECONDS_TO_STOP, _SHARE_TO_STOP = 2.0, 0.05
+_SLOW_START = 0.25
+_job_started: ContextVar[float | None] = ContextVar("job_started", default=None)
+
+
+@contextlib.contextmanager
+def counted_from(started: float) -> Iterator[None]:
+    """Has an audit in this scope count the time since `started` as spent."""
+    token = _job_started.set(started)
+    try:
+        yield
+    finally:
+        _job_started.reset(token)
+
+
+class Budget:
+    """The time that an audit has. It keeps some back for drawing the report.
+
+    Attributes:
+        seconds: All of it, from which sizes are planned.
+        end: When all engines must have stopped, on the monotonic clock.
+        gaps: What has been left unchecked so far.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._started = self._ready = _job_started.get() or time.monotonic()
+        self.seconds = seconds
+        self.end = self._started + seconds - min(_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT * seconds)
+        self.gaps: list[Gap] = []
+
+    def share_out_the_rest(self) -> list[str]:
+        """Marks the end of loading. Gives a note if that took much of the time."""
+        self._ready = time.monotonic()
+        if (spent := self._ready - self._started) < max(_SLOW_START * self.seconds, 1):
+            return []
+        return [
+            f"Loading and measuring accuracy took {spent:.0f} s of the budget's {self.seconds:g} s."
+        ]
+
+    def at(self, share: float) -> float:
+        """Gives the moment when `share` of the time is gone, with a little left to stop in."""
+        last = self.end - min(_SECONDS_TO_STOP, _SHARE_TO_STOP * self.seconds)
+        return min(self._ready + share * (last - self._ready), last)
+
+    def leave_out(self, subject: str, reason: str) -> None:
+        """Records a gap, once for each subject."""
+        if all(gap.subject != subject for gap in self.gaps):
+            self.gaps.append(Gap(subject, reason))
+
+    @contextlib.contextmanager
+    def turn(self, subject: str, ends: float | None = None) -> Iterator[None]:
+        """Ends the work in this scope at the share `ends`, and records a gap if it does not finish.
+
+        Raises:
+            SoundnessError: As the work does, since no other finding can be trusted then.
+        """
+        try:
+            with time_limit(self.end if ends is None else self.at(ends)):
+                yield
+        except (SoundnessError, Warning):
+            raise
+        except OutOfTime:
+            self.leave_out(subject, "Time ran out. Raise --budget.")
+        except InputError as error:
+            self.leave_out(subject, str(error))
+        except MemoryError:
+            self.leave_out(subject, "Memory ran out. Use fewer rows, or a machine with more.")
+        except Exception as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            reason = (
+                f"The test failed ({cause}). That may be a fault in jaxtrust: please report it."
+            )
+            self.leave_out(subject, reason)
+            warn(f"Not checked: {subject}. {reason}")

@@ -1,0 +1,155 @@
+"""The bracket of a network: attacks, bounds, then branch and bound, at the main radius first."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtrust.attacks import Plan, adapt, quick, search
+from jaxtrust.auditing._plan import (
+    ATTACK_ENDS,
+    BOUNDS_END,
+    MAIN,
+    MULTIPLY_ADDS_A_SECOND,
+    OUTWARDS,
+)
+from jaxtrust.auditing._search import BracketSearch, Mask
+from jaxtrust.bounds import check_supported, crown_multiply_adds
+from jaxtrust.certification import branch, prove, recheck_near_misses
+from jaxtrust.core import OutOfTime, UnsupportedError
+from jaxtrust.models import as_network
+
+_FEWEST_WORTH_PROVING = 4
+_SHARE_FOR_QUICK_ATTACKS, _SHARE_FOR_MAIN = 0.2, 0.8
+"""Of the time that is left when each starts."""
+_BRANCHING_AT_MAIN, _BRANCHING_ELSEWHERE = 1 / 9, 1 / 90
+"""Of the budget, for one example. By default the first is as long as `certify` takes."""
+_SIDES = {
+    "attack": ("Attacks on robustness", "so a full one may break more"),
+    "proof": ("Proofs of robustness", "so more examples may be provable"),
+}
+
+
+class NetworkSearch(BracketSearch):
+    """Examples that will be proved are attacked in full too: each side checks the other."""
+
+    def begin(self) -> None:
+        self._proved[0], self._late = True, set[str]()
+        self._margins = np.full(self._proved.shape, -np.inf)
+        self._is_attacked = self._attack(MAIN, adapt, self._correct, self._budget.at(ATTACK_ENDS))
+        self._bound(MAIN, self._correct, self._budget.at(BOUNDS_END))
+
+    def finish(self) -> None:
+        if not self._is_attacked:
+            among = self._open(MAIN)
+            self._is_attacked = self._attack(MAIN, adapt, among, self._after(_SHARE_FOR_MAIN / 2))
+        deadline = self._after(_SHARE_FOR_QUICK_ATTACKS)
+        for at in OUTWARDS:
+            hopeless = self._broken[at] if at > MAIN else ~self._broken[at + 1]
+            self._attack(at, quick, self._correct & ~hopeless, deadline)
+        deadline = self._after(_SHARE_FOR_MAIN)
+        self._bound(MAIN, self._open(MAIN) & np.isneginf(self._margins[MAIN]), deadline)
+        self._branch(MAIN, self._open(MAIN), _BRANCHING_AT_MAIN, deadline)
+        for done, at in enumerate(OUTWARDS):
+            deadline = self._after(min(1, 2 / (len(OUTWARDS) - done)))
+            self._bound(at, self._hopeful(at), deadline)
+            hopeful = self._open(at) & (True if at > MAIN else self._broken[at + 1])
+            self._attack(at, adapt, hopeful, deadline)
+        for at in OUTWARDS:
+            self._branch(at, self._hopeful(at), _BRANCHING_ELSEWHERE, self._after(1))
+        self._note_lateness("attack", is_main=not self._is_attacked)
+        self._note_lateness("proof", is_main=self._method == "crown")
+
+    def _after(self, share: float) -> float:
+        """Gives the moment when `share` of the time that is now left will be gone."""
+        now, end = time.monotonic(), self._budget.at(1)
+        return min(now + share * (end - now), end)
+
+    def _hopeful(self, at: int) -> Mask:
+        return self._open(at) & (self._proved[at - 1] if at > MAIN else True)
+
+    @functools.cached_property
+    def _method(self) -> str | None:
+        graph = as_network(self._subject.model).graph
+        try:
+            check_supported(graph)
+        except UnsupportedError as error:
+            self._budget.leave_out(_SIDES["proof"][0], str(error))
+            return None
+        seconds = crown_multiply_adds(graph) / MULTIPLY_ADDS_A_SECOND
+        if min(_FEWEST_WORTH_PROVING, len(self._correct)) * seconds <= self._budget.seconds:
+            return "crown"
+        self._budget.leave_out(
+            "The stronger proofs of robustness",
+            "The model is too large for them within the time budget, so only quick interval "
+            "bounds ran, which prove little. Raise --budget, or run `jaxtrust certify` on a few "
+            "examples with a long --timeout.",
+        )
+        return "interval"
+
+    def _attack(self, at: int, plan: Plan, among: Mask, deadline: float) -> bool:
+        """Gives whether the attack finished."""
+        if not self._is_due("attack", at, among, deadline):
+            return not among.any()
+        with self._step("attack", at, deadline):
+            options: Any = {"among": among, "seed": self._seed, "deadline": deadline}
+            outcome = search(self._subject, self._balls[at], plan, **options)
+            self._record_broken(at, np.flatnonzero(outcome.broken), outcome.points[outcome.broken])
+            self.notes += outcome.warn_if_masked(at == MAIN)
+            return outcome.finished
+        return False
+
+    def _bound(self, at: int, among: Mask, deadline: float) -> None:
+        if not (self._method and self._is_due("proof", at, among, deadline)):
+            return
+        subject, ball, broken = self._subject, self._balls[at], self._broken[at]
+        # Broken examples come last, and get the cheap part of the bounds as a check.
+        order, timeout = np.argsort(broken, kind="stable"), np.where(broken, 0, math.inf)
+        options: Any = {"method": self._method, "deadline": deadline}
+        with self._step("proof", at, deadline):
+            proofs = prove(subject, ball, order[among[order]], timeout=timeout, **options)
+            self._record_margins(at, proofs.margins)
+            if at == MAIN and time.monotonic() < deadline:
+                proofs = recheck_near_misses(subject, ball, proofs, broken=broken, **options)
+                self._record_margins(at, proofs.margins)
+
+    def _branch(self, at: int, among: Mask, share: float, deadline: float) -> None:
+        """Takes the examples that are nearest to a proof first."""
+        if not (self._method == "crown" and self._is_due("proof", at, among, deadline)):
+            return
+        order = np.argsort(-self._margins[at], kind="stable")
+        rows, seconds = order[among[order]], np.full(len(among), share * self._budget.seconds)
+        with self._step("proof", at, deadline):
+            found = branch(self._subject, self._balls[at], rows, seconds, self._method, deadline)
+            for row, (bound, point) in zip(rows, found, strict=True):
+                self._proved[: at + 1, row] |= bound > 0
+                if point is not None:
+                    self._record_broken(at, np.array([row]), point[None])
+
+    def _record_margins(self, at: int, margins: np.ndarray) -> None:
+        self._margins[at] = np.fmax(self._margins[at], margins)
+        self._proved[: at + 1] |= margins > 0
+
+    def _is_due(self, side: str, at: int, among: Mask, deadline: float) -> bool:
+        is_late = time.monotonic() > deadline
+        if is_late and among.any() and at != MAIN:
+            self._late.add(side)
+        return bool(among.any()) and not is_late
+
+    @contextlib.contextmanager
+    def _step(self, side: str, at: int, deadline: float) -> Iterator[None]:
+        """Keeps what the other steps found if this one fails or is stopped."""
+        with self._budget.turn(_SIDES[side][0]), contextlib.suppress(OutOfTime):
+            yield
+        self._is_due(side, at, self._open(at), deadline)
+
+    def _note_lateness(self, side: str, *, is_main: bool) -> None:
+        (subject, effect), is_main = _SIDES[side], is_main and bool(self._open(MAIN).any())
+        has_failed = any(gap.subject == subject for gap in self._budget.gaps)
+        if (is_main or side in self._late) and not has_failed:
+            where = "the main radius" if is_main else "some other radii of the chart"
+            self.notes.append(f"The {side} ran out of time at {where}, {effect}. Raise --budget.")

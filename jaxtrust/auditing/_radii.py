@@ -1,0 +1,49 @@
+"""The radius that an audit uses when the user gives none."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxtrust.core import Ball
+from jaxtrust.core.data import Schema, image_layout
+
+
+def default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Ball, str]:
+    """Gives `ball` a radius that suits the data, and a note that says so."""
+    advice = "the largest change that should not matter in your application."
+    deviations = None if ball.schema is None else _deviations(x, ball.schema)
+    if deviations is not None and ball.scales:
+        deviations = deviations * ball.scales
+    if ball.norm == "linf" and deviations is not None and deviations.any():
+        scales = tuple(float(f"{0.1 * each:.1g}") for each in deviations)
+        return dataclasses.replace(ball, eps=1.0, scales=scales), (
+            "The radii are a default: a tenth of each column's standard deviation. Set --eps "
+            f"COLUMN=RADIUS,... to {advice}"
+        )
+    eps = _default_eps(x, ball.norm, deviations)
+    note = f"The radius {eps:.4g} is a default for this kind of data. Set --eps to {advice}"
+    return ball.with_eps(eps), note
+
+
+def _deviations(x: Float[np.ndarray, "rows columns"], schema: Schema) -> np.ndarray:
+    """Gives each column's standard deviation over the cells that may change, or 0."""
+    cells = np.ma.masked_array(np.nan_to_num(x), schema.fixed(x))
+    return np.where(cells.ptp(axis=0).filled(0) > 0, cells.std(axis=0).filled(0), 0)
+
+
+def _default_eps(
+    x: Float[np.ndarray, " rows *shape"], norm: str, deviations: np.ndarray | None
+) -> float:
+    """Gives the customary radius for such pictures, or a tenth of a table's usual deviation."""
+    layout, span = image_layout(x.shape[1:]), float(np.ptp(x))
+    if layout is None:
+        deviations = x.std(axis=0, dtype=np.float64) if deviations is None else deviations
+        eps = (
+            float(f"{0.1 * np.median(deviations[deviations > 0]):.1g}") if deviations.any() else 0.1
+        )
+    else:
+        is_grey = layout == "hw" or x.shape[1 if layout == "chw" else -1] == 1
+        eps = (0.1 if is_grey else 2 / 255) * (1 if x.min() >= 0 and x.max() <= 1 else span or 1)
+    return eps if norm == "linf" else float(f"{eps * math.sqrt(x[0].size) / 2:.2g}")

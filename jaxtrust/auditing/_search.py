@@ -1,0 +1,74 @@
+"""What the searches of networks and of forests share: the state of a bracket as it closes."""
+
+import abc
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxtrust.attacks import Subject
+from jaxtrust.auditing._bracket import Bracket, exhibits
+from jaxtrust.auditing._budget import Budget
+from jaxtrust.auditing._plan import MAIN, MULTIPLES
+from jaxtrust.certification import check_agreement
+from jaxtrust.core import Ball
+from jaxtrust.models import Forest
+
+Mask = Bool[np.ndarray, " rows"]
+
+
+def answered_correctly(subject: Subject) -> Mask:
+    """Marks the examples that get their true label and no other: a forest's tie is not correct."""
+    if isinstance(subject.model, Forest):
+        return subject.correct & (subject.model.top_classes(subject.data.x).sum(axis=1) == 1)
+    return subject.correct
+
+
+class BracketSearch(abc.ABC):
+    """A proof holds at every smaller radius and a counterexample at every larger one.
+
+    Attributes:
+        notes: What the reader should know about the figures.
+    """
+
+    def __init__(self, subject: Subject, ball: Ball, *, budget: Budget, seed: int) -> None:
+        self._subject, self._budget, self._seed = subject, budget, seed
+        self._balls = [ball.with_eps(float(ball.eps * multiple)) for multiple in MULTIPLES]
+        self._correct = answered_correctly(subject)
+        self._proved, self._broken = np.zeros((2, len(MULTIPLES), len(subject.data)), bool)
+        self._points = subject.data.x.copy()
+        self._is_attacked = False
+        self.notes: list[str] = []
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Does what matters most, before the other engines have their turns."""
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Spends what time they have left on the examples that are still open."""
+
+    def bracket(self, rows: Int[np.ndarray, " rows"]) -> Bracket:
+        """Gives the bracket of the examples, which are the test data's `rows`."""
+        for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
+            check_agreement(ball, proved, broken)
+        data, shown = self._subject.data, self._broken[MAIN] & self._correct
+        return Bracket(
+            ball=self._balls[MAIN],
+            radii=np.array([ball.eps for ball in self._balls]),
+            rows=rows,
+            correct=self._correct,
+            proved=self._proved & self._correct,
+            unbroken=~self._broken & self._correct,
+            exhibits=exhibits(self._subject, self._points, shown, rows),
+            feature_names=data.schema.names if data.schema else data.feature_names,
+            fully_attacked=self._is_attacked or not self._open(MAIN).any(),
+        )
+
+    def _open(self, at: int) -> Mask:
+        return self._correct & ~self._proved[at] & ~self._broken[at]
+
+    def _record_broken(self, at: int, rows: Int[np.ndarray, " some"], points: np.ndarray) -> None:
+        if at <= MAIN:
+            is_new = ~self._broken[MAIN, rows]
+            self._points[rows[is_new]] = points[is_new]
+        self._broken[at:, rows] = True
