@@ -22,6 +22,9 @@ from jaxtrust.bounds._public import crown, interval, ssip
 from jaxtrust.bounds._relaxations import Box as Box
 from jaxtrust.bounds._rounding import Rounding as Rounding
 from jaxtrust.bounds._rules import check_supported as check_supported
+from jaxtrust.bounds._sketch import Linear as Linear
+from jaxtrust.bounds._sketch_ascent import Ascended as Ascended
+from jaxtrust.bounds._sketch_ascent import Ascent as Ascent
 from jaxtrust.bounds._stages import nonlinear_nodes as nonlinear_nodes
 from jaxtrust.bounds._stages import splittable as splittable
 from jaxtrust.bounds._stages import tunable as tunable
@@ -30,5 +33,7 @@ from jaxtrust.bounds._sweeping import sweep as sweep
 from jaxtrust.bounds._tuning import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.bounds._tuning import bound_goal as bound_goal
 from jaxtrust.bounds._tuning import tune as tune
+from jaxtrust.bounds._zonotopes import sketch_of as sketch_of
+from jaxtrust.bounds._zonotopes import suits_zonotopes as suits_zonotopes
 
 __all__ = ["crown", "interval", "ssip"]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,14 +15,19 @@ from jaxtrust.bounds._facts import Fact, Facts
 from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._rules import check_supported
+from jaxtrust.bounds._sketch import Sketch
+from jaxtrust.bounds._sketch_ascent import Ascent
 from jaxtrust.bounds._stages import splittable, stages, tunable
-from jaxtrust.core import batch_size_for, on_accelerator, pad_rows, precision_scope
+from jaxtrust.bounds._zonotopes import sketch_of, suits_zonotopes
+from jaxtrust.core import batch_size_for, on_accelerator, pad_rows, precision_scope, round_towards
 from jaxtrust.models import Graph, Network
 
 METHODS = ("interval", "ssip", "crown")
 
 _CACHED_ENTRIES = 2**18
 _USUAL_LOOSE_SHARE = 0.15
+_FEWEST_SKETCH_STEPS = 10
+"""They cost next to nothing beside the sketch itself."""
 
 
 class Bounder:
@@ -38,6 +43,8 @@ class Bounder:
         self._model, self._method = model, method
         self.dtype = dtype or model.dtype.name
         self._rounding = Rounding(self.dtype, model.dtype.name)
+        self._has_sketches = method == "crown" and suits_zonotopes(model.graph)
+        self._is_compiled = False
         sizes = [
             node.size
             for node, computed in zip(model.graph.nodes, model.graph.computed, strict=True)
@@ -66,7 +73,8 @@ class Bounder:
             regions: NumPy arrays with a leading axis of at most `batch_size`.
             rows: The linear functions.
             timeout: The seconds that each example may take, compilation apart. Past them, or once
-                `should_stop()`, its remaining layers get intervals only, which is still sound.
+                `should_stop()`, its remaining layers get intervals only, which is still sound. A
+                network with attention has one pass for all layers, and gets -inf if that stops.
             should_stop: Polled between compiled steps.
             num_steps: Of gradient ascent on each row's slopes.
 
@@ -74,6 +82,11 @@ class Bounder:
             The bounds, -inf where arithmetic failed; and the seconds that each example has left.
         """
         seconds_left = np.full(len(rows), timeout, float)
+        if self._has_sketches and regions.radius is None:
+            bounds = np.full(rows.shape[:2], -np.inf)
+            for at, sketch in self._sketches(regions.box, seconds_left, should_stop):
+                bounds[at] = _bound_over(sketch, rows[at], max(num_steps, _FEWEST_SKETCH_STEPS))
+            return bounds, seconds_left
         with precision_scope(self.dtype):
             facts, regions = self._facts(regions, seconds_left, should_stop)
             bounds = self._finish(facts, regions, self._padded(rows), num_steps)
@@ -82,6 +95,8 @@ class Bounder:
     def ranges(self, regions: Region, *, should_stop: Callable[[], bool]) -> Box:
         """Gives the range of every `splittable` entry, as a row for each region."""
         count = len(regions.box.lower)
+        if self._has_sketches and regions.radius is None:
+            return self._sketched_ranges(regions.box, should_stop)
         with precision_scope(self.dtype):
             facts, _ = self._facts(regions, np.full(count, math.inf), should_stop)
         boxes = [facts[position].box for position in splittable(self._model.graph).positions]
@@ -90,6 +105,30 @@ class Bounder:
             for end in zip(*boxes, strict=True)
         )
         return Box(*ends)
+
+    def _sketches(
+        self, box: Box, seconds_left: Float[np.ndarray, " batch"], should_stop: Callable[[], bool]
+    ) -> Iterator[tuple[int, Sketch]]:
+        """Gives each example that has a sketch, with that. It uses up `seconds_left`."""
+        for at in np.flatnonzero(seconds_left > 0).tolist():
+            started, was_compiled = time.monotonic(), self._is_compiled
+            sketch = sketch_of(self._model, Box(box.lower[at], box.upper[at]), should_stop)
+            seconds_left[at] -= was_compiled * (time.monotonic() - started)
+            self._is_compiled = True
+            if sketch is not None:
+                yield at, sketch
+
+    def _sketched_ranges(self, box: Box, should_stop: Callable[[], bool]) -> Box:
+        count, floor = len(box.lower), self._rounding.floor
+        ends = np.full((2, count, splittable(self._model.graph).size), [[[-np.inf]], [[np.inf]]])
+        for at, sketch in self._sketches(box, np.full(count, math.inf), should_stop):
+            ends[:, at] = sketch.ranges
+        ends[:, :, : box.lower[0].size] = np.reshape(box, (2, count, -1))
+        outward: Any = (
+            round_towards(end + way * floor, np.dtype(self.dtype), way * np.inf)
+            for end, way in zip(ends, (-1, 1), strict=True)
+        )
+        return Box(*outward)
 
     def _facts(
         self,
@@ -171,6 +210,17 @@ def crown_multiply_adds(graph: Graph) -> float:
     sizes = np.array([sum(graph.nodes[i].size for i in stage.tightened) for stage in steps])
     depths = np.arange(1, len(steps) + 1) / len(steps)
     return float(2 * _USUAL_LOOSE_SHARE * (sizes @ depths) * graph.multiply_adds)
+
+
+def _bound_over(
+    sketch: Sketch, rows: Float[np.ndarray, "rows outputs"], num_steps: int
+) -> Float[np.ndarray, " rows"]:
+    """Gives a lower bound of each `row @ logits`, at least as good as that of the logits' box."""
+    rows, ascent = rows.astype(np.float64), Ascent(sketch)
+    with np.errstate(all="ignore"):
+        chunks = (rows[start : start + 64] for start in range(0, len(rows), 64))
+        tuned = [ascent.from_start(sketch.functions(each), num_steps).bounds for each in chunks]
+        return np.maximum(np.concatenate(tuned), sketch.least_over_box(rows))
 
 
 def _tiles(marks: Bool[np.ndarray, "batch size"], width: int) -> tuple[np.ndarray, np.ndarray]:

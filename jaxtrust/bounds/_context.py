@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxtrust.bounds._affine import Affine, AffineMap
+from jaxtrust.bounds._arrays import namespace
 from jaxtrust.bounds._relaxations import Box, Operands, Relaxed
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._rules import rule_for
@@ -98,21 +99,25 @@ class Context:
         shapes = (self.graph.nodes[index].shape for index in self.sources(node))
         return [jnp.zeros(shape, self.rounding.dtype) for shape in shapes]
 
+    def fan_in(self, node: Node) -> int:
+        """Gives the most entries of its first input that one entry of `node` combines."""
+        is_rowwise = node.op in ("log_softmax", "softmax")
+        return node.shape[node.attrs["axis"]] if is_rowwise else self.graph.fan_in(node)
+
     def own_error(self, node: Node) -> float:
         """Gives the relative error of our arithmetic at a node, forward or backward."""
         joins = max(len(self._readers[index]) for index in self.sources(node))
         extra = _PLANE_ROUNDINGS if isinstance(self.rule(node), Relaxed) else 0
-        return self.rounding.of_bounds(
-            max(self.graph.fan_in(node), self._fan_out(node)) + joins + extra
-        )
+        return self.rounding.of_bounds(max(self.fan_in(node), self._fan_out(node)) + joins + extra)
 
     def margin(self, node: Node, size: Array, total: Array, num_terms: Array | int) -> Array:
         """Bounds the rounding at a node, the model's and ours; see `Rounding.of_model`."""
-        fan_in, rule, size = self.graph.fan_in(node), self.rule(node), self.rounding.guarded(size)
+        fan_in, rule, size = self.fan_in(node), self.rule(node), self.rounding.guarded(size)
         ours = self.own_error(node) * size + (fan_in + 1) * self.rounding.floor
         if rule.moves_only if isinstance(rule, Affine) else rule.exact:
             return ours
-        return ours + self.rounding.of_model(jnp.minimum(num_terms, fan_in), size, total + ours)
+        num_terms = namespace(size).minimum(num_terms, fan_in)
+        return ours + self.rounding.of_model(num_terms, size, total + ours)
 
     def for_summing(self, box: Box) -> Box:
         """Widens a box by the error of multiplying it with a row and adding that to the bound."""

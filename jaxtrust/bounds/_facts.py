@@ -142,11 +142,13 @@ def _relaxed_fact(
     ends = zip(*_handed_offsets(context, node, facts), strict=True)
     shifts = Box(*(context.operands_fn(node)(*end) for end in ends))
     steepest = jnp.maximum(jnp.abs(below.slopes), jnp.abs(above.slopes))
-    size = _weighted_sum(steepest, _operand_box(context, node, facts).magnitude + shifts.magnitude)
-    size, fan_in = size + box.magnitude, context.graph.fan_in(node)
+    operands, unit = _operand_box(context, node, facts), context.rounding.model_unit
+    size = _weighted_sum(steepest, operands.magnitude + shifts.magnitude)
+    size, fan_in = size + box.magnitude, context.fan_in(node)
+    error = rule.error(operands, box, unit) if callable(rule.error) else rule.error * unit
     # An op such as the sigmoid would hide that its input may overflow, and so be NaN.
     is_finite = [jnp.isfinite(facts[i].box.magnitude).all() for i in context.sources(node)]
-    error = jnp.where(jnp.stack(is_finite).all(), rule.error * context.rounding.model_unit, jnp.inf)
+    error = jnp.where(jnp.stack(is_finite).all(), error, jnp.inf)
     margin = context.margin(node, size, size, fan_in) + error
     least = _weighted_sum(below.slopes, jnp.where(below.slopes > 0, shifts.lower, shifts.upper))
     most = _weighted_sum(above.slopes, jnp.where(above.slopes > 0, shifts.upper, shifts.lower))

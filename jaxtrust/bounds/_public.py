@@ -35,7 +35,8 @@ def crown(
     """Bounds a network's logits by backward symbolic propagation: CROWN, also known as RSIP.
 
     The bounds hold in exact arithmetic, and as the model is computed in its own float type. They
-    are infinite where overflow or a division by zero cannot be ruled out.
+    are infinite where overflow or a division by zero cannot be ruled out. A network with attention
+    gets the ranges of its neurons from a zonotope, in float64, and at least ten steps of ascent.
 
     Args:
         model: A `Network`, or anything that `jaxtrust.convert` takes.

@@ -11,6 +11,10 @@ from jaxtrust.models import Node, windows
 
 Operands = Float[Array, " operands *shape"]
 
+APPROXIMATED = 32.0
+"""The units of rounding allowed to a function such as exp. XLA's float32 tanh is off by up to 4.4
+ulp; the rest is for the runtime that serves the model."""
+
 
 class Box(NamedTuple):
     """An interval for each entry."""
@@ -93,14 +97,15 @@ class Relaxed(NamedTuple):
     Attributes:
         enclose: `(box of the operands, **settings) -> Enclosure`.
         operands: Lays out, linearly, the entries that each output entry depends on.
-        error: How far a runtime's version of the op may be off, in units of rounding at 1.
+        error: How far a runtime's version of the op may be off, in units of rounding at 1; or
+            `(box of the operands, range, unit roundoff) -> error`.
         exact: Whether the op only picks a value or its sign, and so never rounds.
         tunable: Whether its enclosures have `options`.
     """
 
     enclose: Callable[..., Enclosure]
     operands: Callable[..., Operands] = broadcast_operands
-    error: float = 0.0
+    error: float | Callable[[Box, Box, float], Array] = 0.0
     exact: bool = False
     tunable: bool = False
 

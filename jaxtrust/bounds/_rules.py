@@ -5,8 +5,18 @@ import functools
 import jax.numpy as jnp
 
 from jaxtrust.bounds._affine import Affine, absolute_batch_norm
+from jaxtrust.bounds._exponentials import (
+    exp_error,
+    exponential,
+    log_softmax,
+    log_softmax_error,
+    row_operands,
+    softmax,
+    softmax_error,
+)
 from jaxtrust.bounds._products import matrix_operands, product, quotient
 from jaxtrust.bounds._relaxations import (
+    APPROXIMATED,
     Relaxed,
     hinge,
     largest,
@@ -18,9 +28,6 @@ from jaxtrust.bounds._relaxations import (
 from jaxtrust.bounds._substitution import cell_operands, substituted
 from jaxtrust.core import UnsupportedError
 from jaxtrust.models import Graph, Node, ancestors
-
-# XLA's float32 tanh is off by up to 4.4 ulp; the rest is for the runtime that serves the model.
-_APPROXIMATED = 32.0
 
 RULES: dict[str, Affine | Relaxed] = {
     **dict.fromkeys(
@@ -34,15 +41,18 @@ RULES: dict[str, Affine | Relaxed] = {
     "neg": Affine(absolute=lambda x: x),
     "sub": Affine(absolute=jnp.add),
     "abs": Relaxed(functools.partial(hinge, slope=-1.0), exact=True, tunable=True),
+    "exp": Relaxed(exponential, error=exp_error),
     "leaky_relu": Relaxed(hinge, tunable=True),
+    "log_softmax": Relaxed(log_softmax, row_operands, error=log_softmax_error),
     "relu": Relaxed(functools.partial(hinge, slope=0.0), exact=True, tunable=True),
     "max": Relaxed(largest, reduced_operands, exact=True),
     "max_pool": Relaxed(largest, window_operands, exact=True),
     "maximum": Relaxed(largest, exact=True),
     "minimum": Relaxed(smallest, exact=True),
-    "sigmoid": Relaxed(s_shaped(middle=0.5, height=0.5, width=2), error=_APPROXIMATED),
+    "sigmoid": Relaxed(s_shaped(middle=0.5, height=0.5, width=2), error=APPROXIMATED),
+    "softmax": Relaxed(softmax, row_operands, error=softmax_error),
     "substitute": Relaxed(substituted, cell_operands, exact=True),
-    "tanh": Relaxed(s_shaped(middle=0, height=1, width=1), error=_APPROXIMATED),
+    "tanh": Relaxed(s_shaped(middle=0, height=1, width=1), error=APPROXIMATED),
 }
 
 BILINEAR = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core import InputError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import Network, as_network, check_attackable
 from jaxtrust.verify._cases import Case, InputBox, alternatives, cases_of
@@ -108,11 +108,16 @@ class Objective:
 
 def target_of(network: Network, logits: bool) -> int:
     """Gives the position of the node that a property speaks of."""
-    graph = network.graph
-    head = {node.op for node in graph.nodes[graph.logits + 1 :]}
-    if not logits and head & {"softmax", "log_softmax"}:
-        raise UnsupportedError(
-            "The model ends in a softmax, which has no bound rule. State the property on the "
-            "values before it, with `logits=True` or --logits. Their order is that of the outputs."
-        )
-    return graph.logits if logits else len(graph.nodes) - 1
+    return network.graph.logits if logits else len(network.graph.nodes) - 1
+
+
+def advice_on(objective: Objective) -> tuple[str, ...]:
+    """Gives a note if the property goes through a final softmax, which it may not need to."""
+    graph = objective.model.graph
+    head = {node.op for node in graph.nodes[graph.logits + 1 : objective._target + 1]}
+    note = (
+        "The property speaks of the outputs of a final softmax, whose bounds are looser and slower "
+        "than those of the values before it. If it only compares outputs with each other, state it "
+        "on those values, with `logits=True` or --logits: their order is that of the outputs."
+    )
+    return (note,) if head & {"softmax", "log_softmax"} else ()

@@ -5,7 +5,7 @@ import time
 
 from jaxtrust.bounds import check_supported
 from jaxtrust.core import InputError, Status, digest, progress, provenance
-from jaxtrust.verify._objective import Objective
+from jaxtrust.verify._objective import Objective, advice_on
 from jaxtrust.verify._problem import Problem, problem_of
 from jaxtrust.verify._result import VerificationResult
 from jaxtrust.verify._search import Outcome, decide
@@ -78,7 +78,7 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         )
     if objective._cases is None:
         raise InputError("The objective says nothing yet. Call its `add_constraints` first.")
-    model, notes = objective.model, objective.model.notes
+    model, notes = objective.model, (*objective.model.notes, *advice_on(objective))
     check_supported(dataclasses.replace(model.graph, logits=objective._target))
     if settings.precision == 32 and model.dtype.itemsize > 4:
         notes += ("The model is in float64, so its bounds are too.",)

@@ -21,7 +21,7 @@ KERNEL = RNG.normal(size=(2, 3, 1, 4))
 CASES = {
     **{
         name: lambda b, x, y, name=name: b.op(name, x)
-        for name in ("abs", "neg", "relu", "sigmoid", "tanh")
+        for name in ("abs", "exp", "neg", "relu", "sigmoid", "tanh")
     },
     "add": lambda b, x, y: b.op("add", b.op("add", x, x), b.op("mean", y, axes=(1,))),
     "batch_norm": lambda b, x, y: b.op(
@@ -40,6 +40,7 @@ CASES = {
     "gather": lambda b, x, y: b.op("gather", x, np.array([3, -3, 3, 0]), axis=1),
     "leaky_relu": lambda b, x, y: b.op("leaky_relu", x, slope=0.1),
     "leaky_relu concave": lambda b, x, y: b.op("leaky_relu", x, slope=2.5),
+    "log_softmax": lambda b, x, y: b.op("log_softmax", x, axis=3),
     "matmul": lambda b, x, y: b.op("matmul", KERNEL.reshape(6, 4), x),
     "matmul computed": lambda b, x, y: b.op("matmul", x, b.reshape(y, (4, 2, 4))),
     "max": lambda b, x, y: b.op("max", x, axes=(1, 3)),
@@ -56,6 +57,7 @@ CASES = {
     "slice": lambda b, x, y: b.op(
         "slice", x, starts=(0, 1, 0, 0), limits=(1, 4, 4, 1), strides=(1, 2, 1, 1)
     ),
+    "softmax": lambda b, x, y: b.op("softmax", x, axis=1),
     "sub": lambda b, x, y: b.op("sub", b.op("sub", [1.0, -1.0], x), y),
     "substitute": lambda b, x, y: b.op(
         "substitute",
@@ -95,7 +97,7 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, method, seed, rad
     centre = rng.normal(size=(1, 3))
     lower, upper = np.float32(centre - radius), np.float32(centre + radius)
     samples = np.clip(np.float32(centre + radius * rng.uniform(-2, 2, (512, 3))), lower, upper)
-    outputs = np.asarray(model(samples), np.float64)
+    outputs = np.minimum(np.asarray(model(samples), np.float64), 1e300)
     single = np.eye(outputs.shape[1])[rng.integers(outputs.shape[1], size=6)]
     rows = np.float32([*single, *-single, *rng.normal(size=(4, outputs.shape[1]))])
 
@@ -104,13 +106,13 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, method, seed, rad
 
     least = (outputs @ rows.T).min(axis=0)
     assert (bounds <= least).all()
-    assert np.isfinite(bounds).all()
+    assert np.isfinite(bounds).all() or (name == "exp" and radius > 3)
     if radius <= 1e-6:
         np.testing.assert_allclose(bounds, least, atol=0.01)
 
 
 def test_ops_without_a_rule_are_all_named():
     builder = GraphBuilder((3,))
-    product = builder.op("dense", builder.input, builder.op("exp", builder.input))
-    with pytest.raises(UnsupportedError, match="`dense` by a computed value, `exp`"):
+    product = builder.op("dense", builder.input, builder.op("sin", builder.input))
+    with pytest.raises(UnsupportedError, match="`dense` by a computed value, `sin`"):
         Bounder(builder.build(product))

@@ -20,6 +20,14 @@ def image_model():
     return builder.build(builder.dense(value, RNG.normal(size=(4, 3))))
 
 
+def attention_model():
+    builder = GraphBuilder((2, 2))
+    x = builder.input
+    shares = builder.op("softmax", builder.op("matmul", x, x), axis=1)
+    value = builder.op("tanh", builder.op("relu", builder.op("matmul", shares, x)))
+    return builder.build(builder.reshape(value, (4,)))
+
+
 def run_the_rest():
     images, table = RNG.random((2, 1, 8, 8, 3), np.float32), RNG.random((200, 3), np.float32)
     convolutional, dense = image_model(), relu_network(random_layers(RNG, (3, 8, 8, 2)))
@@ -60,6 +68,7 @@ def run_attacks(model, pictures, tree, table):
 def run_bounds(convolutional, images, dense):
     jt.bounds.crown(convolutional, images - 0.1, images + 0.1, num_steps=1)
     jt.bounds.ssip(dense, np.zeros(3), np.ones(3))
+    jt.bounds.crown(attention_model(), np.zeros((2, 2)), np.ones((2, 2)))
     objective = jt.verify.Objective(dense, [[0, 1]] * 3)
     objective.add_constraints(objective.output_vars[0] < 99)
     jt.verify.verify(objective)

@@ -273,14 +273,19 @@ def test_a_fixed_input_is_kept_exactly_and_the_result_is_stored_whole(tmp_path):
     assert again.plot().get_title() == "UNSAFE"
 
 
-def test_a_softmax_needs_the_logits():
+def test_a_final_softmax_is_bounded_and_points_to_the_logits():
     builder = GraphBuilder((2,))
     model = builder.build(builder.op("softmax", builder.dense(builder.input, np.eye(2)), axis=0))
-    with pytest.raises(jt.UnsupportedError, match="logits=True"):
-        Objective(model, [[0, 1], [2, 3]])
+    objective = Objective(model, [[0, 1], [2, 3]])
+    objective.add_constraints(objective.output_vars[1] > 0.73)  # the least is 1 / (1 + 1 / e)
+    assert (result := verify(objective)).safe
+    assert "logits=True" in result.notes[0]
+    objective.add_constraints(objective.output_vars[1] > 0.732)
+    assert verify(objective).status == UNSAFE
     objective = Objective(model, [[0, 1], [2, 3]], logits=True)
     objective.add_constraints(objective.output_vars[1] > 1.5)
-    assert verify(objective).safe
+    assert (result := verify(objective)).safe
+    assert not result.notes
 
 
 @pytest.mark.parametrize(

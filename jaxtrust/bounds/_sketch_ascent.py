@@ -1,0 +1,106 @@
+"""Finds good multipliers for a sketch, by ascent on alpha-CROWN's and beta-CROWN's parameters.
+
+Nothing here needs to be exact, and it runs in float32: `Sketch.bound` judges the result.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxtrust.bounds._sketch import Linear, Sides, Sketch
+
+_RATE, _LAST_RATE = 0.3, 0.03
+_MOMENTUM, _SMOOTHING = 0.5, 0.9
+
+PerHinge = Float[np.ndarray, "batch hinges"]
+
+
+class Ascended(NamedTuple):
+    """The best iterate for each goal.
+
+    Attributes:
+        bounds: Sound ones.
+        settings: The slope below each free ReLU, and the weight of each assumed side.
+        losses: What each free ReLU's relaxation costs the bound, by estimate.
+        points: The symbols at which the bound is least.
+    """
+
+    bounds: Float[np.ndarray, " batch"]
+    settings: PerHinge
+    losses: PerHinge
+    points: Float[np.ndarray, "batch symbols"]
+
+
+class Ascent:
+    """Bounds functions over one sketch. A ReLU's gap is its excess over `slopes * z`."""
+
+    def __init__(self, sketch: Sketch) -> None:
+        self.sketch, hinges = sketch, sketch.hinges
+        self._rows, self._links, self._centre = self._parted(hinges.inputs)
+        self._slopes, self._heights = np.float32(hinges.slopes), np.float32(hinges.heights)
+
+    def from_start(self, goals: Linear, num_steps: int) -> Ascended:
+        """Bounds goals over the whole box, from the slopes that give the zonotope's own bound."""
+        settings = np.tile(self._slopes, (len(goals.centre), 1))
+        return self(goals, np.zeros(settings.shape, np.int8), settings, num_steps)
+
+    def __call__(self, goals: Linear, sides: Sides, settings: PerHinge, num_steps: int) -> Ascended:
+        """Takes `num_steps` of Adam from `settings`. There is one goal, or one for each side."""
+        rows, links, centre = self._parted(goals)
+        first, second = np.zeros_like(settings), np.zeros_like(settings)
+        best, highest, mean = settings, np.full(len(sides), -np.inf), np.zeros_like(settings)
+        ceiling = np.where(sides == 0, np.float32(1), np.float32(np.inf))
+        for step in range(num_steps + 1 if num_steps else 0):
+            weights, tilts, multipliers = self._backward(links, sides, settings)
+            total = rows + multipliers @ self._rows
+            signs, lifts = np.sign(total), np.where((sides == 0) & (weights < 0), self._heights, 0)
+            bounds = centre + multipliers @ self._centre + (weights * lifts).sum(1)
+            bounds -= np.einsum("bs,bs->b", signs, total)
+            best = np.where((bounds > highest)[:, None], settings, best)
+            highest, z = np.fmax(bounds, highest), self._centre - signs @ self._rows.T
+            for layer in self.sketch.layers[:-1]:
+                z += (tilts[:, layer] * z[:, layer] + lifts[:, layer]) @ self._links[:, layer].T
+            gradient = z * np.where(sides == 0, np.maximum(weights, 0), -sides * abs(weights))
+            mean += (z - mean) / min(step + 1, 8)
+            first = _MOMENTUM * first + (1 - _MOMENTUM) * gradient
+            second = _SMOOTHING * second + (1 - _SMOOTHING) * gradient**2
+            rate = _RATE * (_LAST_RATE / _RATE) ** (step / num_steps)
+            rate *= (1 - _SMOOTHING ** (step + 1)) ** 0.5 / (1 - _MOMENTUM ** (step + 1))
+            settings = np.clip(settings + rate * first / (np.sqrt(second) + 1e-18), 0, ceiling)
+        weights, tilts, multipliers = self._backward(links, sides, best)
+        # Splitting gains most where the relaxed optimum lies far above the ReLU itself.
+        excess = self._heights - np.maximum(mean, 0) + self._slopes * mean
+        losses = np.maximum(-weights, 1e-3 * weights) * np.maximum(excess, 0.1 * self._heights)
+        bounds = self.sketch.bound(goals, multipliers, sides)
+        points = -np.sign(rows + multipliers @ self._rows)
+        return Ascended(bounds, best, np.where(sides == 0, losses + 1e-30, 0), points)
+
+    def values(self, goal: Linear, points: Float[np.ndarray, "batch symbols"]) -> Any:
+        """Gives the goal at points, with exact ReLUs. No split can lift a bound above that."""
+        rows, links, centre = self._parted(goal)
+        z = self._centre + points @ self._rows.T
+        gaps = np.zeros_like(z)
+        for layer in self.sketch.layers:
+            gaps[:, layer] = np.maximum(z[:, layer], 0) - self._slopes[layer] * z[:, layer]
+            z += gaps[:, layer] @ self._links[:, layer].T
+        return centre + points @ rows[0] + gaps @ links[0] - goal.rest
+
+    def _parted(self, linear: Linear) -> tuple[Any, Any, Any]:
+        """Gives the rows on plain symbols, those on the ReLUs' gaps, and the constants."""
+        hinges, rows = self.sketch.hinges, linear.rows.astype(np.float32)
+        own, rows[:, hinges.places] = linear.rows[:, hinges.places], 0
+        return rows, np.float32(2 * own / hinges.heights), np.float32(linear.centre - own.sum(1))
+
+    def _backward(self, links: Any, sides: Sides, settings: PerHinge) -> tuple[Any, Any, Any]:
+        """Gives each gap's weight, the slope of the line that stands for it, and the multiplier."""
+        weights = links + np.zeros_like(settings)
+        tilts, multipliers = np.zeros_like(settings), np.zeros_like(settings)
+        for layer in reversed(self.sketch.layers):
+            weight, side, setting = weights[:, layer], sides[:, layer], settings[:, layer]
+            free = np.where(weight < 0, self._slopes[layer], setting)
+            pulled = (side > 0) - side * np.sign(weight) * setting
+            tilts[:, layer] = np.where(side == 0, free, pulled) - self._slopes[layer]
+            multipliers[:, layer] = weight * tilts[:, layer]
+            weights += multipliers[:, layer] @ self._links[layer]
+        return weights, tilts, multipliers
