@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing import _inference
 from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._plan import Gap, choose_rows, seconds_a_query
 from jaxtrust.auditing._privacy import attack_membership
+from jaxtrust.auditing._radii import default_clip
 from jaxtrust.auditing._result import AuditResult
 from jaxtrust.auditing._robustness import plan_search
 from jaxtrust.auditing._search import answered_correctly
@@ -26,11 +27,13 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import Dataset, as_dataset, check_same_columns, example_batch
-from jaxtrust.models import Forest, Network, as_model
+from jaxtrust.core.data import Dataset, as_dataset, check_same_columns, example_batch, image_layout
+from jaxtrust.models import Forest, Network, as_model, leading_steps
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
 _SHARE_FOR_ACCURACY, _FEWEST_CLASSIFIED = 0.25, 100
+_PLAUSIBLE = 0.97
+"""An accuracy that wrong preprocessing is unlikely to reach."""
 _OUT_OF_SCOPE = Gap(
     "Other kinds of failure",
     "Other changes to inputs, data from another source, fairness between groups and poisoned "
@@ -68,7 +71,8 @@ def audit(
             of a standard deviation for tables: each column's own if the model knows its columns,
             else the median column's. For a table in Linf, it may map column names to radii.
         clip: The range `(low, high)` of valid inputs, or None for no limit. `"auto"` is the
-            model's own range if it has one, else (0, 1) for images inside it, else None.
+            model's own range if it has one, else (0, 1) for images inside it, or (0, 255) if
+            the model scales them down itself, else None.
         frozen: Columns of a table that stay as they are.
         one_hot: Named groups of columns that hold a one-hot code, as for `certify`.
         free: The categories of a forest that may change, as for `certify`.
@@ -109,6 +113,7 @@ def audit(
     hidden = _inference.sensitive_columns(sensitive, unseen)
     subject, tested = _classify(converted, unseen, num_examples, clock, seed)
     rows = choose_rows(subject.data.y, num_examples, seed)
+    clip = default_clip(converted, unseen.x, clip)
     examples, holding = subject.take(rows), Holding(frozen, one_hot, free)
     shared: Any = {"budget": clock, "seed": seed}
     search = plan_search(
@@ -116,10 +121,7 @@ def audit(
     )
     correct = answered_correctly(subject)
     notes = [*subject.notes, *(members.notes if members else ()), *clock.share_out_the_rest()]
-    if num_tied := int((subject.correct & ~correct).sum()):
-        notes.append(
-            f"On {num_tied:,} test examples the true label only ties, which is not correct."
-        )
+    notes += _on_accuracy(subject, correct)
 
     groups = converted, members, unseen
     with progress("Auditing", 4) as advance:
@@ -177,6 +179,21 @@ def _classify(
         budget.leave_out(subject, "That would not fit the time budget. Raise --budget.")
         test = test.take(rows)
     return Subject.checked(model, test, None, name="test"), rows
+
+
+def _on_accuracy(subject: Subject, correct: Bool[np.ndarray, " rows"]) -> list[str]:
+    """Says why accuracy may be lower than the user has measured."""
+    model, x = subject.model, subject.data.x
+    if num_tied := int((subject.correct & ~correct).sum()):
+        return [f"On {num_tied:,} test examples the true label only ties, which is not correct."]
+    if not (isinstance(model, Network) and image_layout(model.input_shape)):
+        return []
+    if correct.mean() >= _PLAUSIBLE or x.min() < 0 or x.max() > 1 or any(leading_steps(model)):
+        return []
+    return [
+        "The pictures reach the model with values from 0 to 1. If it was trained on normalised "
+        "ones, these findings are void: give --mean and --std, or `model.with_normalization`."
+    ]
 
 
 def _describe(model: Network | Forest) -> str:

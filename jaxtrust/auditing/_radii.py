@@ -1,4 +1,4 @@
-"""The radius that an audit uses when the user gives none."""
+"""The radius and the range that an audit uses when the user gives none."""
 
 import dataclasses
 import math
@@ -6,8 +6,17 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.core import Ball
+from jaxtrust.core import Ball, Clip
 from jaxtrust.core.data import Schema, image_layout
+from jaxtrust.models import Forest, Network
+
+
+def default_clip(model: Network | Forest, x: np.ndarray, clip: Clip) -> Clip:
+    """Gives 8-bit pictures their range, if the model takes them as they are and states none."""
+    if not (isinstance(clip, str) and clip == "auto" and isinstance(model, Network)) or model.clip:
+        return clip
+    takes_bytes = image_layout(model.input_shape) and model.scales_bytes
+    return (0.0, 255.0) if takes_bytes and x.min() >= 0 and 1 < x.max() <= 255 else clip
 
 
 def default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Ball, str]:
@@ -17,6 +26,9 @@ def default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Ball
     if deviations is not None and ball.scales:
         deviations = deviations * ball.scales
     if ball.norm == "linf" and deviations is not None and deviations.any():
+        is_flag = (np.isin(x, (0, 1)) | np.isnan(x)).all(axis=0)
+        if deviations[~is_flag].any():  # a yes or no has no small change
+            deviations = np.where(is_flag, 0, deviations)
         scales = tuple(float(f"{0.1 * each:.1g}") for each in deviations)
         return dataclasses.replace(ball, eps=1.0, scales=scales), (
             "The radii are a default: a tenth of each column's standard deviation. Set --eps "

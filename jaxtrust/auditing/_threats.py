@@ -1,6 +1,6 @@
 """The audit's attacks on pictures beyond the norms: a few of MultiRobustBench's, kept mild."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtrust.attacks import Subject
 from jaxtrust.attacks.threats import Attacker, Canvas
@@ -40,7 +40,7 @@ def attack_threats(
     """Runs each change that applies on as many of the pictures as fit, until time runs out."""
     if isinstance(subject.model, Forest) or not image_layout(subject.model.input_shape):
         return None
-    found, strengths = {}, {}
+    found, strengths = dict[str, Any](), {}
     with budget.turn(_SUBJECT, THREATS.ends):
         canvas = Canvas.checked(subject, clip, None)
         is_grey = canvas.shape[-1] < 3

@@ -41,8 +41,11 @@ from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS
 from jaxtrust.models._originals import original_outputs as original_outputs
 from jaxtrust.models._originals import remember_original as remember_original
+from jaxtrust.models._preprocessing import behind as behind
+from jaxtrust.models._preprocessing import leading_steps as leading_steps
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
+from jaxtrust.models._request import as_example as as_example
 from jaxtrust.models._request import held_inputs_note as held_inputs_note
 from jaxtrust.models._request import is_instance as is_instance
 from jaxtrust.models._request import lazy as lazy

@@ -26,7 +26,7 @@ Weights = tuple[Array, ...]
 _STATIC = {"static": True}
 
 
-@internal("fitting", "graph")
+@internal("fitting", "graph", "scales_bytes")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Network(Classifier):
@@ -77,6 +77,13 @@ class Network(Classifier):
         nodes = self.graph.weight_nodes
         return sum(node.size for node in nodes if node.attrs["role"] == "parameter")
 
+    @property
+    def scales_bytes(self) -> bool:
+        """Whether it scales 8-bit pixels down itself, so that data must not be."""
+        from jaxtrust.models._preprocessing import scales_bytes
+
+        return scales_bytes(self)
+
     def __call__(self, x: ArrayLike) -> Array:
         """Gives the outputs as the source model gives them, for a batch or a single example.
 
@@ -123,6 +130,20 @@ class Network(Classifier):
     def with_weights(self, weights: Sequence[Any]) -> "Network":
         """Gives the same architecture with other weights."""
         return dataclasses.replace(self, weights=tuple(weights))
+
+    def with_normalization(self, mean: ArrayLike, std: ArrayLike) -> "Network":
+        """Gives the network behind `(x - mean) / std`, so that radii are in the data's own units.
+
+        Args:
+            mean: One number, or one for each channel, as torchvision's `Normalize` takes it.
+            std: Likewise.
+
+        Raises:
+            InputError: They do not fit the input, or that is a table or holds integers.
+        """
+        from jaxtrust.models._preprocessing import normalized
+
+        return normalized(self, mean, std)
 
     def fresh_weights(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         """Draws untrained weights. Constants, such as an input normalisation, are kept."""

@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxtrust.core import InputError
+from jaxtrust.core.data import to_numpy
 from jaxtrust.models._forest import Forest
 from jaxtrust.models._network import Network
 
@@ -100,6 +103,17 @@ class Converter:
     load: Callable[[Path, bytes, Request], Network | Forest] | None = None
     with_weights: Callable[[Any, Path, bytes], Any] | None = None
     fallback: bool = False
+
+
+def as_example(example: Any) -> np.ndarray:
+    """Gives the user's `example` as an array of numbers with at least one row."""
+    try:
+        array = to_numpy(example)
+    except TypeError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
+    return array
 
 
 def held_inputs_note(names: Sequence[str]) -> tuple[str, ...]:

@@ -34,6 +34,11 @@ class Reader(NamedTuple):
         """The number of outputs, or 2 for a single one."""
         return max(2, self.width)
 
+    @property
+    def how_to_name_classes(self) -> str:
+        """What to do about labels that are not indices."""
+        return "give the label of each output in order, as in `classes=[-1, 1]`"
+
     def host_scores(self, outputs: Outputs) -> Outputs:
         """Gives one output a class."""
         return np.pad(outputs, ((0, 0), (self.num_classes - self.width, 0)))

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from jaxtrust.core.data import Dataset
     from jaxtrust.models import Network
 
+_GIVE_SHAPE = "Give it, as in --input-shape 3,224,224"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataTask(ModelTask):
@@ -35,6 +37,9 @@ class DataTask(ModelTask):
     layout: Annotated[
         str | None, Option("How the file stores images.", "channels-first|channels-last")
     ] = None
+    resize: Annotated[
+        str | None, Option("Give a folder's pictures the model's size.", "stretch|crop")
+    ] = None
     classes: Annotated[
         str | None, Option("The label of each of the model's outputs, in order.", "A,B,...")
     ] = None
@@ -50,7 +55,24 @@ class DataTask(ModelTask):
         """Gives the model, learning its input's shape from the test data `path` if need be."""
         from jaxtrust.core.data import peek_examples
 
-        return self._load(lambda: peek_examples(path, labelled=self.labels_file is None))
+        is_peeked = False
+
+        def example_fn() -> Any:
+            nonlocal is_peeked
+            if self.resize and path.is_dir():
+                raise jt.InputError(f"--resize needs the size of the model's input. {_GIVE_SHAPE}.")
+            example, is_peeked = peek_examples(path, labelled=self.labels_file is None), True
+            return example
+
+        try:
+            return self._load(example_fn)
+        except jt.InputError as error:
+            if isinstance(error, jt.UnsupportedError) or not (is_peeked and path.is_dir()):
+                raise
+            raise jt.InputError(
+                f"{error} A picture from {path} was tried, with channels last and first. Does the "
+                f"model take another size? {_GIVE_SHAPE}, and --resize stretch or --resize crop."
+            ) from None
 
     def _read(
         self, path: Path, model: "Network", split: Any, labels_file: Path | None
@@ -67,6 +89,7 @@ class DataTask(ModelTask):
             decimal=self.decimal,
             scale=self.scale,
             layout=self.layout,
+            resize=self.resize,
             classes=parse_classes(self.classes),
             limit=self.limit,
         )

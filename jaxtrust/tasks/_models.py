@@ -3,14 +3,13 @@
 import dataclasses
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import jaxtrust as jt
-from jaxtrust.tasks._parsing import (
-    parse_shape,
-)
+from jaxtrust.tasks._parsing import parse_numbers, parse_shape
 from jaxtrust.tasks._task import Option, Task
 
 REFERENCE = re.compile(r"([\w.]+|.*\.py):[\w.]+")
@@ -35,6 +34,10 @@ class ModelTask(Task):
     ] = None
     input: Annotated[str | None, Option("Of several inputs, the one to analyse.", "NAME")] = None
     output: Annotated[str | None, Option("Of several outputs, the one to analyse.", "NAME")] = None
+    mean: Annotated[
+        str | None, Option("What training subtracted from inputs, for each channel.", "M,...")
+    ] = None
+    std: Annotated[str | None, Option("What it then divided them by.", "S,...")] = None
     voting: Annotated[
         str | None, Option("How the trees of a .silva model vote.", "max|average|softargmax")
     ] = None
@@ -70,6 +73,11 @@ class ModelTask(Task):
             return jt.convert(source, **options)
 
         model = with_example_from(convert_fn, example_fn)
+        if self.mean is not None or self.std is not None:
+            if isinstance(model, Forest):
+                raise jt.InputError("--mean and --std go with a network. Leave them out.")
+            mean, std = parse_numbers(self.mean, "--mean"), parse_numbers(self.std, "--std")
+            model = model.with_normalization(0 if mean is None else mean, 1 if std is None else std)
         if self.voting is None:
             return model
         if not isinstance(model, Forest):
@@ -80,6 +88,8 @@ class ModelTask(Task):
         from jaxtrust.tasks._importing import import_function
 
         if not self._is_code():
+            if self.allow_pickle:  # a pickle may name classes in the user's own files
+                sys.path += [str(Path.cwd()), str(self.model.resolve().parent)]
             return self.model
         built = _build(import_function(str(self.model)), str(self.model))
         return built if self.weights is None else _with_weights(built, self.weights)

@@ -216,3 +216,9 @@ def test_a_stronger_alteration_changes_more(name):
     )
     assert 0 < abs(weak - x).mean() < abs(strong - x).mean()
     assert 0 <= strong.min() <= strong.max() <= 1
+
+
+def test_labels_that_are_not_indices_point_to_classes():
+    pair = np.linspace(-2, 2, 40), np.repeat([-1, 1], 20)
+    with pytest.raises(jt.InputError, match=r"`classes=\[-1, 1\]`"):
+        membership_from_outputs(members=pair, non_members=pair)

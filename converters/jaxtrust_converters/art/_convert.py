@@ -7,10 +7,18 @@ import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, warn
 from jaxtrust.core.data import to_numpy
-from jaxtrust.models import Forest, GraphBuilder, Network, Request, check_conversion, is_instance
+from jaxtrust.models import (
+    Forest,
+    GraphBuilder,
+    Network,
+    Request,
+    behind,
+    check_conversion,
+    is_instance,
+)
 from jaxtrust.models import convert as convert_model
 from jaxtrust_converters.art._black_box import black_box, predict_with
-from jaxtrust_converters.art._preprocessing import behind, forest_behind, standardisation
+from jaxtrust_converters.art._preprocessing import forest_behind, standardisation
 from jaxtrust_converters.art._scikit_learn import vet
 
 _PLAIN_PREDICTIONS = {

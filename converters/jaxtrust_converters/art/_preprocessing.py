@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxtrust.core import UnsupportedError
 from jaxtrust.core.trees import float32_threshold
-from jaxtrust.models import Forest, Graph, GraphBuilder, Network
+from jaxtrust.models import Forest
 
 Steps = list[tuple[str, np.ndarray]]
 
@@ -24,27 +24,6 @@ def standardisation(estimator: Any, shape: tuple[int, ...]) -> Steps:
             if (operand != neutral).any():
                 steps.append((op, _aligned(np.array(operand), shape)))
     return steps
-
-
-def behind(steps: Steps, network: Network) -> Network:
-    """Gives `network` with `steps` applied to its input."""
-    if not steps:
-        return network
-    builder = GraphBuilder(network.input_shape, network.dtype)
-    value = builder.input
-    for op, operand in steps:
-        value = builder.op(op, value, operand)
-    front = builder.build(value)
-    shift, nodes = len(front.graph.nodes) - 1, list(front.graph.nodes)
-    for node in network.graph.nodes[1:]:
-        settings = tuple(
-            (key, item + len(front.weights) if key == "slot" else item)
-            for key, item in node.settings
-        )
-        nodes.append(node._replace(inputs=tuple(i + shift for i in node.inputs), settings=settings))
-    graph = Graph(tuple(nodes), network.graph.logits + shift)
-    weights = front.weights + network.weights
-    return dataclasses.replace(network, graph=graph, weights=weights, clip=None)
 
 
 def forest_behind(steps: Steps, forest: Forest, *, casts: bool) -> Forest:

@@ -9,8 +9,14 @@ import jax
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.core.data import to_numpy
-from jaxtrust.models import GraphBuilder, Network, Request, check_conversion, held_inputs_note
+from jaxtrust.models import (
+    GraphBuilder,
+    Network,
+    Request,
+    as_example,
+    check_conversion,
+    held_inputs_note,
+)
 from jaxtrust_converters.jax._emitter import Emitter, Stored
 from jaxtrust_converters.jax._flax_layers import marking_linen
 from jaxtrust_converters.jax._walk import Gaps, dtypes_in, walk
@@ -74,9 +80,7 @@ def convert_function(
 
 
 def _as_batch(example: Any) -> np.ndarray:
-    array = to_numpy(example)
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
-        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
+    array = as_example(example)
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 

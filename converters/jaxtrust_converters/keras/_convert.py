@@ -14,14 +14,14 @@ import keras
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, digest
-from jaxtrust.models import Graph, Network, Request, check_conversion
+from jaxtrust.models import Graph, Network, Request, as_example, check_conversion
 from jaxtrust_converters.keras._backends import Outputs
 from jaxtrust_converters.keras._initialisers import find_initialisers
 from jaxtrust_converters.keras._interface import read_interface
 from jaxtrust_converters.keras._layers import unbuilt_error
 from jaxtrust_converters.keras._lowering import Source, Trace, precision_error, run_source
 from jaxtrust_converters.onnx._messages import listed, quoted
-from jaxtrust_converters.tensorflow._examples import as_numbers, batch_for
+from jaxtrust_converters.tensorflow._examples import batch_for
 
 _PASS_ON = {"concat", "gather", "input", "pad", "reshape", "slice", "transpose"}
 
@@ -57,7 +57,7 @@ def _settle_dtype(source: Source) -> tuple[np.ndarray, Network]:
     except InputError as error:
         if isinstance(error, UnsupportedError) or x.dtype.kind != "f":
             raise
-        if interface.example is None or as_numbers(interface.example).dtype.kind == "f":
+        if interface.example is None or as_example(interface.example).dtype.kind == "f":
             raise
     else:
         if x.dtype.kind == "f" and not _reads_ids(network.graph):

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Request, held_inputs_note
-from jaxtrust_converters.tensorflow._examples import Declared, as_numbers, batch_for, input_dtype
+from jaxtrust.models import Request, as_example, held_inputs_note
+from jaxtrust_converters.tensorflow._examples import Declared, batch_for, input_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ def read_interface(model: Any, request: Request) -> Interface:
         names = _names(structure, [])
         chosen, examples = request.split_inputs(names)
         shapes = [_built_shape(model) if each is None else None for each in examples]
-        kinds = [None if each is None else as_numbers(each).dtype for each in examples]
+        kinds = [None if each is None else as_example(each).dtype for each in examples]
         dtypes = [
             float_dtype if kind is None or kind.kind == "f" or at == chosen else kind
             for at, kind in enumerate(kinds)

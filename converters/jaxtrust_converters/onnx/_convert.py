@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 
 from jaxtrust.core import InputError, check_size
-from jaxtrust.core.data import to_numpy
-from jaxtrust.models import Forest, GraphBuilder, Network, Request, remember_original
+from jaxtrust.models import Forest, GraphBuilder, Network, Request, as_example, remember_original
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
@@ -37,7 +36,7 @@ def convert(model: onnx.ModelProto, request: Request, *, folder: Path | None = N
     with np.errstate(all="ignore"):
         try:
             source, example = hold_other_inputs(read_source(model, request), request)
-            return _convert(source, _as_example(example), folder)
+            return _convert(source, None if example is None else as_example(example), folder)
         except MemoryError:
             raise InputError(
                 "The model does not fit in this machine's memory. Use a smaller one."
@@ -100,15 +99,3 @@ def _settle_fixed_batch(
             f"but `example` has shape {example.shape}. Add a batch axis in front."
         )
     return whole, signature.unbatched()
-
-
-def _as_example(example: Any) -> np.ndarray | None:
-    if example is None:
-        return None
-    try:
-        array = to_numpy(example)
-    except (TypeError, ValueError):
-        array = np.array(None)
-    if array.dtype.kind not in "biuf" or not array.ndim:
-        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
-    return array

@@ -9,10 +9,10 @@ import onnx
 import tensorflow as tf
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Network, Request, check_conversion, held_inputs_note
+from jaxtrust.models import Network, Request, as_example, check_conversion, held_inputs_note
 from jaxtrust_converters.onnx._convert import convert as convert_onnx
 from jaxtrust_converters.tensorflow._calls import Call, find_call, output_names
-from jaxtrust_converters.tensorflow._examples import as_numbers, batch_for, input_dtype
+from jaxtrust_converters.tensorflow._examples import batch_for, input_dtype
 from jaxtrust_converters.tensorflow._importing import import_quietly, silenced
 from jaxtrust_converters.tensorflow._messages import reason
 from jaxtrust_converters.tensorflow._safety import check_graph
@@ -63,7 +63,7 @@ def _fixed_rows(spec: Any) -> int | None:
 
 def _batch(spec: Any, example: Any) -> np.ndarray:
     if spec is None:
-        given = np.dtype(np.float32) if example is None else as_numbers(example).dtype
+        given = np.dtype(np.float32) if example is None else as_example(example).dtype
         return batch_for(example, None, np.dtype(np.float32) if given.kind == "f" else given)
     first = 0 if _is_unbatched(spec) else 1
     shape = None if spec.shape.rank is None else tuple(spec.shape.as_list()[first:])

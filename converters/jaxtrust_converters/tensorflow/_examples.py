@@ -6,21 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, check_size
-from jaxtrust.core.data import to_numpy
-from jaxtrust.models import Request
+from jaxtrust.models import Request, as_example
 
 Declared = tuple[int | None, ...] | None
 """The shape of one example, with None for an open size; or None if even the rank is open."""
 
 _SCALES = ((0, 1), (-2, 2), (0, 255))
-
-
-def as_numbers(example: Any) -> np.ndarray:
-    """Gives `example` as an array with a batch axis."""
-    array = to_numpy(example)
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
-        raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
-    return array
 
 
 def input_dtype(name: str) -> np.dtype:
@@ -44,7 +35,7 @@ def batch_for(example: Any, shape: Declared, dtype: np.dtype, *, num_ids: int = 
         scales = _SCALES if dtype.kind == "f" else [(0, high)] * len(_SCALES)
         rows = np.array([rng.uniform(*ends, sizes) for ends in scales])
         return (rows if dtype.kind == "f" else np.floor(rows)).astype(dtype)
-    x = as_numbers(example)
+    x = as_example(example)
     pairs = zip(shape or (), x.shape[1:], strict=False)
     if shape is not None and (
         x.ndim != len(shape) + 1 or any(want not in (None, got) for want, got in pairs)

@@ -38,7 +38,7 @@ def warn_if_near_chance(data: Dataset, predictions: ArrayLike, num_classes: int)
         f"The model gets {correct:,} of {total:,} clean examples right ({correct / total:.0%}), "
         f"and guessing would get {chance:.0%}: the preprocessing is probably wrong, and the "
         f"results then say little about the model. Inputs run from {np.nanmin(data.x):.3g} to "
-        f"{np.nanmax(data.x):.3g}. Check their scale (--scale), the order of channels (--layout) "
-        "and the labels (--label-column, --classes)."
+        f"{np.nanmax(data.x):.3g}. Check their scale (--scale), any normalisation (--mean, --std), "
+        "the order of channels (--layout) and the labels (--label-column, --classes)."
     )
     return (warn(message),)

@@ -3,10 +3,13 @@
 import itertools
 import math
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._dataset import Model, schema_of
+from jaxtrust.core.data._dummies import Dummy, find_dummies
 from jaxtrust.core.data._frames import find_columns
 from jaxtrust.core.data._header import LABEL_NAMES, Table
 from jaxtrust.core.data._labels import names_classes
@@ -23,12 +26,16 @@ ABSENT = -1
 
 
 class Columns(NamedTuple):
-    """The places of the features, the labels (several if one-hot) and the split."""
+    """The places of the features, the labels (several if one-hot) and the split.
+
+    `dummies` holds the features that are worked out from a column of categories, by position.
+    """
 
     features: list[int]
     labels: list[int]
     split: int | None
     remarks: tuple[str, ...]
+    dummies: Mapping[int, Dummy] = MappingProxyType({})
 
 
 def find_column(wanted: str | int, names: tuple[str, ...] | None, width: int, source: str) -> int:
@@ -105,7 +112,9 @@ def _by_name(
     names, source = table.names or (), table.text.name
     own = {name_key(name): name for name in schema.names if name not in names}
     labels = [name if name in schema.names else own.get(name_key(name), name) for name in names]
-    places = find_columns(labels, schema, source)
+    dummies, remarks = find_dummies(table, labels, schema)
+    places = find_columns(labels, schema, source, derived=dummies)
+    places |= {at: dummy.place for at, dummy in dummies.items()}
     features = [places.get(at, ABSENT) for at in range(len(schema.columns))]
     others = {at: name.lower() for at, name in enumerate(names) if at not in features}
     split = next((at for at, name in others.items() if name == "split"), None)
@@ -116,9 +125,9 @@ def _by_name(
                 f"{source}, {table.column(label)}, is an input of the model. Give --label-column "
                 "the column of true labels."
             )
-        return Columns(features, [label], split, ())
+        return Columns(features, [label], split, remarks, dummies)
     if not labelled:
-        return Columns(features, [], split, ())
+        return Columns(features, [], split, remarks, dummies)
     rest = [at for at in others if at != split and others[at] not in _INDEX_NAMES]
     found = [at for at in rest if others[at] in LABEL_NAMES] or rest
     if len(found) > 1:
@@ -131,8 +140,9 @@ def _by_name(
             f"In {source}, it is not clear which column holds the labels. Name {listed} with "
             "--label-column, or a file of them with --labels-file."
         )
-    remark = f"took {table.column(found[0])} as the labels (--label-column)"
-    return Columns(features, found, split, () if others[found[0]] in LABEL_NAMES else (remark,))
+    if others[found[0]] not in LABEL_NAMES:
+        remarks += (f"took {table.column(found[0])} as the labels (--label-column)",)
+    return Columns(features, found, split, remarks, dummies)
 
 
 def _likely_label(table: Table, first: int, last: int, num_classes: int) -> int:

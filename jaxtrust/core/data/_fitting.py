@@ -35,12 +35,13 @@ def fit(
     numbers = _as_numbers(raw)
     x, moved = arrange(numbers[:limit], tuple(model.input_shape), layout=layout, name=raw.name)
     order_fix = "list the model's classes in order with --classes"
+    array_fix = getattr(model, "how_to_name_classes", "give labels as class indices from 0")
     labels = encode_labels(
         raw.y,
         raw,
         num_classes=model.num_classes,
         classes=classes or model.classes,
-        fix=order_fix if from_file else "give labels as class indices from 0",
+        fix=order_fix if from_file else array_fix,
     )
     if from_file:
         check_size(x.size * model.dtype.itemsize, f"{raw.name}, as {model.dtype} with no --limit,")
@@ -93,6 +94,8 @@ def _holds_pixels(x: np.ndarray, model: Model) -> bool:
     if x.dtype.kind not in "iu" or model.dtype.kind != "f" or (clip and clip[1] >= _BRIGHTEST):
         return False
     if not (image_layout(x.shape[1:]) or image_layout(model.input_shape)):
+        return False
+    if getattr(model, "scales_bytes", False):
         return False
     # Wider integers must use the top bit to count: scikit-learn's digits end at 16.
     dimmest_peak = 2 if x.dtype == np.uint8 else 128

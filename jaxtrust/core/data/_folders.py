@@ -21,9 +21,12 @@ _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+RESIZINGS = ("stretch", "crop")
 
 
-def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> Raw:
+def read_folder(
+    root: Path, model: Model, *, split: str, limit: int | None, resize: str | None
+) -> Raw:
     """Gives one split's pictures, with the classes mixed so that any leading rows are typical."""
     with _explained_folder():
         folder, names, remarks = _pick_folder(root, split)
@@ -31,12 +34,12 @@ def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> R
     files, labels = files[:limit], labels[:limit]
     size = math.prod(model.input_shape)
     check_size(len(files) * size * model.dtype.itemsize, f"{folder}, decoded with no --limit,")
-    pictures, changes = [], set()
+    pictures, changes = [], set[str]()
     with progress("Reading pictures", len(files)) as advance:
         for file in files:
-            picture, change = _read_picture(file, tuple(model.input_shape))
+            picture, made = _read_picture(file, tuple(model.input_shape), resize)
             pictures.append(picture)
-            changes.add(change)
+            changes.update(made)
             if picture.shape != pictures[0].shape:
                 raise InputError(f"{file} and {files[0]} differ in size. Resize them alike.")
             advance(1)
@@ -48,7 +51,7 @@ def read_folder(root: Path, model: Model, *, split: str, limit: int | None) -> R
         np.array(labels, object),
         other_labels=np.array(names, object),
         row_fn=lambda row: quote(files[row].relative_to(folder)),
-        remarks=remarks + tuple(sorted(filter(None, changes))),
+        remarks=remarks + tuple(sorted(changes)),
     )
 
 
@@ -113,20 +116,28 @@ def _no_classes(folder: Path) -> InputError:
     )
 
 
-def _read_picture(file: Path, target: tuple[int, ...] | None) -> tuple[np.ndarray, str | None]:
-    """Gives the pixels with channels last, and a clause if their colours were converted."""
-    from PIL import Image
+def _read_picture(
+    file: Path, target: tuple[int, ...] | None, resize: str | None = None
+) -> tuple[np.ndarray, list[str]]:
+    """Gives the pixels with channels last, and a clause on each change to them."""
+    from PIL import Image, ImageOps
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             check_size(4 * image.width * image.height, f"{file}, decoded,")
             own = 1 if Image.getmodebase(image.mode) == "L" else 3
-            channels = _channels(file, image.height, image.width, target) if target else own
+            sides = (resize and target and _sides(target)) or (image.height, image.width)
+            channels = _channels(file, sides[0], sides[1], target) if target else own
             if image.mode.startswith(("I", "F")) and channels == 1:
-                return np.asarray(image)[..., None], "found more than 8 bits a pixel (--scale)"
-            mode = _MODES[channels]
-            change = None if image.mode == mode else f"converted {image.mode} pictures to {mode}"
-            return np.atleast_3d(np.asarray(image.convert(mode))), change
+                converted, changes = image.copy(), ["found more than 8 bits a pixel (--scale)"]
+            else:
+                converted = image.convert(mode := _MODES[channels])
+                changes = [f"converted {image.mode} pictures to {mode}"] * (image.mode != mode)
+            if converted.size != (size := (sides[1], sides[0])):
+                resize_fn = ImageOps.fit if resize == "crop" else Image.Image.resize
+                converted = resize_fn(converted, size, Image.Resampling.BILINEAR)
+                changes.append(f"resized pictures to {sides[0]} by {sides[1]} (--resize {resize})")
+            return np.atleast_3d(np.asarray(converted)), changes
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -135,13 +146,20 @@ def _read_picture(file: Path, target: tuple[int, ...] | None) -> tuple[np.ndarra
         raise InputError(f"{file} is a damaged picture ({quote(error)}). Replace it.") from None
 
 
-def _channels(file: Path, height: int, width: int, target: tuple[int, ...]) -> int:
+def _sides(target: tuple[int, ...]) -> tuple[int, int] | None:
+    """Gives the height and width of the model's pictures, unless it takes them flat."""
     layout = image_layout(target)
-    sides = None if layout is None else target[1:] if layout == "chw" else target[:2]
+    first = int(layout == "chw")
+    return None if layout is None else (target[first], target[first + 1])
+
+
+def _channels(file: Path, height: int, width: int, target: tuple[int, ...]) -> int:
+    sides = _sides(target)
     channels, left = divmod(math.prod(target), height * width)
     if left or channels not in _MODES or sides not in (None, (height, width)):
+        option = ", or give --resize stretch or --resize crop" if sides else ""
         raise InputError(
             f"{file} is {height} pixels high and {width} wide, but the model takes examples of "
-            f"shape {target}. Resize and crop the pictures as in training."
+            f"shape {target}. Resize and crop the pictures as in training{option}."
         )
     return channels

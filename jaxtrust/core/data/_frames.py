@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,9 +75,12 @@ def encode_frame(frame: "pd.DataFrame", schema: Schema, name: str, place_fn: Pla
     return x
 
 
-def find_columns(labels: Sequence[Any], schema: Schema, name: str) -> dict[int, int]:
-    """Gives the place among a table's `labels` of each column that the model reads."""
-    used = {at: column.name for at, column in enumerate(schema.columns) if column.used}
+def find_columns(
+    labels: Sequence[Any], schema: Schema, name: str, *, derived: Container[int] = ()
+) -> dict[int, int]:
+    """Gives the place among a table's `labels` of each column that is read, and not `derived`."""
+    columns = enumerate(schema.columns)
+    used = {at: column.name for at, column in columns if column.used and at not in derived}
     if not schema.named:
         if len(labels) != len(schema.columns):
             raise InputError(

@@ -16,7 +16,7 @@ from jaxtrust.core.data._cifar import read_cifar_file, read_cifar_folder
 from jaxtrust.core.data._columns import find_column
 from jaxtrust.core.data._dataset import Dataset, Model
 from jaxtrust.core.data._fitting import fit
-from jaxtrust.core.data._folders import read_folder
+from jaxtrust.core.data._folders import RESIZINGS, read_folder
 from jaxtrust.core.data._labels import check_classes
 from jaxtrust.core.data._numbers import MARKS
 from jaxtrust.core.data._numpy_files import (
@@ -42,6 +42,7 @@ def read_dataset(
     header: bool | None = None,
     scale: float | None = None,
     layout: str | None = None,
+    resize: str | None = None,
     classes: Sequence[str] | None = None,
     limit: int | None = None,
     decimal: str | None = None,
@@ -58,6 +59,7 @@ def read_dataset(
         header: Whether a table's first row names its columns. By default it is detected.
         scale: What to divide the inputs by. By default 255 for 8-bit pictures, else 1.
         layout: The file's own, "channels-last" or "channels-first". By default, from its shape.
+        resize: How a folder's pictures get the model's size: "stretch", or "crop" to its shape.
         classes: The label of each of the model's classes, in order.
         limit: The number of leading rows to keep.
         decimal: A table's decimal mark, "point" or "comma". By default its numbers must show it.
@@ -68,6 +70,7 @@ def read_dataset(
     part = check_choice("split", split, ("train", "test"))
     scale = None if scale is None else check_number("--scale", scale, positive=True)
     layout = None if layout is None else check_choice("--layout", layout, LAYOUTS)
+    resize = None if resize is None else check_choice("--resize", resize, RESIZINGS)
     limit = None if limit is None else check_count("--limit", limit)
     mark = None if decimal is None else MARKS[check_choice("--decimal", decimal, MARKS)]
     names = None if classes is None else check_classes(classes, model.num_classes)
@@ -78,7 +81,8 @@ def read_dataset(
     elif batches := read_cifar_folder(Path(path), split=part):
         raw = batches
     else:
-        raw, layout = read_folder(Path(path), model, split=part, limit=limit), "channels-last"
+        raw = read_folder(Path(path), model, split=part, limit=limit, resize=resize)
+        layout = "channels-last"
     return fit(raw, model, from_file=True, scale=scale, layout=layout, classes=names, limit=limit)
 
 

@@ -61,9 +61,11 @@ def read_table(
     if schema and not schema.is_plain:
         table = table._replace(text=dataclasses.replace(text, num_kept=table.width))
     columns = assign_columns(table, model, label_column=label_column, labelled=not labels_fn)
+    if columns.dummies:
+        table = table._replace(text=dataclasses.replace(text, num_kept=table.width))
     rows = _numeric_cells(table, columns, schema) if schema else _whole_rows(table)
     mark = mark or find_mark(rows, name, point_is_usual=text.delimiter in ", ")
-    as_text = schema is not None and not schema.is_plain
+    as_text = schema is not None and (bool(columns.dummies) or not schema.is_plain)
     numeric = columns._replace(features=[]) if as_text else columns
     x, lines, y, splits, grouped = _read_cells(table, numeric, mark)
     remarks = table.remarks + columns.remarks
@@ -102,6 +104,7 @@ def _numeric_cells(table: Table, columns: Columns, schema: Schema) -> Iterator[R
     """Blanks the other cells, where a comma or a point says nothing about the decimal mark."""
     pairs = zip(columns.features, schema.columns, strict=True)
     numeric = {at for at, column in pairs if column.used and not column.coded}
+    numeric -= {dummy.place for dummy in columns.dummies.values()}
     for line, cells in _whole_rows(table):
         yield Record(line, [cell if at in numeric else "" for at, cell in enumerate(cells)])
 
@@ -112,11 +115,7 @@ def _with_cells(
     """Gives `raw` the examples on `lines`, which may hold text and empty cells."""
     width, wanted = len(schema.columns), set(lines.tolist())
     check_size(len(lines) * width * _BYTES_PER_TEXT_CELL, f"{raw.name}, as a table,")
-    rows = [
-        ["" if at == ABSENT else cells[at] for at in columns.features]
-        for line, cells in table.rows()
-        if line in wanted
-    ]
+    rows = [_cells_read(cells, columns) for line, cells in table.rows() if line in wanted]
 
     def place_fn(row: int, at: int) -> str:
         return f"{raw.name}, line {lines[row]}, {table.column(columns.features[at])}"
@@ -124,6 +123,13 @@ def _with_cells(
     frame, remarks = read_frame(rows, schema.with_names(raw.feature_names), mark, place_fn)
     x = encode_frame(frame, schema, raw.name, place_fn)
     return dataclasses.replace(raw, x=x, frame=frame, remarks=raw.remarks + remarks)
+
+
+def _cells_read(cells: list[str], columns: Columns) -> list[str]:
+    row = ["" if at == ABSENT else cells[at] for at in columns.features]
+    for at, dummy in columns.dummies.items():
+        row[at] = dummy.cell(cells)
+    return row
 
 
 def read_text_labels(

@@ -66,3 +66,19 @@ def test_faults_name_the_picture(tmp_path, pixels, model):
     picture.write_bytes(picture.read_bytes()[:100])
     with pytest.raises(InputError, match=r"4\.png is a damaged picture"):
         read_dataset(tmp_path, model(3, 8, 10))
+
+
+def test_pictures_of_other_sizes_are_resized_only_when_asked(tmp_path, model):
+    wide = np.zeros((16, 48, 3), np.uint8)
+    wide[:, 12:36] = 255
+    write(tmp_path, [wide, wide[:, 16:32], wide.swapaxes(0, 1)], NAMES)
+    with pytest.raises(InputError, match="--resize stretch"):
+        read_dataset(tmp_path, model(3, 8, 8))
+    cropped, stretched = (
+        read_dataset(tmp_path, model(3, 8, 8), resize=each) for each in ("crop", "stretch")
+    )
+    assert (cropped.x == 1).all()
+    np.testing.assert_allclose(stretched.x.mean(axis=(1, 2, 3)), [0.5, 1, 0.5], atol=0.01)
+    np.testing.assert_array_equal(stretched.x[0], stretched.x[2].swapaxes(1, 2))
+    assert read_dataset(tmp_path, model(8, 10, 3), resize="crop").x.shape == (3, 8, 10, 3)
+    assert "resized pictures to 8 by 8" in cropped.notes[0]

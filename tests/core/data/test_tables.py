@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jaxtrust import InputError
-from jaxtrust.core.data import read_dataset
+from jaxtrust.core.data import Column, Schema, read_dataset
 from jaxtrust.core.data._numbers import parse_number
 
 HEADER = "a,b,c,label\n"
@@ -251,3 +251,34 @@ def test_grouped_numbers_are_read_only_with_their_own_mark(number):
     german = english.translate(str.maketrans(".,", ",."))
     assert parse_number(english, ".") == parse_number(german, ",") == float(number)
     assert parse_number(english, ",") is parse_number(german, ".") is None
+
+
+def taker_of(names, model):
+    taker = model(len(names), dtype=np.float64)
+    taker.schema = Schema(tuple(map(Column, names)))
+    return taker
+
+
+@settings(max_examples=25)
+@given(
+    jobs=st.lists(st.sampled_from(["a", "b_c", "d e", "?", "é,1", None]), max_size=6),
+    drop_first=st.booleans(),
+    dummy_na=st.booleans(),
+    sep=st.sampled_from(",;"),
+)
+def test_text_columns_are_encoded_as_get_dummies_did(read, model, jobs, drop_first, dummy_na, sep):
+    jobs = ["a", "z", *jobs]
+    count = np.arange(len(jobs))
+    table = pd.DataFrame({"job": jobs, "job_years": count / 2, "floor": count % 2 + 1})
+    options = {"columns": ["job", "floor"], "drop_first": drop_first, "dummy_na": dummy_na}
+    expected = pd.get_dummies(table, **options)
+    text = table.assign(label=0).to_csv(index=False, sep=sep)
+    data = read(text, taker_of(expected.columns, model))
+    np.testing.assert_array_equal(data.x, expected.to_numpy(float))
+    assert ("gave all zeros" in data.notes[0]) == (drop_first or (None in jobs and not dummy_na))
+
+
+@pytest.mark.parametrize("names", [["a_squared", "b"], ["job_years", "b", "job_x", "job_y"]])
+def test_an_absent_column_does_not_pass_for_a_category(read, model, names):
+    with pytest.raises(InputError, match=f"lacks the model's columns? '{names[0]}'"):
+        read("a,b,job,label\n1,2,x,0\n3,4,y,1\n", taker_of(names, model))
