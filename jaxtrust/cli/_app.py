@@ -102,7 +102,7 @@ def _fields(task_type: type[Task]) -> list[dataclasses.Field[Any]]:
     }
     return sorted(
         (field for field in dataclasses.fields(task_type) if field.init),
-        key=lambda field: -1 if typing.get_args(field.type)[1].positional else owners[field.name],
+        key=lambda field: -1 if Option.of(field).positional else owners[field.name],
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxtrust._stored import result_class
 from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warnings_told
 from jaxtrust.cli._gates import Gate
-from jaxtrust.core import Result, check_writable, compile_cache_variables
+from jaxtrust.core import Result, compile_cache_variables
 from jaxtrust.tasks import Task
 
 _ALWAYS_FAIL = ("violated", "num_failed_checks")
@@ -24,8 +24,6 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
 def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     os.environ.update(compile_cache_variables())  # before any engine imports JAX
     checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
-    for path in task.outputs():
-        check_writable(path, task.inputs())
     result = _compute(task)
     _deliver(result, task.outputs(), as_json=as_json)
     figures = result.figures()

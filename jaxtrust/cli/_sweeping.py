@@ -23,7 +23,7 @@ class Sweep(Task):
 
     seed: int = dataclasses.field(default=0, init=False)
     file: Annotated[Path | None, Option("The jobs.", "SWEEP.toml", True)] = None
-    out: Annotated[Path | None, Option("The folder for the results.", "DIR")] = None
+    out: Annotated[Path | None, Option("The folder for the results.", "DIR", writes=True)] = None
     backend: Annotated[
         str | None,
         Option("local, dask, slurm, or module:callable that gives an Executor.", "NAME"),
@@ -41,6 +41,9 @@ class Sweep(Task):
 
     def outputs(self) -> list[Path]:
         return []
+
+    def _targets(self) -> list[Path]:
+        return []  # a sweep checks its own folder
 
     def _run(self) -> "Result":
         if self.status is not None and self.file is None:

@@ -18,13 +18,12 @@ from jaxtrust.sweeps._job import Job, Limits, job_id
 from jaxtrust.sweeps._options import Places, Value, axis_of, by_key, find_files
 from jaxtrust.sweeps._slurm import SlurmOptions
 from jaxtrust.sweeps._sources import own_sources, search_path
-from jaxtrust.tasks import TASKS, Task
+from jaxtrust.tasks import TASKS, Option, Task
 
 _MOST_JOBS = 1_000_000
 _NOT_SWEPT = ("demo", "doctor", "convert", "leaderboard")
 _LIMITS = ("job_timeout", "job_memory")
 _OWN_KEYS = ("task", "parts", "depends_on", *_LIMITS)
-_OUTPUTS = ("out", "result", "plot", "plots", "save_shadows", "answers")
 _ALIASES = {"property": "vnnlib"}
 _CODE_IN_TEXT = re.compile(r"([\w./~-]+):[A-Za-z_]")
 
@@ -99,12 +98,9 @@ class _Reader:
         num_parts = _num_parts(name, own.get("parts", 1))
         extra = self._extra_inputs(own.get("depends_on", []))
         needed = (key for key, field in fields.items() if field.default is dataclasses.MISSING)
-        if missing := [key for key in needed if key not in (*options, *_OUTPUTS)]:
+        if missing := [key for key in needed if key not in (*options, *_writing(TASKS[name]))]:
             raise InputError(f"The task {name!r} needs {', '.join(map(repr, missing))}. Add it.")
-        axes = {
-            key: axis_of(fields[key], raw, self.places, writes=key in _OUTPUTS)
-            for key, raw in options.items()
-        }
+        axes = {key: axis_of(fields[key], raw, self.places) for key, raw in options.items()}
         if (count := math.prod(map(len, axes.values())) * num_parts) > _MOST_JOBS:
             raise InputError(f"It makes {count:,} jobs, over {_MOST_JOBS:,}. Split the sweep.")
         points = (dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values()))
@@ -113,8 +109,8 @@ class _Reader:
     def _job(
         self, name: str, point: dict[str, Value], extra: list[Path], num_parts: int, limits: Limits
     ) -> Job:
-        given = {key: each.given for key, each in point.items() if key not in _OUTPUTS}
         outputs = _output_names(TASKS[name], point)
+        given = {key: each.given for key, each in point.items() if key not in outputs}
         task = TASKS[name](**given, **_placed(TASKS[name], outputs, self._files))
         task.check()
         inputs = {key: self._inputs_of(key, each) for key, each in point.items()}
@@ -189,13 +185,17 @@ def _num_parts(name: str, raw: Any) -> int:
     return int(raw)
 
 
+def _writing(task_type: type[Task]) -> list[str]:
+    return [field.name for field in dataclasses.fields(task_type) if Option.of(field).writes]
+
+
 def _output_names(task_type: type[Task], point: Mapping[str, Value]) -> dict[str, str]:
     """Gives the files that the user asked for, and any that the task cannot do without."""
     default = next(field.default for field in dataclasses.fields(task_type) if field.name == "out")
     usual = {"out": "answers.csv"} if "instances" in point else {}
     if default is not None:
         usual = {"out": default.name if isinstance(default, Path) else "output"}
-    return usual | {key: point[key].given for key in _OUTPUTS if key in point}
+    return usual | {key: point[key].given for key in _writing(task_type) if key in point}
 
 
 def _placed(task_type: type[Task], outputs: Mapping[str, str], folder: Path) -> dict[str, Any]:

@@ -63,17 +63,15 @@ def by_key(
     return found
 
 
-def axis_of(
-    field: dataclasses.Field[Any], raw: Any, places: Places, *, writes: bool
-) -> list[Value]:
-    """Gives the values that an option takes in turn. It `writes` if it names an output."""
+def axis_of(field: dataclasses.Field[Any], raw: Any, places: Places) -> list[Value]:
+    """Gives the values that an option takes in turn."""
     kind, option = typing.get_args(field.type)
     kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
     takes_several = typing.get_origin(kind) or _SEVERAL.fullmatch(option.metavar or "")
     is_axis = isinstance(raw, list) and (not takes_several or any(type(e) is list for e in raw))
     if raw == []:
         raise InputError(f"`{field.name}` is an empty list, which leaves no jobs. Give a value.")
-    read_fn = _output if writes else _values
+    read_fn = _output if option.writes else _values
     items = raw if is_axis else [raw]
     return [value for item in items for value in read_fn(field.name, kind, option, item, places)]
 

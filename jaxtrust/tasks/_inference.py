@@ -23,21 +23,20 @@ if TYPE_CHECKING:
 class _PlottedTask(DataTask):
     """A job whose result has one picture."""
 
-    plot: Annotated[Path | None, Option("Draw the result, as .png, .svg or .pdf.", "FILE")] = None
+    plot: Annotated[
+        Path | None, Option("Draw the result, as .png, .svg or .pdf.", "FILE", writes=True)
+    ] = None
     out: Out = None
 
     @abc.abstractmethod
     def _infer(self) -> "Result": ...
 
     def _run(self) -> "Result":
-        from jaxtrust.core import check_choice, check_writable, render_plot, write_atomically
+        from jaxtrust.core import check_choice, render_plot, write_atomically
 
         if self.plot is None:
             return self._infer()
         check_choice("--plot's ending", self.plot.suffix, (".png", ".svg", ".pdf"))
-        others = self.inputs()
-        others.remove(self.plot)
-        check_writable(self.plot, others)
         result = self._infer()
         write_atomically(self.plot, render_plot(result.plot, self.plot.suffix[1:].lower()))
         return dataclasses.replace(result, notes=(*result.notes, f"The plot is in {self.plot}."))

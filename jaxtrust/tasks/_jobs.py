@@ -23,9 +23,9 @@ class Demo(Task):
 
     kind = "audit"
 
-    out: Annotated[Path, Option("The folder for report.html and report.json.", "DIR")] = Path(
-        "jaxtrust-demo"
-    )
+    out: Annotated[
+        Path, Option("The folder for report.html and report.json.", "DIR", writes=True)
+    ] = Path("jaxtrust-demo")
 
     def outputs(self) -> list[Path]:
         return [self.out / "report.json", self.out / "report.html"]
@@ -74,14 +74,13 @@ class Convert(ModelTask):
 
     kind = "inspection"
 
-    destination: Annotated[Path, Option("The file to write.", "DESTINATION", positional=True)]
+    destination: Annotated[
+        Path, Option("The file to write.", "DESTINATION", positional=True, writes=True)
+    ]
 
     def _run(self) -> "Result":
         from jaxtrust.auditing import inspect_model
-        from jaxtrust.core import check_writable
 
-        sources = [path for path in (self.model, self.weights, self.example) if path]
-        check_writable(self.destination, sources)
         model = self._load()
         model.save(self.destination)
         result = inspect_model(model, seed=self.seed)
@@ -104,9 +103,9 @@ class Audit(HoldingTask):
     eps: Annotated[
         str | None, Option("The largest change allowed; by default, chosen from the data.", "E")
     ] = None
-    out: Annotated[Path, Option("The report. Its JSON is written beside it.", "FILE")] = Path(
-        "report.html"
-    )
+    out: Annotated[
+        Path, Option("The report. Its JSON is written beside it.", "FILE", writes=True)
+    ] = Path("report.html")
     budget: Annotated[float, Option("The most time for the whole job.", "SECONDS")] = 90.0
     train_labels_file: TrainLabels = None
     sensitive: Annotated[

@@ -41,9 +41,9 @@ class _MembershipTask(Task):
     no_per_class: Annotated[bool, Option("Use one threshold for all classes.")] = False
     delta: Annotated[float, Option("That of the empirical epsilon.", "D")] = 1e-5
     num_bins: Annotated[int, Option("Of the risk scores' histograms.", "N")] = 15
-    plots: Annotated[Path | None, Option("Draw all plots as PNG files in this folder.", "DIR")] = (
-        None
-    )
+    plots: Annotated[
+        Path | None, Option("Draw all plots as PNG files in this folder.", "DIR", writes=True)
+    ] = None
     out: Out = None
 
     def _shared(self) -> dict[str, Any]:
@@ -51,20 +51,8 @@ class _MembershipTask(Task):
         options = {name: getattr(self, name) for name in ("fit_on", "delta", "num_bins", "seed")}
         return {"attacks": attacks, "per_class": not self.no_per_class, **options}
 
-    def _check_targets(self, *paths: Path | None) -> None:
-        """Refuses, before the work, files that cannot be written or would replace others."""
-        from jaxtrust.core import check_writable
-
-        # A path that is both read and written is listed twice, and one of the two must remain.
-        inputs, targets = self.inputs(), [path for path in paths if path]
-        for path in targets:
-            inputs.remove(path)
-        for path in [*targets, *([self.plots / "roc.png"] if self.plots else [])]:
-            check_writable(path, inputs)
-        if len({path.resolve() for path in [*targets, *self.outputs()]}) < len(targets) + len(
-            self.outputs()
-        ):
-            raise jt.InputError("Two outputs of this job are the same file. Give each its own.")
+    def _targets(self) -> list[Path]:
+        return [each / "roc.png" if each == self.plots else each for each in super()._targets()]
 
     def _with_plots(self, result: "MembershipResult") -> "MembershipResult":
         from jaxtrust.privacy import save_plots
@@ -98,7 +86,9 @@ class Privacy(_MembershipTask, TrainingTask):
         Option("Report each value of this column apart. Can be repeated.", "COLUMN"),
     ] = None
     shadows: Annotated[int, Option("How many copies of the model to train.", "N")] = 16
-    save_shadows: Annotated[Path | None, Option("Keep the shadow models.", "FILE")] = None
+    save_shadows: Annotated[Path | None, Option("Keep the shadow models.", "FILE", writes=True)] = (
+        None
+    )
     load_shadows: Annotated[Path | None, Option("Use those that were kept.", "FILE")] = None
     offline: Annotated[bool, Option("Train the shadow models on --population alone.")] = False
     train_size: Annotated[
@@ -119,10 +109,11 @@ class Privacy(_MembershipTask, TrainingTask):
     infer_with: Annotated[
         str | None, Option("The attack that answers for them; by default the best.", "ATTACK")
     ] = None
-    answers: Annotated[Path | None, Option("The CSV file for those answers.", "FILE")] = None
+    answers: Annotated[
+        Path | None, Option("The CSV file for those answers.", "FILE", writes=True)
+    ] = None
 
     def _run(self) -> "Result":
-        self._check_targets(self.save_shadows, self.answers)
         training = {"recipe": self._recipe(), **self._given("train_size", "max_epochs")}
         label_only = jt.privacy.LabelOnly(**self._given(*_LABEL_ONLY_OPTIONS))
         model = self._load_for(self.non_members)
@@ -255,7 +246,6 @@ class PrivacyOutputs(_MembershipTask):
         names = ("members", "non_members", "shadow_members", "shadow_non_members")
         paths = {name: path for name in names if (path := getattr(self, name))}
         classes = parse_classes(self.classes)
-        self._check_targets()
         if self.file and self.arrays and not paths:
             groups = read_output_arrays(self.file, self.arrays, self.shadow_arrays, self.limit)
         elif (

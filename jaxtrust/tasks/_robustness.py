@@ -36,7 +36,9 @@ class MultiRobust(DataTask):
     out: Annotated[
         str,
         Option(
-            "Write PREFIX_accs.json and .yml, PREFIX_result.json and PREFIX_state.json.", "PREFIX"
+            "Write PREFIX_accs.json and .yml, PREFIX_result.json and PREFIX_state.json.",
+            "PREFIX",
+            writes=True,
         ),
     ]
     config: Annotated[
@@ -94,8 +96,8 @@ class Leaderboard(Task):
         Option("Each a PREFIX of multirobust, or its _accs or _result file.", "RESULTS", True),
     ] = None
     ata: Ata = None
-    out: Annotated[Path, Option("The page, or a .json for the figures.", "FILE")] = Path(
-        "leaderboard.html"
+    out: Annotated[Path, Option("The page, or a .json for the figures.", "FILE", writes=True)] = (
+        Path("leaderboard.html")
     )
 
     def inputs(self) -> list[Path]:

@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import typing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 if TYPE_CHECKING:
     from jaxtrust.core import Result
@@ -17,11 +18,18 @@ class Option:
         help: One or two sentences.
         metavar: What stands for the value in the help.
         positional: Whether a command takes it without a flag.
+        writes: Whether it names a file or folder that the job writes. Any other path is read.
     """
 
     help: str
     metavar: str | None = None
     positional: bool = False
+    writes: bool = False
+
+    @staticmethod
+    def of(field: dataclasses.Field[Any]) -> "Option":
+        """Gives a field's description. One that is no option has an empty one."""
+        return typing.get_args(field.type)[1] if field.init else Option("")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,7 @@ class Task(abc.ABC):
         from jaxtrust.core import size_limit
 
         self.check()
+        self._check_targets()
         with size_limit(getattr(self, "max_size", None)):
             return self._run()
 
@@ -63,7 +72,24 @@ class Task(abc.ABC):
 
     def inputs(self) -> list[Path]:
         """Lists the files that the job reads."""
-        values = (
-            getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "out"
-        )
+        return self._paths(writes=False)
+
+    def _targets(self) -> list[Path]:
+        """Lists all files that the job writes."""
+        saved = self.outputs()
+        return [*saved, *self._paths(writes=True, but="out" if saved else None)]
+
+    def _paths(self, *, writes: bool, but: str | None = None) -> list[Path]:
+        fields = (each for each in dataclasses.fields(self) if Option.of(each).writes == writes)
+        values = (getattr(self, field.name) for field in fields if field.name != but)
         return [value for value in values if isinstance(value, Path)]
+
+    def _check_targets(self) -> None:
+        """Refuses, before the work, files that cannot be written or would replace others."""
+        from jaxtrust.core import InputError, check_writable
+
+        targets = self._targets()
+        for path in targets:
+            check_writable(path, self.inputs())
+        if len({path.resolve() for path in targets}) < len(targets):
+            raise InputError("Two outputs of this job are the same file. Give each its own.")

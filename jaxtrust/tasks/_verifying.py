@@ -26,13 +26,17 @@ class Verify(ModelTask):
     timeout: Annotated[
         float | None, Option("60 by default. For a list, it caps each instance's own.", "SECONDS")
     ] = None
-    result: Annotated[Path | None, Option("Write the competition's result file.", "FILE")] = None
+    result: Annotated[
+        Path | None, Option("Write the competition's result file.", "FILE", writes=True)
+    ] = None
     instances: Annotated[
         Path | None, Option("A CSV file of onnx,vnnlib,timeout, relative to its folder.", "FILE")
     ] = None
     out: Annotated[
         Path | None,
-        Option("The result as JSON; for a list, the CSV file to write or resume.", "FILE"),
+        Option(
+            "The result as JSON; for a list, the CSV file to write or resume.", "FILE", writes=True
+        ),
     ] = None
     logits: Annotated[bool, Option("The outputs are those before a final softmax.")] = False
     precision: Annotated[int | None, Option("The bits of the arithmetic.", "32|64")] = None
@@ -87,12 +91,10 @@ class Verify(ModelTask):
         return Settings.checked(attack=not self.no_attack, **given)
 
     def _run_one(self, model: Path, vnnlib: Path) -> "Result":
-        from jaxtrust.core import check_writable, write_atomically
+        from jaxtrust.core import write_atomically
         from jaxtrust.verify import read_vnnlib, verify_by
 
         started, text = time.monotonic(), "error\n"
-        if self.result is not None:
-            check_writable(self.result, [path for path in (model, vnnlib, self.weights) if path])
         try:
             settings = self._settings()
             objective = read_vnnlib(vnnlib, self._load(), logits=self.logits)
