@@ -79,7 +79,7 @@ def softmax_form(context: Context, symbols: Symbols, node: Node, x: Form) -> For
     rest += error * (size + gap + weights * (1 + total(size + gap)))
 
     range_ = _exponentials.exp_range(within)
-    rows = Box(*(np.expand_dims(end, axis + 1) for end in to_front(x.box)))
+    rows = jax.tree.map(lambda end: np.expand_dims(end, axis + 1), to_front(x.box))
     runtime = _exponentials.softmax_error(rows, range_, symbols.rounding.model_unit)
     centre = level - weights * (total(level) - 1)
     return symbols.form(

@@ -32,6 +32,14 @@ def product(box: Box) -> Enclosure:
     return Enclosure(range_, *first, (first, second, jnp.full_like(range_.lower, 0.5)))
 
 
+def square(box: Box) -> Enclosure:
+    """Encloses a value times itself, between its chord and the parallel tangent."""
+    lower, upper, middle = box.lower[0], box.upper[0], box.middle[0]
+    range_ = Box(jnp.square(jnp.clip(0, lower, upper)), jnp.square(box.magnitude[0]))
+    below, above = (Plane(box.middle, end) for end in (-middle * middle, -lower * upper))
+    return Enclosure(range_, below, above)
+
+
 def quotient(box: Box) -> Enclosure:
     """Encloses `a / b` between planes parallel to its tangent at the box's middle."""
     (low_a, low_b), (high_a, high_b), (a, b) = box.lower, box.upper, box.middle

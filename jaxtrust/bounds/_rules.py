@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 
 from jaxtrust.bounds._affine import Affine, absolute_batch_norm
+from jaxtrust.bounds._curves import gelu_error, root, root_error, sampled
 from jaxtrust.bounds._exponentials import (
     exp_error,
     exponential,
@@ -14,7 +15,7 @@ from jaxtrust.bounds._exponentials import (
     softmax,
     softmax_error,
 )
-from jaxtrust.bounds._products import matrix_operands, product, quotient
+from jaxtrust.bounds._products import matrix_operands, product, quotient, square
 from jaxtrust.bounds._relaxations import (
     APPROXIMATED,
     Relaxed,
@@ -27,7 +28,7 @@ from jaxtrust.bounds._relaxations import (
 )
 from jaxtrust.bounds._substitution import cell_operands, substituted
 from jaxtrust.core import UnsupportedError
-from jaxtrust.models import Graph, Node, ancestors
+from jaxtrust.models import OPS, Graph, Node, ancestors
 
 RULES: dict[str, Affine | Relaxed] = {
     **dict.fromkeys(
@@ -41,7 +42,9 @@ RULES: dict[str, Affine | Relaxed] = {
     "neg": Affine(absolute=lambda x: x),
     "sub": Affine(absolute=jnp.add),
     "abs": Relaxed(functools.partial(hinge, slope=-1.0), exact=True, tunable=True),
+    "erf": Relaxed(sampled(OPS["erf"].evaluate, curvature=1.0), error=2 * APPROXIMATED),
     "exp": Relaxed(exponential, error=exp_error),
+    "gelu": Relaxed(sampled(OPS["gelu"].evaluate, curvature=0.81), error=gelu_error),
     "leaky_relu": Relaxed(hinge, tunable=True),
     "log_softmax": Relaxed(log_softmax, row_operands, error=log_softmax_error),
     "relu": Relaxed(functools.partial(hinge, slope=0.0), exact=True, tunable=True),
@@ -51,6 +54,7 @@ RULES: dict[str, Affine | Relaxed] = {
     "minimum": Relaxed(smallest, exact=True),
     "sigmoid": Relaxed(s_shaped(middle=0.5, height=0.5, width=2), error=APPROXIMATED),
     "softmax": Relaxed(softmax, row_operands, error=softmax_error),
+    "sqrt": Relaxed(root, error=root_error),
     "substitute": Relaxed(substituted, cell_operands, exact=True),
     "tanh": Relaxed(s_shaped(middle=0, height=1, width=1), error=APPROXIMATED),
 }
@@ -62,12 +66,14 @@ BILINEAR = {
 }
 """The rules of ops that are affine only while one of their inputs is stored."""
 
+_SQUARE = Relaxed(square)
+
 
 def rule_for(graph: Graph, node: Node) -> Affine | Relaxed:
     """Gives the rule of a computed node of a supported graph."""
     rule = RULES[node.op]
     if isinstance(rule, Affine) and not rule.applies([graph.computed[i] for i in node.inputs]):
-        return BILINEAR[node.op]
+        return _SQUARE if node.op == "mul" and len(set(node.inputs)) == 1 else BILINEAR[node.op]
     return rule
 
 

@@ -38,7 +38,9 @@ class Ascent:
     def __init__(self, sketch: Sketch) -> None:
         self.sketch, hinges = sketch, sketch.hinges
         self._rows, self._links, self._centre = self._parted(hinges.inputs)
-        self._slopes, self._heights = np.float32(hinges.slopes), np.float32(hinges.heights)
+        self._slopes, self._heights = (
+            each.astype(np.float32) for each in (hinges.slopes, hinges.heights)
+        )
 
     def from_start(self, goals: Linear, num_steps: int) -> Ascended:
         """Bounds goals over the whole box, from the slopes that give the zonotope's own bound."""

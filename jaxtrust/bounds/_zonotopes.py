@@ -113,7 +113,7 @@ class _Pass:
         terms, reach = mapped(_scaled, [x.terms], [node.shape], slopes)
         terms |= symbols.fresh(heights / 2)
         rest = slopes * x.rest + error * (slopes * x.magnitude + heights) + self._rounding.floor
-        box: Any = Box(*(np.maximum(end, 0) for end in x.box))
+        box = jax.tree.map(lambda end: np.maximum(end, 0), x.box)
         centre = slopes * x.centre + heights / 2
         return symbols.named(symbols.form(centre, terms, reach + heights / 2, rest, box))
 

@@ -116,7 +116,7 @@ class _SketchSearch:
         table = np.unique(table, axis=0)
         goals = ascent.sketch.functions(table[:, :-1], table[:, -1])
         found = ascent.from_start(goals, _ROOT_STEPS)
-        best = found.bounds.argmax(keepdims=True)
+        best = [found.bounds.argmax()]
         found, goal = Ascended(*(part[best] for part in found)), goals.take(best)
         self._bounds[case], self._num_branches = found.bounds[0], self._num_branches + 1
         if found.bounds[0] > 0:

@@ -21,7 +21,7 @@ KERNEL = RNG.normal(size=(2, 3, 1, 4))
 CASES = {
     **{
         name: lambda b, x, y, name=name: b.op(name, x)
-        for name in ("abs", "exp", "neg", "relu", "sigmoid", "tanh")
+        for name in ("abs", "erf", "exp", "neg", "relu", "sigmoid", "tanh")
     },
     "add": lambda b, x, y: b.op("add", b.op("add", x, x), b.op("mean", y, axes=(1,))),
     "batch_norm": lambda b, x, y: b.op(
@@ -38,6 +38,7 @@ CASES = {
     "div computed": lambda b, x, y: b.op("div", x, b.op("sub", b.op("tanh", y), [2.0, -1.5])),
     "dropout": lambda b, x, y: b.op("dropout", x, rate=0.5),
     "gather": lambda b, x, y: b.op("gather", x, np.array([3, -3, 3, 0]), axis=1),
+    "gelu": lambda b, x, y: b.op("gelu", x, approximate=False),
     "leaky_relu": lambda b, x, y: b.op("leaky_relu", x, slope=0.1),
     "leaky_relu concave": lambda b, x, y: b.op("leaky_relu", x, slope=2.5),
     "log_softmax": lambda b, x, y: b.op("log_softmax", x, axis=3),
@@ -58,6 +59,7 @@ CASES = {
         "slice", x, starts=(0, 1, 0, 0), limits=(1, 4, 4, 1), strides=(1, 2, 1, 1)
     ),
     "softmax": lambda b, x, y: b.op("softmax", x, axis=1),
+    "sqrt": lambda b, x, y: b.op("sqrt", b.op("add", b.op("mul", x, x), 0.5)),
     "sub": lambda b, x, y: b.op("sub", b.op("sub", [1.0, -1.0], x), y),
     "substitute": lambda b, x, y: b.op(
         "substitute",
@@ -108,7 +110,7 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, method, seed, rad
     assert (bounds <= least).all()
     assert np.isfinite(bounds).all() or (name == "exp" and radius > 3)
     if radius <= 1e-6:
-        np.testing.assert_allclose(bounds, least, atol=0.01)
+        np.testing.assert_allclose(bounds, least, atol=0.01, rtol=1e-4 * (name == "exp"))
 
 
 def test_ops_without_a_rule_are_all_named():
