@@ -265,6 +265,14 @@ def test_integer_codes_are_truncated_as_the_libraries_do():
         np.testing.assert_allclose(jt.convert(source)(odd), source.predict_proba(odd), atol=1e-6)
 
 
+def test_a_forest_behind_a_sparse_encoder_converts_though_it_then_refuses_gaps():
+    table = FRAME.iloc[:, [0, 2]].dropna()
+    steps = [("town", pre.OneHotEncoder(), [1])]
+    encoder = ColumnTransformer(steps, remainder="passthrough", sparse_threshold=1)
+    source = make_pipeline(encoder, forest()).fit(table, Y[table.index])
+    assert jt.convert(source).predict(table).tolist() == source.predict(table).tolist()
+
+
 def test_a_selector_that_refuses_gaps_is_believed():
     source = make_pipeline(pre.RobustScaler(), SelectKBest(k=2), forest()).fit(X, Y)
     model = jt.convert(source)

@@ -54,7 +54,7 @@ def convert_forest(
 
     trees = inner.trees
     if steps or _encodes(model):
-        schema = _without_refused_gaps(schema, transform_fn)
+        schema = _without_refused_gaps(schema, ask)
         nodes = disassemble(trees)
         is_sparse = sparse.issparse(transform_fn(ordinary_row(schema)))
         if is_sparse and is_instance(model, "xgboost", "XGBModel"):  # it reads absent as missing
@@ -108,12 +108,13 @@ def _record(emit: Emitter, features: Sequence[Feature], inner: Schema) -> None:
             )
 
 
-def _without_refused_gaps(schema: Schema, transform_fn: Callable[[np.ndarray], Any]) -> Schema:
-    """Asks the steps themselves which cells may be missing, since selectors can refuse them."""
+def _without_refused_gaps(schema: Schema, ask_fn: Callable[[np.ndarray], Any]) -> Schema:
+    """Asks the source which cells may be missing: selectors refuse them, as do sparse trees."""
 
     def takes(gaps: Any) -> bool:
         try:
-            transform_fn(np.where(gaps, np.nan, ordinary_row(schema)))
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                ask_fn(np.where(gaps, np.nan, ordinary_row(schema)))
         except (TypeError, ValueError):
             return False
         return True
