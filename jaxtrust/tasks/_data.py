@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
 from jaxtrust.tasks._models import ModelTask
+from jaxtrust.tasks._options import Decimal, Header, LabelColumn
 from jaxtrust.tasks._parsing import parse_classes, parse_eps, parse_list, parse_lists, parse_range
 from jaxtrust.tasks._task import Option
 
@@ -24,13 +25,9 @@ class DataTask(ModelTask):
     labels_file: Annotated[
         Path | None, Option("The labels of the test data, if they are not in its file.", "FILE")
     ] = None
-    label_column: Annotated[
-        str | None, Option("A table's column of labels, by name or by index from 0.", "COLUMN")
-    ] = None
-    header: Annotated[
-        bool | None, Option("Whether a table's first row names its columns; detected by default.")
-    ] = None
-    decimal: Annotated[str | None, Option("A table's decimal mark.", "point|comma")] = None
+    label_column: LabelColumn = None
+    header: Header = None
+    decimal: Decimal = None
     scale: Annotated[
         float | None, Option("Divide inputs by this: 255 for 8-bit images by default, else 1.", "S")
     ] = None

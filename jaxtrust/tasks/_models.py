@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jaxtrust as jt
+from jaxtrust.tasks._options import MaxSize
 from jaxtrust.tasks._parsing import parse_numbers, parse_shape
 from jaxtrust.tasks._task import Option, Task
 
@@ -42,9 +43,7 @@ class ModelTask(Task):
         str | None, Option("How the trees of a .silva model vote.", "max|average|softargmax")
     ] = None
     allow_pickle: Annotated[bool, Option("Open a pickled model, which can run any code.")] = False
-    max_size: Annotated[
-        str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
-    ] = None
+    max_size: MaxSize = None
 
     def check(self) -> None:
         super().check()

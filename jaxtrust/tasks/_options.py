@@ -14,3 +14,13 @@ Out = Annotated[Path | None, Option("Save the result as JSON.", "FILE", writes=T
 TrainLabels = Annotated[
     Path | None, Option("The labels of the training data, if they are not in its file.", "FILE")
 ]
+LabelColumn = Annotated[
+    str | None, Option("A table's column of labels, by name or by index from 0.", "COLUMN")
+]
+Header = Annotated[
+    bool | None, Option("Whether a table's first row names its columns; detected by default.")
+]
+Decimal = Annotated[str | None, Option("A table's decimal mark.", "point|comma")]
+MaxSize = Annotated[
+    str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
+]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import jaxtrust as jt
-from jaxtrust.tasks._options import FORMATS, Out, TrainLabels
+from jaxtrust.tasks._options import FORMATS, Decimal, Header, LabelColumn, MaxSize, Out, TrainLabels
 from jaxtrust.tasks._parsing import (
     parse_classes,
     parse_names,
@@ -227,18 +227,12 @@ class PrivacyOutputs(_MembershipTask):
     outputs_are: Annotated[str | None, Option("Detected by default.", "logits|probabilities")] = (
         None
     )
-    label_column: Annotated[
-        str | None, Option("A table's column of labels, by name or by index from 0.", "COLUMN")
-    ] = None
-    header: Annotated[
-        bool | None, Option("Whether a table's first row names its columns; detected by default.")
-    ] = None
-    decimal: Annotated[str | None, Option("A table's decimal mark.", "point|comma")] = None
+    label_column: LabelColumn = None
+    header: Header = None
+    decimal: Decimal = None
     classes: Annotated[str | None, Option("The label of each output, in order.", "A,B,...")] = None
     limit: Annotated[int | None, Option("Use only the first N rows of each group.", "N")] = None
-    max_size: Annotated[
-        str | None, Option("The most that a file may unpack to or declare; 1G by default.", "SIZE")
-    ] = None
+    max_size: MaxSize = None
 
     def _run(self) -> "Result":
         from jaxtrust.privacy import read_output_arrays, read_output_files
