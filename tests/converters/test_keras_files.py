@@ -82,6 +82,23 @@ def test_the_depthwise_options_of_keras_2_are_dropped(tmp_path):
     np.testing.assert_allclose(jt.load(tmp_path / "old.h5")(images), model(images), atol=1e-6)
 
 
+def test_a_nested_normalization_in_an_h5_file_keeps_its_statistics(tmp_path):
+    (scaler := layers.Normalization()).adapt(3 * X + 5)
+    inner = keras.Sequential([keras.Input((4,)), scaler])
+    keras.Sequential([keras.Input((4,)), inner]).save(tmp_path / "m.h5")
+    expected = (X - X.mean(axis=0)[None]) / X.std(axis=0)[None]
+    np.testing.assert_allclose(jt.load(tmp_path / "m.h5")(3 * X + 5), expected, atol=1e-4)
+
+
+def test_the_hard_sigmoid_of_keras_2_is_not_taken_for_that_of_keras_3(tmp_path):
+    keras.Sequential([keras.Input((4,)), layers.Activation("hard_sigmoid")]).save(tmp_path / "m.h5")
+    np.testing.assert_allclose(jt.load(tmp_path / "m.h5")(X), (X / 6 + 0.5).clip(0, 1), atol=1e-6)
+    with h5py.File(tmp_path / "m.h5", "r+") as file:
+        file.attrs["keras_version"] = "2.4.0"
+    with pytest.raises(jt.UnsupportedError, match="Keras 3 computes differently"):
+        jt.load(tmp_path / "m.h5")
+
+
 def test_the_layout_of_keras_2(tmp_path):
     kernel, bias = np.arange(8, dtype=np.float32).reshape(4, 2), np.float32([1, -1])
     dense = {"name": "d", "units": 2, "batch_input_shape": [None, 4], "dtype": "float32"}

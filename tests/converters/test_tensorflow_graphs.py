@@ -113,6 +113,12 @@ def test_what_cannot_be_converted_is_refused(fn, message):
         jt.convert(tf.function(fn, input_signature=[SPEC], autograph=False))
 
 
+def test_an_export_that_is_wrong_only_for_negative_inputs_is_refused():
+    halved = tf.function(lambda x: tf.cast(tf.cast(x, tf.int32) // 2, tf.float32), autograph=False)
+    with pytest.raises(jt.UnsupportedError, match="does not match TensorFlow"):
+        jt.convert(halved, example=abs(X))
+
+
 def test_a_model_that_writes_a_file_is_never_run(tmp_path):
     def fn(x):
         tf.io.write_file(str(tmp_path / "written"), "text")

@@ -1,6 +1,7 @@
 """Opens `.keras` and `.h5` files. Keras reads only a vetted copy."""
 
 import contextlib
+import io
 import json
 import math
 import re
@@ -26,7 +27,7 @@ _BY_CODE = "as module:callable, with the file as --weights"
 
 def load(path: Path, content: bytes, request: Request) -> Network:
     """Converts the content of the file at `path`."""
-    is_archive = not content.startswith(HDF5_MAGIC)
+    whole, is_archive = content, not content.startswith(HDF5_MAGIC)
     if is_archive:
         text, content = _member(content, "config.json", path), _member(content, _WEIGHTS, path)
     stored, _ = read_hdf5(content, path)
@@ -35,6 +36,7 @@ def load(path: Path, content: bytes, request: Request) -> Network:
         record.pop("compile_config", None)  # losses and optimisers are not needed
         _upgrade(record)
     check_self_contained(config, path)
+    _check_activations(config, whole, path)
     keras = import_keras()
     if not request.allow_pickle and (code := find_code(config, keras)):
         raise InputError(
@@ -68,7 +70,38 @@ def with_weights(model: Any, path: Path, content: bytes) -> Any:
                 f"The weights in {path} do not fit the model ({reason(error)}). Name the code that "
                 "they were saved from."
             ) from error
+    return _refreshed(model)
+
+
+def _refreshed(model: Any) -> Any:
+    """Keras reads an `.h5` file's statistics into a nested Normalization, but does not use them."""
+    keras = import_keras()
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
     return model
+
+
+def _check_activations(config: dict[str, Any], content: bytes, path: Path) -> None:
+    """Keras 3 gave `hard_sigmoid` another slope, and opens older files without a word."""
+    activations = (
+        value for each in records(config) for key, value in each.items() if "activation" in key
+    )
+    if "hard_sigmoid" not in activations:
+        return
+    if content.startswith(HDF5_MAGIC):
+        with import_extra("h5py", "tensorflow").File(io.BytesIO(content), "r") as file:
+            version = file.attrs.get("keras_version", "")
+    elif "metadata.json" in archive_names(content):
+        version = _parse(_member(content, "metadata.json", path), path).get("keras_version", "")
+    else:
+        return
+    if (version.decode() if isinstance(version, bytes) else str(version)).startswith(("1.", "2.")):
+        raise UnsupportedError(
+            f"{path} is from Keras 2 and uses `hard_sigmoid`, which Keras 3 computes differently. "
+            "Export it from Keras 2 as a SavedModel, or build it with `clip(0.2 * x + 0.5, 0, 1)` "
+            f"and give it {_BY_CODE}."
+        )
 
 
 def _member(content: bytes, name: str, path: Path) -> bytes:
@@ -155,4 +188,4 @@ def _read_model(keras: Any, copy: Path, config: Any, path: Path, *, safe_mode: b
         ) from error
     if not isinstance(model, keras.Layer):
         raise InputError(f"{path} holds a {type(model).__name__}, not a model. Save the model.")
-    return model
+    return _refreshed(model)

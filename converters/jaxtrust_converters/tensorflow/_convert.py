@@ -18,6 +18,7 @@ from jaxtrust_converters.tensorflow._messages import reason
 from jaxtrust_converters.tensorflow._safety import check_graph
 
 _OPSET = 18
+_FARTHER = 4
 _FOLDED = (
     "The model came through tf2onnx, which drops dropout and folds batch norm and other constants "
     "into the weights, rounding them. Shadow models differ from the model as it was trained."
@@ -49,8 +50,23 @@ def convert(obj: Any, request: Request) -> Network:
             str(error).partition(", or cut them off")[0].rstrip(".") + "."
         ) from None
     check_conversion(network, source_fn, x, source="TensorFlow")
+    _check_other_signs(network, source_fn, x)
     held = held_inputs_note([name for at, name in enumerate(call.names) if at != chosen])
     return dataclasses.replace(network, notes=(*network.notes, *held, _FOLDED))
+
+
+def _check_other_signs(network: Network, source_fn: Callable[..., Any], x: np.ndarray) -> None:
+    """tf2onnx gets some ops right for one sign only, and an example often holds no other."""
+    if x.dtype.kind != "f":
+        return
+    size = _FARTHER * max(1.0, float(np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max()))
+    rows = np.random.default_rng(0).uniform(-size, size, (3, *x.shape[1:]))
+    try:
+        check_conversion(network, source_fn, rows, source="TensorFlow")
+    except UnsupportedError:
+        raise
+    except InputError:
+        return  # the model does not take such rows
 
 
 def _is_unbatched(spec: Any) -> bool:

@@ -34,6 +34,10 @@ def _mean(emit: Emitter, *inputs: Tensor) -> Tensor:
 
 
 def _pow(emit: Emitter, base: Tensor, exponent: Tensor) -> Tensor:
+    is_square = isinstance(exponent, Known) and not exponent.shape and exponent.array == 2
+    if is_square and base.dtype.kind == "f":
+        # Older exports spell layer norm with this, and only the product has a bound rule.
+        return emit.op("mul", base, base)
     inexact = base.dtype.kind != "f" and exponent.dtype.kind == "f"
     dtype = exponent.dtype if inexact else base.dtype
     return emit.cast(emit.op("pow", emit.cast(base, dtype), emit.cast(exponent, dtype)), base.dtype)
