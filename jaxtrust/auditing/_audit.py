@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing import _inference
 from jaxtrust.auditing._budget import Budget
-from jaxtrust.auditing._plan import Gap, choose_rows, seconds_a_query
+from jaxtrust.auditing._plan import Gap, choose_rows, sample_rows, seconds_a_query
 from jaxtrust.auditing._privacy import attack_membership
 from jaxtrust.auditing._radii import default_clip
 from jaxtrust.auditing._result import AuditResult
@@ -138,6 +138,9 @@ def audit(
         if search:
             search.finish()
     bracket = search.bracket(tested[rows]) if search else None
+    member_rows = None
+    if members and membership:
+        member_rows = sample_rows(converted, members, unseen, seconds=clock.seconds, seed=seed)[0]
     parts = search, threats, membership, *attributes, class_share, inversion
     notes += [note for part in parts if part for note in part.notes]
     settings = (bracket.ball.settings() if bracket else {}) | {
@@ -161,6 +164,7 @@ def audit(
         robustness=bracket,
         threats=threats,
         membership=membership,
+        member_rows=member_rows,
         attributes=attributes,
         class_share=class_share,
         inversion=inversion,

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from jaxtrust.auditing._plan import Gap
 from jaxtrust.core import InputError, OutOfTime, SoundnessError, time_limit, warn
 
-_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 4.0, 0.2
+_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 5.0, 0.2
 _SECONDS_TO_STOP, _SHARE_TO_STOP = 2.0, 0.05
 _SLOW_START = 0.25
 _job_started: ContextVar[float | None] = ContextVar("job_started", default=None)
@@ -52,6 +52,11 @@ class Budget:
         """Gives the moment when `share` of the time is gone, with a little left to stop in."""
         last = self.end - min(_SECONDS_TO_STOP, _SHARE_TO_STOP * self.seconds)
         return min(self._ready + share * (last - self._ready), last)
+
+    def after(self, share: float) -> float:
+        """Gives the moment when `share` of the time that is now left will be gone."""
+        now, last = time.monotonic(), self.at(1)
+        return min(now + share * (last - now), last)
 
     def leave_out(self, subject: str, reason: str) -> None:
         """Records a gap, once for each subject."""

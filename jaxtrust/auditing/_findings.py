@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+import numpy as np
+
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._threats import CHANGES
 from jaxtrust.core import clopper_pearson, describe_share
@@ -15,6 +17,7 @@ Level = Literal["good", "open", "caution", "problem"]
 # As shares of the examples that the model answers correctly as given.
 _MOST = 0.9
 _HALF = 0.5
+_MOST_NAMED = 5
 _STRONG_AUC = 0.6
 _STRONG_TPR = 0.05
 _DOUBTFUL = (
@@ -173,8 +176,17 @@ def on_threats(result: MultiRobustResult) -> Finding:
     )
 
 
-def on_membership(result: MembershipResult) -> Finding:
-    """Words a membership test."""
+def on_membership(result: MembershipResult, rows: np.ndarray | None) -> Finding:
+    """Words a membership test, whose members are the training data's `rows`."""
+    evidence = result._sentences()
+    if result.leak_found and rows is not None:  # its last sentence counts within the sample
+        riskiest = ", ".join(
+            f"{rows[each['member']]} (class {each['label']}, {each['risk']:.2f})"
+            for each in result._riskiest(_MOST_NAMED)
+        )
+        evidence[-1] = (
+            f"The training rows most at risk, from 0, with their risk scores: {riskiest}."
+        )
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
     doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)
@@ -191,7 +203,7 @@ def on_membership(result: MembershipResult) -> Finding:
         question="Does it keep its training data secret?",
         level=level,
         verdict=doubt or verdicts[level] + caveat,
-        evidence=tuple(result._sentences()),
+        evidence=tuple(evidence),
         meaning=(
             "Someone who can query the model tries to work out whether a given record, such as "
             "one person's, was used to train it. That alone can be sensitive: being in a study of "

@@ -20,7 +20,7 @@ from jaxtrust.auditing._plan import (
 from jaxtrust.auditing._search import BracketSearch, Mask
 from jaxtrust.bounds import check_supported, crown_multiply_adds
 from jaxtrust.certification import branch, prove, recheck_near_misses
-from jaxtrust.core import OutOfTime, UnsupportedError
+from jaxtrust.core import OutOfTime, UnsupportedError, time_limit
 from jaxtrust.models import as_network
 
 _FEWEST_WORTH_PROVING = 4
@@ -28,6 +28,8 @@ _SHARE_FOR_QUICK_ATTACKS, _SHARE_FOR_MAIN = 0.2, 0.8
 """Of the time that is left when each starts."""
 _BRANCHING_AT_MAIN, _BRANCHING_ELSEWHERE = 1 / 9, 1 / 90
 """Of the budget, for one example. By default the first is as long as `certify` takes."""
+_OVERRUN = 0.1
+"""Of the budget: how long a step may take to hand back what it has found, before it is stopped."""
 _SIDES = {
     "attack": ("Attacks on robustness", "so a full one may break more"),
     "proof": ("Proofs of robustness", "so more examples may be provable"),
@@ -46,28 +48,25 @@ class NetworkSearch(BracketSearch):
     def finish(self) -> None:
         if not self._is_attacked:
             among = self._open(MAIN)
-            self._is_attacked = self._attack(MAIN, adapt, among, self._after(_SHARE_FOR_MAIN / 2))
-        deadline = self._after(_SHARE_FOR_QUICK_ATTACKS)
+            self._is_attacked = self._attack(
+                MAIN, adapt, among, self._budget.after(_SHARE_FOR_MAIN / 2)
+            )
+        deadline = self._budget.after(_SHARE_FOR_QUICK_ATTACKS)
         for at in OUTWARDS:
             hopeless = self._broken[at] if at > MAIN else ~self._broken[at + 1]
             self._attack(at, quick, self._correct & ~hopeless, deadline)
-        deadline = self._after(_SHARE_FOR_MAIN)
+        deadline = self._budget.after(_SHARE_FOR_MAIN)
         self._bound(MAIN, self._open(MAIN) & np.isneginf(self._margins[MAIN]), deadline)
         self._branch(MAIN, self._open(MAIN), _BRANCHING_AT_MAIN, deadline)
         for done, at in enumerate(OUTWARDS):
-            deadline = self._after(min(1, 2 / (len(OUTWARDS) - done)))
+            deadline = self._budget.after(min(1, 2 / (len(OUTWARDS) - done)))
             self._bound(at, self._hopeful(at), deadline)
             hopeful = self._open(at) & (True if at > MAIN else self._broken[at + 1])
             self._attack(at, adapt, hopeful, deadline)
         for at in OUTWARDS:
-            self._branch(at, self._hopeful(at), _BRANCHING_ELSEWHERE, self._after(1))
+            self._branch(at, self._hopeful(at), _BRANCHING_ELSEWHERE, self._budget.after(1))
         self._note_lateness("attack", is_main=not self._is_attacked)
         self._note_lateness("proof", is_main=self._method == "crown")
-
-    def _after(self, share: float) -> float:
-        """Gives the moment when `share` of the time that is now left will be gone."""
-        now, end = time.monotonic(), self._budget.at(1)
-        return min(now + share * (end - now), end)
 
     def _hopeful(self, at: int) -> Mask:
         return self._open(at) & (self._proved[at - 1] if at > MAIN else True)
@@ -143,7 +142,8 @@ class NetworkSearch(BracketSearch):
     @contextlib.contextmanager
     def _step(self, side: str, at: int, deadline: float) -> Iterator[None]:
         """Keeps what the other steps found if this one fails or is stopped."""
-        with self._budget.turn(_SIDES[side][0]), contextlib.suppress(OutOfTime):
+        limit = time_limit(deadline + _OVERRUN * self._budget.seconds)
+        with self._budget.turn(_SIDES[side][0]), contextlib.suppress(OutOfTime), limit:
             yield
         self._is_due(side, at, self._open(at), deadline)
 

@@ -60,17 +60,22 @@ def seconds_a_gradient(model: Classifier) -> float:
     return _FORWARD_PASSES_A_STEP * seconds_a_query(model)
 
 
+def sample_rows(
+    model: Classifier, train: Dataset, test: Dataset, *, seconds: float, seed: int
+) -> list[np.ndarray]:
+    """Gives random rows of `train` and of `test`, as many as a budget of `seconds` can query."""
+    affordable = _SHARE_FOR_QUERIES * seconds / (2 * seconds_a_query(model))
+    count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
+    rng = np.random.default_rng(seed)
+    return [np.sort(rng.permutation(len(data))[:count]) for data in (train, test)]
+
+
 def sample_groups(
     model: Classifier, train: Dataset, test: Dataset, *, seconds: float, seed: int
 ) -> dict[str, Dataset]:
-    """Gives random `members` and `non_members`, as many as a budget of `seconds` can query."""
-    affordable = _SHARE_FOR_QUERIES * seconds / (2 * seconds_a_query(model))
-    count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
-    rng, groups = np.random.default_rng(seed), {"members": train, "non_members": test}
-    return {
-        name: data.take(np.sort(rng.permutation(len(data))[:count]))
-        for name, data in groups.items()
-    }
+    """Gives those rows as `members` and `non_members`."""
+    seen, unseen = sample_rows(model, train, test, seconds=seconds, seed=seed)
+    return {"members": train.take(seen), "non_members": test.take(unseen)}
 
 
 def choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -6,6 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+from jaxtyping import Int
+
 from jaxtrust.auditing import _demo_findings, _findings, _inference_findings
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._findings import Finding
@@ -35,6 +38,7 @@ class AuditResult(Result):
             as are both figures from it, if the model cannot be attacked.
         threats: Attacks on pictures by changes of light, colour and shape.
         membership: The privacy test, if training data was given.
+        member_rows: The row of the training data that each of its members is.
         attributes: The test of each sensitive column of a table.
         class_share: Property inference on the commonest class, if it fitted the budget.
         inversion: The rebuilt classes of a model of pictures.
@@ -63,6 +67,7 @@ class AuditResult(Result):
     robustness: Bracket | None
     threats: MultiRobustResult | None = None
     membership: MembershipResult | None
+    member_rows: Int[np.ndarray, " members"] | None = None
     attributes: tuple[AttributeResult, ...] = ()
     class_share: PropertyResult | None = None
     inversion: InversionResult | None = None
@@ -115,7 +120,11 @@ class AuditResult(Result):
             _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
             *([_findings.on_robustness(self.robustness)] if self.robustness else []),
             *([_findings.on_threats(self.threats)] if self.threats else []),
-            *([_findings.on_membership(self.membership)] if self.membership else []),
+            *(
+                [_findings.on_membership(self.membership, self.member_rows)]
+                if self.membership
+                else []
+            ),
             *map(_inference_findings.on_attribute, self.attributes),
             *([_inference_findings.on_property(self.class_share)] if self.class_share else []),
             *([_inference_findings.on_inversion(self.inversion)] if self.inversion else []),

@@ -150,6 +150,19 @@ def test_a_forests_tie_is_not_correct_here_or_in_certify(tmp_path):
         assert (found.clean_accuracy, found.certified_accuracy) == (0.75, 0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model gets")
+def test_the_records_at_risk_are_named_by_their_rows_in_the_training_data():
+    from sklearn.tree import DecisionTreeClassifier
+
+    x, y = sample(0, 3000)[0], np.random.default_rng(0).integers(20, size=3000)
+    model = DecisionTreeClassifier(random_state=0).fit(x[:2500], y[:2500])
+    found = jt.audit(model, train=(x[:2500], y[:2500]), test=(x[2500:], y[2500:]), num_examples=1)
+    named = re.findall(r"(\d+) \(class (\d+),", found.findings[2].evidence[-1])
+    assert len(named) == 5
+    assert all(y[int(row)] == int(label) for row, label in named)
+
+
 def test_accuracy_is_sampled_if_all_of_it_would_not_fit():
     x, y = sample(1, 300)
     order = np.argsort(y, kind="stable")

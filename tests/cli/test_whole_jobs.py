@@ -62,10 +62,10 @@ def test_the_report_fits_the_screen_and_fetches_nothing(demo, width):
         browser.close()
 
 
-def test_a_default_audit_gives_the_reference_bracket(run, shared_data):
+def test_an_audit_gives_the_reference_bracket(run, shared_data):
     model = shared_data / "images/cifar10_pgd_cnn.onnx"
     data = model.with_name("cifar10.npz")
-    status, out, err = run("audit", model, "--test", data, "--json")
+    status, out, err = run("audit", model, "--test", data, "--budget", "45", "--json")
     assert status == 0, err
     report = json.loads(out)
     assert report["robust_accuracy"] in (0.47, 0.48)  # AutoAttack leaves 48, and a lucky run 47
