@@ -19,7 +19,7 @@ from jaxtrust.bounds._rounding import Rounding
 
 BLOCK = 128
 
-_LEAST_SHARE = 2.0**-9
+_LEAST_SHARE = 2.0**-12
 """An error under this share of its entry's reach is not worth a symbol."""
 
 Terms = dict[int, Float[Array, " block *shape"]]

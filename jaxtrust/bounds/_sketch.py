@@ -103,13 +103,14 @@ class Sketch(NamedTuple):
         """Bounds each goal from below, or gives -inf, where the ReLUs keep to their `sides`."""
         inputs, places, lower, upper, slopes, heights = self.hinges
         multipliers = multipliers.astype(np.float64)
-        rows = goals.rows + multipliers @ inputs.rows
+        rows = multipliers @ inputs.rows
+        rows += goals.rows
         own, rows[:, places] = rows[:, places], 0
         # A ReLU's share is linear on each side of its kink, and so least there or at an end.
         ends = (np.where(sides > 0, 0, lower), -slopes), (np.where(sides < 0, 0, upper), 1 - slopes)
         off, on = (own * (2 * tilt * z / heights) - multipliers * z for z, tilt in ends)
         shares = np.minimum(np.minimum(off, on), 0) - own
-        bounds = goals.centre + multipliers @ inputs.centre - abs(rows).sum(1)
+        bounds = goals.centre + multipliers @ inputs.centre - np.abs(rows, out=rows).sum(1)
         bounds += shares.sum(1) - goals.rest - abs(multipliers) @ inputs.rest
         size = goals.size + abs(multipliers) @ inputs.size
         bounds -= 4 * self.rounding.of_bounds(sum(inputs.rows.shape)) * size + self.rounding.floor

@@ -12,6 +12,7 @@ from jaxtrust.bounds._sketch import Linear, Sides, Sketch
 
 _RATE, _LAST_RATE = 0.3, 0.03
 _MOMENTUM, _SMOOTHING = 0.5, 0.9
+_MOST_MOVING = 1536
 
 PerHinge = Float[np.ndarray, "batch hinges"]
 
@@ -23,20 +24,23 @@ class Ascended(NamedTuple):
         bounds: Sound ones.
         settings: The slope below each free ReLU, and the weight of each assumed side.
         losses: What each free ReLU's relaxation costs the bound, by estimate.
-        points: The symbols at which the bound is least.
+        points: The moving symbols at which the bound is least.
     """
 
     bounds: Float[np.ndarray, " batch"]
     settings: PerHinge
     losses: PerHinge
-    points: Float[np.ndarray, "batch symbols"]
+    points: Float[np.ndarray, "batch moving"]
 
 
 class Ascent:
     """Bounds functions over one sketch. A ReLU's gap is its excess over `slopes * z`."""
 
-    def __init__(self, sketch: Sketch) -> None:
+    def __init__(self, sketch: Sketch, pinned: Float[np.ndarray, " symbols"] | None = None) -> None:
+        """The ascent, though not the bound, takes symbols to stay at `pinned` unless that is 0."""
         self.sketch, hinges = sketch, sketch.hinges
+        self._pinned = np.zeros(sketch.logits.rows.shape[1]) if pinned is None else pinned
+        self._moving = np.setdiff1d(np.flatnonzero(self._pinned == 0), hinges.places)
         self._rows, self._links, self._centre = self._parted(hinges.inputs)
         self._slopes, self._heights = (
             each.astype(np.float32) for each in (hinges.slopes, hinges.heights)
@@ -46,6 +50,25 @@ class Ascent:
         """Bounds goals over the whole box, from the slopes that give the zonotope's own bound."""
         settings = np.tile(self._slopes, (len(goals.centre), 1))
         return self(goals, np.zeros(settings.shape, np.int8), settings, num_steps)
+
+    def focused(self, goal: Linear, found: Ascended) -> "Ascent":
+        """Gives a faster ascent for one goal: it moves only the symbols most likely to turn."""
+        rows, links, _ = self._parted(goal)
+        weights, _, multipliers = self._backward(links, 0 * found.settings, found.settings)
+        total = (rows + multipliers @ self._rows)[0]
+        sway = np.sqrt(weights[0] ** 2 @ self._rows**2) + 1e-30
+        ranks = np.argsort(-sway * np.exp(-abs(total) / sway))
+        pinned = self._pinned.copy()
+        pinned[self._moving[ranks[_MOST_MOVING:]]] = np.where(
+            total[ranks[_MOST_MOVING:]] > 0, -1, 1
+        )
+        return Ascent(self.sketch, pinned)
+
+    def symbols(self, point: Float[np.ndarray, " moving"]) -> Float[np.ndarray, " symbols"]:
+        """Gives all symbols at one of the `points`."""
+        symbols = self._pinned.copy()
+        symbols[self._moving] = point
+        return symbols
 
     def __call__(self, goals: Linear, sides: Sides, settings: PerHinge, num_steps: int) -> Ascended:
         """Takes `num_steps` of Adam from `settings`. There is one goal, or one for each side."""
@@ -78,7 +101,7 @@ class Ascent:
         points = -np.sign(rows + multipliers @ self._rows)
         return Ascended(bounds, best, np.where(sides == 0, losses + 1e-30, 0), points)
 
-    def values(self, goal: Linear, points: Float[np.ndarray, "batch symbols"]) -> Any:
+    def values(self, goal: Linear, points: Float[np.ndarray, "batch moving"]) -> Any:
         """Gives the goal at points, with exact ReLUs. No split can lift a bound above that."""
         rows, links, centre = self._parted(goal)
         z = self._centre + points @ self._rows.T
@@ -88,11 +111,12 @@ class Ascent:
             z += gaps[:, layer] @ self._links[:, layer].T
         return centre + points @ rows[0] + gaps @ links[0] - goal.rest
 
-    def _parted(self, linear: Linear) -> tuple[Any, Any, Any]:
-        """Gives the rows on plain symbols, those on the ReLUs' gaps, and the constants."""
-        hinges, rows = self.sketch.hinges, linear.rows.astype(np.float32)
-        own, rows[:, hinges.places] = linear.rows[:, hinges.places], 0
-        return rows, np.float32(2 * own / hinges.heights), np.float32(linear.centre - own.sum(1))
+    def _parted(self, linear: Linear) -> tuple[Any, ...]:
+        """Gives the rows on moving symbols, those on the ReLUs' gaps, and the constants."""
+        own = linear.rows[:, self.sketch.hinges.places]
+        centre = linear.centre - own.sum(1) + linear.rows @ self._pinned
+        parts = linear.rows[:, self._moving], 2 * own / self.sketch.hinges.heights, centre
+        return tuple(part.astype(np.float32, order="C") for part in parts)
 
     def _backward(self, links: Any, sides: Sides, settings: PerHinge) -> tuple[Any, Any, Any]:
         """Gives each gap's weight, the slope of the line that stands for it, and the multiplier."""

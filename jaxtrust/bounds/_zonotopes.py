@@ -25,6 +25,7 @@ from jaxtrust.bounds._stages import nonlinear_nodes, splittable
 from jaxtrust.core import precision_scope
 from jaxtrust.models import Graph, Network, Node
 
+_VIEWS = ("dropout", "reshape", "transpose")
 _MOST_HINGES = 1024
 _LIVE_TENSORS = 3
 """About how many tensors of the largest size have their forms in memory at once."""
@@ -32,14 +33,14 @@ _LIVE_TENSORS = 3
 
 def suits_zonotopes(graph: Graph, memory: int = 2**30) -> bool:
     """Whether a graph has attention, and its forms fit in `memory` bytes."""
-    nonlinear = [graph.nodes[position] for position in nonlinear_nodes(graph)]
-    ops = {node.op for node in nonlinear}
+    nonlinear = set(nonlinear_nodes(graph))
+    ops = {graph.nodes[position].op for position in nonlinear}
     if not ("matmul" in ops and ops & {"exp", "softmax"}) or jax.default_backend() == "tpu":
         return False
-    num_symbols = sum(node.size + BLOCK for node in (graph.nodes[0], *nonlinear))
-    widest = max(node.size for node in nonlinear)
-    entries = num_symbols * _LIVE_TENSORS * widest + graph.nodes[0].size ** 2
-    return 8 * entries <= memory
+    sizes = np.array([node.size for node in graph.nodes]) * graph.computed
+    has_symbols = [not position or position in nonlinear for position in range(len(sizes))]
+    num_symbols = np.cumsum((sizes + BLOCK) * has_symbols, dtype=float)
+    return bool(8 * _LIVE_TENSORS * (num_symbols * sizes).max() <= memory)
 
 
 def sketch_of(model: Network, box: Box, should_stop: Callable[[], bool]) -> Sketch | None:
@@ -89,6 +90,10 @@ class _Pass:
         static = {"rule": fn.rule, "node": node._replace(inputs=())}
         shapes, parts = [each.centre.shape for each in inputs], [each.terms for each in inputs]
         terms, reach = mapped(functools.partial(_linear, **static), parts, shapes, fn.stored)
+        if node.op in _VIEWS:
+            (x,) = inputs
+            centre, reach, rest, box = jax.tree.map(fn, (x.centre, x.reach, x.rest, x.box))
+            return Form(centre, terms, reach, rest, box)
         points = [np.stack([each.centre, each.box.middle]) for each in inputs]
         spreads = [np.stack([each.rest, each.box.radius]) for each in inputs]
         sizes = [each.magnitude for each in inputs]

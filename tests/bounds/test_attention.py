@@ -146,6 +146,11 @@ def test_curves_stay_between_their_lines_on_ranges_of_every_size(op, options, ex
     assert (above.intercept - below.intercept <= 1.1 * gaps + 8 * slack + 0.08).all()
 
 
+def test_a_square_converts_to_a_product_which_has_a_rule():
+    proto = onnx_model([helper.make_node("Pow", ["x", "two"], ["y"])], {"two": 2}, (1, 4), [4])
+    assert jt.convert(proto).graph.nodes[-1].op == "mul"
+
+
 @functools.cache
 def variant(name):
     options = {
@@ -181,6 +186,30 @@ def test_bounds_hold_onnxruntimes_outputs_and_are_tight_on_small_boxes(name, see
     assert np.isfinite([lower, upper]).all() or (name in ("gelu", "sharp") and radius > 0.03)
     if radius <= 1e-3 and name != "sharp":
         assert (upper - lower).sum() < 1.5 * np.ptp(values, axis=0).sum() + 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.parametrize("op", ["matmul", "softmax"])
+@settings(max_examples=60)
+@given(seed=SEEDS, radius=st.sampled_from([0.01, 0.3, 2.0, 40.0]), num_free=st.integers(1, 6))
+def test_one_op_strays_from_its_linear_part_by_no_more_than_its_form_allows(
+    op, seed, radius, num_free
+):
+    rng, builder = np.random.default_rng(seed), jt.models.GraphBuilder((6,))
+    kernels = np.float32(rng.normal(size=(2, 6, 16)))
+    a, b = (builder.reshape(builder.dense(builder.input, each), (4, 4)) for each in kernels)
+    value = builder.op(op, a, b) if op == "matmul" else builder.op(op, a, axis=0)
+    centre, radii = rng.normal(size=6), radius * np.where(np.arange(6) < num_free, 1, 1e-6)
+    box = Box(centre - radii, centre + radii)
+    rows, level, rest, _ = sketch_of(builder.build(value), box, lambda: False).logits
+    symbols = np.clip(rng.uniform(-3, 3, (1000, 6)), -1, 1)
+    a, b = ((centre + radii * symbols) @ kernels).reshape(2, -1, 4, 4)
+    exact = (a @ b if op == "matmul" else special.softmax(a, axis=1)).reshape(-1, 16)
+    strays = abs(exact - level - symbols @ rows[:, :6].T)
+    allowed = abs(rows[:, 6:]).sum(1) + rest
+    assert (strays <= allowed).all()
+    assert op != "matmul" or (allowed <= 10 * strays.max(0) + 0.01).mean() > 0.5
 
 
 @pytest.mark.usefixtures("unoptimised")
