@@ -15,6 +15,7 @@ from jaxtrust.bounds._chain import Chain as Chain
 from jaxtrust.bounds._chain import as_chain as as_chain
 from jaxtrust.bounds._chain import times as times
 from jaxtrust.bounds._chain_bounds import ChainBounds as ChainBounds
+from jaxtrust.bounds._choosing import bounder_for as bounder_for
 from jaxtrust.bounds._context import Context as Context
 from jaxtrust.bounds._facts import onto_sources as onto_sources
 from jaxtrust.bounds._facts import slack_at as slack_at
@@ -33,7 +34,13 @@ from jaxtrust.bounds._sweeping import sweep as sweep
 from jaxtrust.bounds._tuning import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.bounds._tuning import bound_goal as bound_goal
 from jaxtrust.bounds._tuning import tune as tune
+from jaxtrust.bounds._unrollable import is_tiny as is_tiny
+from jaxtrust.bounds._unrollable import suits_unrolling as suits_unrolling
 from jaxtrust.bounds._zonotopes import sketch_of as sketch_of
 from jaxtrust.bounds._zonotopes import suits_zonotopes as suits_zonotopes
 
 __all__ = ["crown", "interval", "ssip"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -171,7 +171,7 @@ class _Fold:
         if node.op == "dense" and first is None and rest[0].shape == (len(self._bias), node.size):
             self._multiply(rest[0])
             self._shift(np.broadcast_to(rest[1], node.shape).ravel() if rest[1:] else 0.0)
-        elif node.size == len(self._bias) and (found := _entrywise(node, stored)) is not None:
+        elif node.size == len(self._bias) and (found := as_entrywise(node, stored)) is not None:
             factor, shift, size = (np.broadcast_to(each, node.shape).ravel() for each in found)
             self._scale, self._bias = self._scale * factor, self._bias * factor
             self._base, self._gain = (
@@ -242,7 +242,7 @@ class _Fold:
         return sparse.csr_array(entries, shape=kernel.shape)
 
 
-def _entrywise(node: Node, stored: list[Any]) -> tuple[Any, Any, Any] | None:
+def as_entrywise(node: Node, stored: list[Any]) -> tuple[Any, Any, Any] | None:
     """Gives a node as `factor * x + shift`, and the size of the terms in that shift."""
     first, *rest = (None if each is None else each.astype(np.float64) for each in stored)
     other: Any = rest[0] if first is None and rest else first

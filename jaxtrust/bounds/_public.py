@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxtrust.bounds._backward import Region
-from jaxtrust.bounds._batch import Bounder
+from jaxtrust.bounds._choosing import bounder_for
 from jaxtrust.bounds._relaxations import Box
 from jaxtrust.core import (
     InputError,
@@ -95,7 +95,7 @@ def _bound(
     if not (np.isfinite([lower, upper]).all() and (lower <= upper).all()):
         raise InputError("`lower` and `upper` must be finite, with `lower <= upper`. Swap them?")
     bits = max(8 * network.dtype.itemsize, int(check_choice("precision", precision or 32, _BITS)))
-    bounder = Bounder(network, method=method, dtype=f"float{bits}")
+    bounder = bounder_for(network, method=method, dtype=f"float{bits}", is_box=True)
     exact = np.eye(count) if rows is None else to_numpy(rows).astype(np.float64)
     if exact.shape[1:] != (count,) or not exact.size or not np.isfinite(exact).all():
         raise InputError(f"`rows` must be a finite matrix of {count} columns; got {exact.shape}.")

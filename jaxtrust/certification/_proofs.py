@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxtrust.attacks import Subject
-from jaxtrust.bounds import Bounder, Box, Region
+from jaxtrust.bounds import Box, Region, bounder_for
 from jaxtrust.core import Ball, SoundnessError, Workers, progress, shrinks_batches
 from jaxtrust.models import Network, as_network
 
@@ -54,7 +54,8 @@ def prove(
         deadline: On the monotonic clock, for the whole call.
         dtype: Of the arithmetic; by default the model's.
     """
-    bounder, workers = Bounder(as_network(subject.model), method=method, dtype=dtype), Workers()
+    model, workers = as_network(subject.model), Workers()
+    bounder = bounder_for(model, method=method, dtype=dtype, is_box=ball.norm == "linf")
     margins, seconds = np.full(len(subject.data), -np.inf), np.zeros(len(subject.data))
     timeouts = np.broadcast_to(timeout, margins.shape)
 
@@ -107,7 +108,7 @@ def check_agreement(
 
 
 def _margins(
-    bounder: Bounder,
+    bounder: Any,
     subject: Subject,
     ball: Ball,
     timeouts: Float[np.ndarray, " batch"],

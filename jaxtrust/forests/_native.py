@@ -5,7 +5,6 @@ is bounded by the size of the forest however long a row takes.
 """
 
 import ctypes
-import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,9 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba.extending import intrinsic
+
+from jaxtrust.core.native import entry_maker
+from jaxtrust.core.native import kernel as kernel
 
 NODE = np.dtype(
     [
@@ -166,29 +168,12 @@ class Work(NamedTuple):
     time: np.ndarray
 
 
-def kernel(fn: Callable[..., Any]) -> Any:
-    """Compiles a function that only other compiled functions call."""
-    options: Any = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(fn, error_model="numpy", **options)
-
-
 def _instruction(fn: Callable[..., Any]) -> Any:
     """Gives compiled code an instruction of LLVM. Callers leave out the first argument of `fn`."""
     return intrinsic(fn)
 
 
-def entry(fn: Callable[..., Any]) -> Any:
-    """Compiles a function for threads to call, and keeps it on disk if there is a place.
-
-    numba checks only the file of `fn` for changes. So the cached name stands for all its callees.
-    """
-    sources = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _COMPILED)
-    fn.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
-    options: Any = {"_nrt": False, "no_cfunc_wrapper": True, "nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(fn, cache=True, **options)
-    except RuntimeError:
-        return numba.njit(fn, **options)
+entry = entry_maker(Path(__file__).with_name(f"{name}.py") for name in _COMPILED)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))

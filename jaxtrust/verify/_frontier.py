@@ -126,7 +126,12 @@ class Frontier:
 
     def lowest_bound(self) -> float:
         """Gives the least bound of all records."""
-        kind, offset = self._layout["bound"], self._layout.fields["bound"][1]  # type: ignore[index]
+        return float(self.column("bound").min(initial=np.inf))
+
+    def column(self, name: str) -> np.ndarray:
+        """Gives one field of all records."""
+        kind, offset = self._layout[name], self._layout.fields[name][1]  # type: ignore[index]
         records = itertools.chain(self._stack, (entry[2] for entry in self._heap))
-        bounds = b"".join(record[offset : offset + kind.itemsize] for record in records)
-        return float(np.frombuffer(bounds, kind).min(initial=np.inf))
+        return np.frombuffer(
+            b"".join(each[offset : offset + kind.itemsize] for each in records), kind
+        )

@@ -75,6 +75,11 @@ def make_plan(
     )
 
 
+def splits_inputs(problem: Problem) -> bool:
+    """Whether so few inputs are free that halving them pays."""
+    return _num_lines(problem, "crown", len(nonlinear_nodes(problem.model.graph))) > 0
+
+
 def _num_lines(problem: Problem, method: str, depth: int) -> int:
     num_free = int((problem.inner[:, 0] < problem.inner[:, 1]).sum(axis=1).max())
     counts = (*_LINE_COUNTS, num_free) if method == "ssip" else _LINE_COUNTS

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtrust.core import Status, Workers, precision_scope, shrinks_batches, single_threaded_blas
+from jaxtrust.core import Status, Workers, precision_scope, single_threaded_blas
 from jaxtrust.verify import _frontier
 from jaxtrust.verify._attack import draw_starts
 from jaxtrust.verify._branching import FEW_INPUTS, is_closed, promising_points
@@ -19,7 +19,6 @@ from jaxtrust.verify._leaves import settle
 from jaxtrust.verify._plan import choose_dtype
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
-from jaxtrust.verify._sketch_search import search_sketches, suits_sketches
 from jaxtrust.verify._solvers import SOLVERS
 
 _ATTACK_SHARE = 0.1
@@ -49,28 +48,7 @@ class Outcome(NamedTuple):
     ran_out_of_memory: bool = False
 
 
-@shrinks_batches
-def decide(
-    problem: Problem,
-    settings: Settings,
-    deadline: float,
-    should_stop: Callable[[], bool] = lambda: False,
-) -> Outcome:
-    """Searches until `deadline`, on the monotonic clock."""
-    if not suits_sketches(problem, settings):
-        return _decide_in_full(problem, settings, deadline, should_stop)
-    left = search_sketches(problem, deadline, should_stop)
-    outcome = Outcome(Status.SAFE if left.witness is None else Status.UNSAFE, left.witness)
-    if left.witness is None and not (left.bounds > 0).all():
-        outcome = _decide_in_full(left.of(problem), settings, deadline, should_stop)
-    return outcome._replace(
-        branches_explored=left.num_branches + outcome.branches_explored,
-        max_depth=max(left.max_depth, outcome.max_depth),
-        bound=max(float(left.bounds.min()), outcome.bound),
-    )
-
-
-def _decide_in_full(
+def search_in_full(
     problem: Problem, settings: Settings, deadline: float, should_stop: Callable[[], bool]
 ) -> Outcome:
     """Searches on the whole graph, and again in float64 if float32 fails."""

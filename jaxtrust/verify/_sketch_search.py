@@ -19,7 +19,7 @@ from jaxtrust.verify._settings import Settings
 
 _SHARE = 0.75
 _BATCH = 32
-_ROOT_STEPS, _NUM_STEPS = 30, 12
+_ROOT_STEPS, _NUM_STEPS = 30, 5
 
 
 class Remainder(NamedTuple):
@@ -121,16 +121,16 @@ class _SketchSearch:
         self._bounds[case], self._num_branches = found.bounds[0], self._num_branches + 1
         if found.bounds[0] > 0:
             return None
-        self._try(case, found.points[0])
+        self._try(case, ascent.symbols(found.points[0]))
         if not found.settings.size or not np.isfinite(found.bounds[0]):
             return None
-        sides = np.zeros(found.settings.shape, np.int8)
-        root = _Domains(found.bounds, sides, found.settings, found.losses.argmax(1))
-        return functools.partial(self._branch, ascent, case, goal, root)
+        return functools.partial(self._branch, ascent, case, goal, found)
 
-    def _branch(self, ascent: Ascent, case: int, goal: Linear, stack: _Domains) -> None:
+    def _branch(self, ascent: Ascent, case: int, goal: Linear, root: Ascended) -> None:
         """Goes depth first, which keeps the stack short, while a proof is still possible."""
-        is_hopeless = False
+        sides = np.zeros(root.settings.shape, np.int8)
+        stack = _Domains(root.bounds, sides, root.settings, root.losses.argmax(1))
+        ascent, is_hopeless = ascent.focused(goal, root), False
         while len(stack.bounds) and not is_hopeless and not self._has_had_share():
             stack, batch = stack.take(slice(-_BATCH)), stack.take(slice(-_BATCH, None)).halved()
             found = ascent(goal, batch.sides, batch.settings, _NUM_STEPS)
@@ -143,7 +143,7 @@ class _SketchSearch:
             self._depth = max(self._depth, int(depths.max()))
             values = ascent.values(goal, found.points)
             if values.min() <= 0:
-                self._try(case, found.points[values.argmin()])
+                self._try(case, ascent.symbols(found.points[values.argmin()]))
             is_hopeless = values.min() <= 0 or (depths[order] == batch.sides.shape[1]).any()
         self._bounds[case] = stack.bounds.min(initial=np.inf)
 

@@ -5,10 +5,11 @@ import time
 
 from jaxtrust.bounds import check_supported
 from jaxtrust.core import InputError, Status, digest, progress, provenance
+from jaxtrust.verify._deciding import decide
 from jaxtrust.verify._objective import Objective, advice_on
 from jaxtrust.verify._problem import Problem, problem_of
 from jaxtrust.verify._result import VerificationResult
-from jaxtrust.verify._search import Outcome, decide
+from jaxtrust.verify._search import Outcome
 from jaxtrust.verify._settings import Settings
 
 

@@ -241,25 +241,29 @@ def hard():
     return above(relu_network(layers), -np.ones(60), np.ones(60), [1], -6)
 
 
-def test_out_of_time_gives_the_bound_reached(hard, monkeypatch):
+@pytest.mark.parametrize(("precision", "limits"), [(64, (20, 60)), (32, (30, 300))])
+def test_out_of_time_gives_the_bound_reached(hard, monkeypatch, precision, limits):
     ticks = iter(range(10**9))
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
-    brief, longer = (verify(hard, timeout=limit, attack=False, workers=1) for limit in (20, 60))
+    options = {"attack": False, "workers": 1, "precision": precision}
+    brief, longer = (verify(hard, timeout=limit, **options) for limit in limits)
     assert (brief.status, brief.answer) == (UNDECIDED, "timeout")
     assert brief.bound < longer.bound < 0
     assert 0 < brief.branches_explored < longer.branches_explored
     assert brief.max_depth < longer.max_depth
 
 
-def test_the_memory_cap_is_kept(hard):
+@pytest.mark.parametrize("cap", [2**21, 2**25], ids=["general", "neurons"])
+def test_the_memory_cap_is_kept(hard, cap):
     import tracemalloc
 
+    verify(hard, max_memory=cap, timeout=0.01)  # imports and compiles
     tracemalloc.start()
-    result = verify(hard, max_memory="2M", timeout=1.5, attack=False)
+    result = verify(hard, max_memory=cap, timeout=1.5, attack=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.status == UNDECIDED
-    assert peak < 2**21 + 8 * 4 * hard.model.num_parameters
+    assert peak < cap + 8 * 4 * hard.model.num_parameters
     assert verify(hard, max_memory=20_000, attack=False).answer == "unknown"
 
 
