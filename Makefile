@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # Without bytecode, each process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check format snapshot bench
+.PHONY: demo test test-slow check format docs snapshot bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxtrust demo --out build/demo
@@ -25,6 +25,9 @@ check: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 snapshot: $(VENV)/.dev
 	$(BIN)/python -m tests.compatibility.surface
