@@ -14,7 +14,7 @@ from jaxtrust.tasks import TASKS
 
 
 def test_the_documented_converter_is_found_by_its_entry_point(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
     (tmp_path / "centroids.py").write_text(re.search(r"# centroids.py\n(.*?)```", page, re.S)[1])
     (info := tmp_path / "centroids-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: centroids\nVersion: 1\n")

@@ -51,7 +51,7 @@ def test_a_module_finds_the_closed_form_on_a_channels_last_jax_model():
 
 
 def test_the_manuals_two_attacks_run_from_its_configs(tmp_path):
-    text = (Path(__file__).parents[2] / "docs/threat-models.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/extending.md").read_text()
     for name, code in re.findall(r"Save this as `(.*?)`:\s+```python\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(code)
     (tmp_path / "config.yml").write_text("".join(re.findall("```yaml\n(.*?)```", text, re.DOTALL)))
