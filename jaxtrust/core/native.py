@@ -8,16 +8,17 @@ from typing import Any
 import numba
 
 _OPTIONS: Any = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_CALLEE: Any = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def kernel(fn: Callable[..., Any]) -> Any:
     """Compiles a function that only other compiled functions call. None of them may allocate."""
-    return numba.njit(fn, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(fn, **_CALLEE)
 
 
 def inlined(fn: Callable[..., Any]) -> Any:
     """Does as `kernel`, for a function that must cost no call."""
-    return numba.njit(fn, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    return numba.njit(fn, forceinline=True, **_CALLEE)
 
 
 def entry_maker(sources: Iterable[Path]) -> Callable[[Callable[..., Any]], Any]:

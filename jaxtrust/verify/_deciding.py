@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxtrust.bounds import is_tiny, suits_unrolling
 from jaxtrust.core import Status, shrinks_batches
+from jaxtrust.verify._outcomes import Outcome, Remainder
 from jaxtrust.verify._plan import splits_inputs
 from jaxtrust.verify._problem import Problem
-from jaxtrust.verify._search import Outcome, search_in_full
+from jaxtrust.verify._search import search_in_full
 from jaxtrust.verify._settings import Settings
-from jaxtrust.verify._sketch_search import Remainder, search_sketches, suits_sketches
+from jaxtrust.verify._sketch_search import search_sketches, suits_sketches
 
 _MOST_GOALS = 4096
 _OPENING_SECONDS, _OPENING_SHARE = 0.25, 0.1

@@ -28,9 +28,9 @@ from jaxtrust.bounds.sparse import (
 from jaxtrust.core import Workers, num_cores
 from jaxtrust.verify._attack import descend, draw_starts
 from jaxtrust.verify._neuron_tree import NeuronTree
+from jaxtrust.verify._outcomes import Remainder
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
-from jaxtrust.verify._sketch_search import Remainder
 
 _ROOT_STEPS = 10
 _FIRST_LEAVES, _GROWTH = 8, 4
@@ -82,7 +82,8 @@ class _NeuronSearch:
     ) -> None:
         self._problem, self._cases, self._settings = problem, cases, settings
         self._deadline, self._should_stop = deadline, should_stop
-        box, goals = problem.outer[problem.boxes[cases[0]]], problem.goals(cases, np.float64)
+        box = problem.outer[problem.boxes[cases[0]]]
+        goals: Any = problem.goals(cases, np.float64)
         self._bounds = SparseBounds(with_goals(layers, box.shape[1], *goals), box)
         self._goals = np.arange(*self._bounds.firsts[-2:])
         self._lows, self._open = np.full(len(cases), -np.inf), np.arange(len(cases))
@@ -152,7 +153,7 @@ class _NeuronSearch:
 
         def extent() -> np.ndarray:
             gaps = np.maximum(-bounds.lower[self._goals[self._open]], 0)
-            return np.float64([(bounds.upper - bounds.lower)[loose].sum(dtype=float), gaps.sum()])
+            return np.array([(bounds.upper - bounds.lower)[loose].sum(dtype=float), gaps.sum()])
 
         before, memory = extent(), self._settings.max_memory // 2
         self._fell_tree()
@@ -198,7 +199,8 @@ class _NeuronSearch:
     def _descend(self, cases: np.ndarray, states: np.ndarray) -> tuple[Any, Any]:
         """The last cases start from their states. With the attack off, they also stay there."""
         allowed, goals = self._problem.allowed(self._cases[cases]), self._goals[cases]
-        starts, first = draw_starts(np.stack(allowed, axis=1), self._rng), len(cases) - len(states)
+        starts: Any = draw_starts(np.stack(allowed, axis=1), self._rng)
+        first = len(cases) - len(states)
         self._bounds.tune(goals[first:], 1, states, Ascent(), starts[first:])
         if not self._settings.attack:
             points = np.clip(starts, *allowed)

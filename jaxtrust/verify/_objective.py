@@ -28,6 +28,8 @@ class Objective:
     >>> objective.add_constraints((out[0] < 0.5) | (out[0] < out[1]))
     """
 
+    model: Network
+
     def __init__(self, model: Any, input_bounds: Any, *, logits: bool = False) -> None:
         try:
             bounds = to_numpy(input_bounds).astype(np.float64)

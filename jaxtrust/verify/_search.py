@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxtrust.verify._branching import FEW_INPUTS, is_closed, promising_points
 from jaxtrust.verify._frontier import Frontier, Records
 from jaxtrust.verify._kernels import Kernel
 from jaxtrust.verify._leaves import settle
+from jaxtrust.verify._outcomes import Outcome
 from jaxtrust.verify._plan import choose_dtype
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
@@ -26,26 +27,6 @@ _MOST_IDLE_SPLITS = 2
 _MOST_STUCK = 200
 _NUM_DRAWS = 32
 _NEAR, _WIDEST_TIE = 1e-6, 1e-4
-
-
-class Outcome(NamedTuple):
-    """How a search ended.
-
-    Attributes:
-        status: The verdict.
-        witness: What the problem's `confirm_fn` gave, if `UNSAFE`.
-        branches_explored: The domains bounded.
-        max_depth: The most splits that led to one.
-        bound: On the largest of a case's functions, over all that is open; above 0 if nothing is.
-        ran_out_of_memory: Whether that, and not time, left it `UNDECIDED`.
-    """
-
-    status: Status
-    witness: Any = None
-    branches_explored: int = 0
-    max_depth: int = 0
-    bound: float = np.inf
-    ran_out_of_memory: bool = False
 
 
 def search_in_full(

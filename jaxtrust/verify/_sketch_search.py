@@ -14,37 +14,13 @@ from jaxtyping import Float, Int
 
 from jaxtrust.bounds import Ascended, Ascent, Box, Linear, sketch_of, suits_zonotopes
 from jaxtrust.core import single_threaded_blas
+from jaxtrust.verify._outcomes import Remainder
 from jaxtrust.verify._problem import Problem
 from jaxtrust.verify._settings import Settings
 
 _SHARE = 0.75
 _BATCH = 32
 _ROOT_STEPS, _NUM_STEPS = 30, 5
-
-
-class Remainder(NamedTuple):
-    """What is left of a problem.
-
-    Attributes:
-        bounds: For each case, on the largest of its functions. It is proved if that is above 0.
-        witness: What the problem's `confirm_fn` gave, if any.
-        num_branches: The domains bounded.
-        max_depth: The most splits that led to one.
-    """
-
-    bounds: Float[np.ndarray, " cases"]
-    witness: Any
-    num_branches: int
-    max_depth: int
-
-    def of(self, problem: Problem) -> Problem:
-        """Gives the problem of the cases that are not proved."""
-        cases = np.flatnonzero(~(self.bounds > 0))
-        names = ("boxes", "rows", "limits", "ties")
-        return problem._replace(
-            **{name: getattr(problem, name)[cases] for name in names},
-            confirm_fn=lambda case, x: problem.confirm_fn(int(cases[case]), x),
-        )
 
 
 class _Domains(NamedTuple):

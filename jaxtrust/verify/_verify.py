@@ -7,9 +7,9 @@ from jaxtrust.bounds import check_supported
 from jaxtrust.core import InputError, Status, digest, progress, provenance
 from jaxtrust.verify._deciding import decide
 from jaxtrust.verify._objective import Objective, advice_on
+from jaxtrust.verify._outcomes import Outcome
 from jaxtrust.verify._problem import Problem, problem_of
 from jaxtrust.verify._result import VerificationResult
-from jaxtrust.verify._search import Outcome
 from jaxtrust.verify._settings import Settings
 
 
@@ -92,6 +92,7 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         notes += ("No input can meet the property's unsafe conditions, so it holds trivially.",)
     witness, is_open = outcome.witness, outcome.status in (Status.UNDECIDED, Status.UNDERFLOW)
     recorded = dataclasses.asdict(settings) | {"logits": objective._logits}
+    del recorded["counts_compiling"]
     return VerificationResult(
         provenance=provenance(
             model_hash=model.fingerprint(),

@@ -64,7 +64,7 @@ def with_goals(
     sources = np.broadcast_to(layering.new_values(rows.shape[2:]).sources[:, 0], rows[:, 0].shape)
     is_single = (rows == rows[:, :1]).all() and (limits == limits[:, :1]).all()
     pairs = ((rows[:, at], limits[:, at]) for at in range(1 if is_single else rows.shape[1]))
-    rivals = [Sum(sources, np.float64(row), -limit, abs(limit)) for row, limit in pairs]  # type: ignore[arg-type]
+    rivals = [Sum(sources, row.astype(np.float64), -limit, abs(limit)) for row, limit in pairs]
     with np.errstate(all="ignore"):
         layering.emit(layering.largest(rivals), 1.0)
     return [*layers, *layering.layers]
@@ -77,7 +77,8 @@ def _layer(value: Sum, leak: float) -> Layer:
         np.concatenate([[0], np.cumsum(is_used.sum(axis=1))]).astype(np.int32),
         value.sources.reshape(weights.shape)[is_used].astype(np.int32),
         weights[is_used],
-        *(np.array(each, np.float64).ravel() for each in (value.biases, value.bases)),
+        np.array(value.biases, np.float64).ravel(),
+        np.array(value.bases, np.float64).ravel(),
         float(np.float32(leak)),
         value.roundings,
         value.least_terms,

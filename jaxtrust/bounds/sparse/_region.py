@@ -30,7 +30,7 @@ from jaxtrust.bounds.sparse._records import (
 from jaxtrust.bounds.sparse._vectors import LANES
 from jaxtrust.core import SoundnessError, round_towards
 
-_ROUNDING = Rounding("float32", "float32")
+_ROUNDING: Any = Rounding("float32", "float32")
 _BIAS_ERROR = 40 * UNIT
 """Of a bias's term in the sum of a block's terms of the bound."""
 
@@ -60,7 +60,7 @@ class SparseBounds:
         self._layers, self._spare = layers, list[Work]()
         sizes = [box.shape[1], *(len(layer.biases) for layer in layers)]
         self.firsts, total = np.cumsum(sizes), sum(sizes)
-        self.leaks = np.repeat(np.float32([1, *(layer.leak for layer in layers)]), sizes)
+        self.leaks = np.repeat(np.array([1, *(layer.leak for layer in layers)], np.float32), sizes)
         self.lower, self.upper = (np.full(total, end, np.float32) for end in (-np.inf, np.inf))
         # A runtime may read a denormal as zero, or not.
         self.lower[: sizes[0]] = box[0] - np.float32(_ROUNDING.floor)
@@ -118,10 +118,14 @@ class SparseBounds:
 
         On the way back, a loose ReLU that is off passes on its example's share of `leaks`.
         """
-        outputs, gradients, slots = np.float32(leaks).copy(), np.float32(x).copy(), self._slots
+        outputs, gradients, slots = (
+            np.array(leaks, np.float32),
+            np.array(x, np.float32),
+            self._slots,
+        )
         with self._work() as work:
             for part in (slice(start, start + LANES) for start in range(0, len(x), LANES)):
-                arrays = slots[neurons[part]], gradients[part], outputs[part]
+                arrays = self._slots[neurons[part]], gradients[part], outputs[part]
                 differentiate(self._blocks, *arrays, work)
         return outputs, gradients
 
@@ -130,7 +134,8 @@ class SparseBounds:
     ) -> Queries:
         slots, signs = self._slots[neurons], np.full(len(neurons), signs, np.float32)
         # Compiled code checks no index.
-        if (slots < 0).any() or states.shape != (count or 1, NUM_STATES, len(self.loose)):
+        fits = states.shape[1:] == (NUM_STATES, len(self.loose)) and count in (0, len(slots))
+        if (slots < 0).any() or not fits or (len(slots) and not len(states)):
             raise SoundnessError("A query does not fit its network. Please report this bug.")
         found = np.empty(len(slots)), np.empty(count, np.int32)
         queries = Queries(slots, signs, states, *found, corners)
@@ -158,7 +163,7 @@ class SparseBounds:
 
     def _outputs(self, part: slice) -> Float[np.ndarray, "neurons 2"]:
         """Gives the middle and the radius of the outputs of one layer."""
-        leak, ends = self.leaks[part.start], np.float64([self.lower[part], self.upper[part]])
+        leak, ends = self.leaks[part.start], np.array([self.lower[part], self.upper[part]], float)
         if leak == SIGMOID:
             ends = (1 + np.tanh(ends / 2)) / 2 + [[-_SIGMOID_ERROR], [_SIGMOID_ERROR]]
         else:
@@ -213,7 +218,9 @@ class SparseBounds:
         if work is None or len(work.is_split) < len(self.loose):
             room, num_slots = 2 * len(self.loose), len(self._blocks.gains)
             work = Work(
-                *map(_rows, (num_slots, room * NUM_FIELDS, 2 * len(self._layers))),
+                _rows(num_slots),
+                _rows(room * NUM_FIELDS),
+                _rows(2 * len(self._layers)),
                 np.zeros((2, LANES)),
                 np.zeros((2, LANES), np.float32),
                 np.zeros(num_slots // BLOCK, np.int8),
@@ -230,12 +237,16 @@ def _empty_blocks(
     num_blocks = sum(-(-size // BLOCK) for size in sizes)
     num_entries, num_slots = sum(len(layer.sources) for layer in layers) + 1, BLOCK * num_blocks
     box = np.stack([lower[: sizes[0]], upper[: sizes[0]]])
+    biases, errors, term_sizes, gains = np.zeros((4, num_slots), np.float32)
     return Blocks(
         np.zeros(num_blocks + 1, np.int32),
         np.empty(num_entries, np.int32),
         np.empty((num_entries, BLOCK), np.float32),
         np.zeros(num_slots, np.int32),
-        *np.zeros((4, num_slots), np.float32),
+        biases,
+        errors,
+        term_sizes,
+        gains,
         np.full(num_slots, -1, np.int32),
         np.zeros(num_blocks, np.int32),
         np.pad(box, ((0, 0), (0, -sizes[0] % BLOCK))),

@@ -23,7 +23,7 @@ class Sum(NamedTuple):
         arrays = [each[places] for each in (*terms, self.biases.ravel(), self.bases.ravel())]
         for array in arrays[1:]:
             array[places < 0] = 0
-        return Sum(*arrays, *self[4:])  # type: ignore[arg-type]
+        return Sum._make([*arrays, *self[4:]])
 
     def scaled(self, factor: Any, shift: Any = 0.0, size: Any = 0.0, roundings: int = 0) -> "Sum":
         """Gives `factor * self + shift`, where `size` bounds the terms of that shift."""
@@ -84,7 +84,7 @@ def broadcast(value: Any, shape: tuple[int, ...]) -> Sum:
 def reshaped(value: Sum, shape: tuple[int, ...]) -> Sum:
     """Gives the same entries in another shape."""
     terms = (each.reshape(*shape, each.shape[-1]) for each in value[:2])
-    return Sum(*terms, *(each.reshape(shape) for each in value[2:4]), *value[4:])  # type: ignore[arg-type]
+    return Sum._make([*terms, *(each.reshape(shape) for each in value[2:4]), *value[4:]])
 
 
 def joined(parts: list[Sum]) -> Sum:
@@ -97,7 +97,7 @@ def joined(parts: list[Sum]) -> Sum:
 
     columns: list[Any] = list(zip(*flat, strict=True))
     terms = (np.concatenate(list(map(widened, each))) for each in columns[:2])
-    return Sum(*terms, *map(np.concatenate, columns[2:4]), *map(max, columns[4:]))  # type: ignore[arg-type]
+    return Sum._make([*terms, *map(np.concatenate, columns[2:4]), *map(max, columns[4:])])
 
 
 def stacked(parts: list[Sum]) -> Sum:

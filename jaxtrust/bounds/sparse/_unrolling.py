@@ -142,13 +142,14 @@ def _length(node: Node, inputs: tuple[Any, ...]) -> int:
     return inputs[0].biases.shape[node.attrs["axis"]]
 
 
-_RULES: dict[str, Callable[..., Sum]] = {
-    **dict.fromkeys((*MOVES, "gather"), _Unrolling.move),
-    **dict.fromkeys(("add", "batch_norm", "div", "mul", "neg", "sub"), _Unrolling.entrywise),
-    **dict.fromkeys(("dense", "matmul"), _Unrolling.dense),
-    **dict.fromkeys(("mean", "sum", "sum_pool"), _Unrolling.total),
-    **dict.fromkeys(("abs", "leaky_relu", "relu"), _Unrolling.hinge),
-    **dict.fromkeys(("sigmoid", "tanh"), _Unrolling.s_shaped),
-    **dict.fromkeys(("max", "max_pool", "maximum", "minimum"), _Unrolling.extreme),
-    "conv": _Unrolling.conv,
+_FAMILIES: dict[tuple[str, ...], Callable[..., Sum]] = {
+    (*MOVES, "gather"): _Unrolling.move,
+    ("add", "batch_norm", "div", "mul", "neg", "sub"): _Unrolling.entrywise,
+    ("dense", "matmul"): _Unrolling.dense,
+    ("mean", "sum", "sum_pool"): _Unrolling.total,
+    ("abs", "leaky_relu", "relu"): _Unrolling.hinge,
+    ("sigmoid", "tanh"): _Unrolling.s_shaped,
+    ("max", "max_pool", "maximum", "minimum"): _Unrolling.extreme,
+    ("conv",): _Unrolling.conv,
 }
+_RULES = {op: rule for ops, rule in _FAMILIES.items() for op in ops}
