@@ -118,11 +118,7 @@ class SparseBounds:
 
         On the way back, a loose ReLU that is off passes on its example's share of `leaks`.
         """
-        outputs, gradients, slots = (
-            np.array(leaks, np.float32),
-            np.array(x, np.float32),
-            self._slots,
-        )
+        outputs, gradients = np.array(leaks, np.float32), np.array(x, np.float32)
         with self._work() as work:
             for part in (slice(start, start + LANES) for start in range(0, len(x), LANES)):
                 arrays = self._slots[neurons[part]], gradients[part], outputs[part]
