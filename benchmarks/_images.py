@@ -21,7 +21,10 @@ def leading_images(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def torch_model(name: str) -> Any:
-    """Gives a sample model in PyTorch, checked against onnxruntime. It uses no jaxtrust code."""
+    """Gives a sample model in PyTorch, checked against onnxruntime. It uses no jaxtrust code.
+
+    It is a `Sequential` of two parts: any normalisation, and the rest.
+    """
     import onnx
     import onnxruntime
     import torch
@@ -29,25 +32,29 @@ def torch_model(name: str) -> Any:
     proto = onnx.load(model_path(name))
     constants = _constants(proto, leading_images(name, 1)[0])
     steps = [_step(node, constants) for node in proto.graph.node if node.output[0] not in constants]
-    used = sorted({key for _, inputs, _ in steps for key in inputs} & set(constants))
 
-    class Model(torch.nn.Module):
-        def __init__(self) -> None:
+    class Part(torch.nn.Module):
+        def __init__(self, steps: list[Any]) -> None:
             super().__init__()
-            tensors = (torch.tensor(constants[key]) for key in used)
+            self.steps = steps
+            self.used = sorted({key for _, inputs, _ in steps for key in inputs} & set(constants))
+            tensors = (torch.tensor(constants[key]) for key in self.used)
             self.stored = [torch.nn.Parameter(each, requires_grad=False) for each in tensors]
             self.registered = torch.nn.ParameterList(self.stored)
 
         def forward(self, x: Any) -> Any:
-            values = dict(zip(used, self.stored, strict=True), image=x)
-            for fn, inputs, output in steps:
-                values[output] = fn(*(values[key] for key in inputs))
-            return values["logits"]
+            values = dict(zip(self.used, self.stored, strict=True))
+            for fn, inputs, output in self.steps:
+                values.setdefault(inputs[0], x)
+                x = values[output] = fn(*(values[key] for key in inputs))
+            return x
 
+    first = next(at for at, step in enumerate(steps) if step[0] not in (torch.sub, torch.div))
+    model = torch.nn.Sequential(Part(steps[:first]), Part(steps[first:]))
     x = leading_images(name, 4)[0]
     (expected,) = onnxruntime.InferenceSession(model_path(name)).run(None, {"image": x})
-    np.testing.assert_allclose(Model()(torch.from_numpy(x)), expected, atol=1e-3)
-    return Model().eval()
+    np.testing.assert_allclose(model(torch.from_numpy(x)), expected, atol=1e-3)
+    return model.eval()
 
 
 def _constants(proto: Any, x: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""CROWN bounds on every label margin of 32 images, against auto_LiRPA where it is installed."""
+"""CROWN bounds on every label margin of 100 images, against auto_LiRPA where it is installed."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,13 @@ import numpy as np
 from benchmarks._case import Case
 from benchmarks._images import leading_images, model_path, torch_model
 
-_COUNT = 32
-_THEIR_BATCH = 8
-_RADII = {"mnist_certified_cnn": 0.1, "cifar10_pgd_cnn": 2 / 255, "cifar10_pgd_resnet4b": 2 / 255}
+_COUNT = 100
+_CASES = [
+    ("mnist_pgd_cnn", 0.1, 4),
+    ("cifar10_pgd_cnn", 2 / 255, 1),
+    ("cifar10_pgd_resnet4b", 2 / 255, 1),
+]
+"""The model, the radius, and the peer's fastest batch size among those tried."""
 
 
 def cases() -> list[Case]:
@@ -20,9 +24,9 @@ def cases() -> list[Case]:
             f"CROWN bounds, {name}",
             "auto_LiRPA",
             functools.partial(_ours, name, eps),
-            functools.partial(_theirs, name, eps),
+            functools.partial(_theirs, name, eps, batch_size),
         )
-        for name, eps in _RADII.items()
+        for name, eps, batch_size in _CASES
     ]
 
 
@@ -40,24 +44,24 @@ def _ours(name: str, eps: float) -> Callable[[], str]:
     return lambda: _words(prove(subject, ball, np.arange(_COUNT)).margins)
 
 
-def _theirs(name: str, eps: float) -> Callable[[], str]:
+def _theirs(name: str, eps: float, batch_size: int) -> Callable[[], str]:
     import auto_LiRPA
     import torch
 
-    model, x = torch_model(name), torch.from_numpy(leading_images(name, _COUNT)[0])
-    bounded, identity = auto_LiRPA.BoundedModule(model, x[:_THEIR_BATCH]), torch.eye(10)
+    # Its users normalise the box themselves, and its patches fail on a subtraction in a ResNet.
+    (normalise, model), x = torch_model(name), torch.from_numpy(leading_images(name, _COUNT)[0])
+    bounded, identity = auto_LiRPA.BoundedModule(model, x[:batch_size]), torch.eye(10)
 
     def margins(batch: torch.Tensor) -> torch.Tensor:
-        labels = model(batch).argmax(1, keepdim=True)
+        labels = model(normalise(batch)).argmax(1, keepdim=True)
         rows = identity[labels] - identity[(labels + torch.arange(1, 10)) % 10]
-        box = auto_LiRPA.PerturbationLpNorm(
-            x_L=(batch - eps).clamp(0, 1), x_U=(batch + eps).clamp(0, 1)
-        )
-        inputs = (auto_LiRPA.BoundedTensor(batch, box),)
+        lower, upper = (normalise((batch + step).clamp(0, 1)) for step in (-eps, eps))
+        box = auto_LiRPA.PerturbationLpNorm(x_L=lower, x_U=upper)
+        inputs = (auto_LiRPA.BoundedTensor(normalise(batch), box),)
         return bounded.compute_bounds(inputs, C=rows, method="CROWN", bound_upper=False)[0].amin(1)
 
     def job() -> str:
         with torch.no_grad():
-            return _words(torch.cat([margins(batch) for batch in x.split(_THEIR_BATCH)]).numpy())
+            return _words(torch.cat([margins(batch) for batch in x.split(batch_size)]).numpy())
 
     return job
