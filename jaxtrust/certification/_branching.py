@@ -35,6 +35,7 @@ def branch(
         workers=len(workers.devices) // share,
         max_memory=Settings.max_memory // share,
         counts_compiling=False,
+        gives_up_early=True,
     )
 
     def should_stop() -> bool:

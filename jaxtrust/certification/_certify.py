@@ -1,5 +1,6 @@
 """`certify`: checks the input, has each example decided, and builds the result."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -62,7 +63,8 @@ def certify(
             "green"]}`. A group is held as a category is.
         free: For a forest, the categorical columns and groups that may take any category; or a
             mapping from each to the categories that it may take.
-        timeout: Seconds for each example, compilation apart.
+        timeout: Seconds for each example, compilation apart. One whose bound rises far too
+            slowly to reach a proof in that time may be left sooner.
         method: `"crown"` for backward symbolic bounds (arXiv:1811.00866) or `"ssip"` for forward
             ones, then branch and bound; or `"interval"` alone, which is much faster and proves
             little unless the model was trained for it. For a forest, any but `"interval"` is the
@@ -89,7 +91,7 @@ def certify(
     ['UNSAFE', 'SAFE']
     """
     method, seed = check_choice("method", method, METHODS), check_seed(seed)
-    timeout = check_number("timeout", timeout, positive=True)
+    timeout, started = check_number("timeout", timeout, positive=True), time.monotonic()
     converted, holding = as_model(model, lambda: example_batch(x)), Holding(frozen, one_hot, free)
     settings: dict[str, Any] = {"timeout": timeout, "method": method, "find_radii": find_radii}
     if isinstance(converted, Forest):
@@ -110,6 +112,7 @@ def certify(
         classes=subject.data.classes,
         labels=subject.data.y,
         predictions=subject.predictions,
+        seconds=time.monotonic() - started,
         **findings,
     )
 

@@ -61,6 +61,7 @@ class CertificationResult(Result):
         doubtful: Likewise, whether the source's rounding decides its verdict.
         tied: Likewise, whether it gets several labels, which is never correct.
         reachable: With `find_labels`, the classes that some allowed input gets.
+        seconds: How long it took, compiling included.
     """
 
     kind = "certification"
@@ -86,6 +87,7 @@ class CertificationResult(Result):
     doubtful: Bool[np.ndarray, " rows"] | None = None
     tied: Bool[np.ndarray, " rows"] | None = None
     reachable: Bool[np.ndarray, "rows classes"] | None = None
+    seconds: float
 
     @property
     def status(self) -> np.ndarray:
@@ -186,7 +188,7 @@ class CertificationResult(Result):
             f"Correct as given: {share(self._correct)}.\n"
             f"Correct and not broken: {share(self._correct & ~self._broken)}.\n"
             f"Correct and proved stable: {share(self._correct & self._proved)}.{radii}"
-            f"{self._describe_changes()}"
+            f"{self._describe_changes()}\nIt took {self.seconds:,.1f} s."
         )
 
     def _describe_changes(self) -> str:

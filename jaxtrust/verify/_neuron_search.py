@@ -4,6 +4,7 @@ It takes turns at two things. It tightens the ranges of all neurons over the who
 times the effort of the turn before; and it branches on the property, from the box again.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -39,12 +40,18 @@ _FIRST_ROUNDS = 2
 _FIRST_VISITS = 0.2
 _GOOD_GAIN = 0.5
 _NEAR = 1e-4
+_TRIAL_SHARE, _SAFETY_FACTOR = 0.05, 4
 
 
 def search_neurons(
     problem: Problem, settings: Settings, deadline: float, should_stop: Callable[[], bool]
 ) -> tuple[Remainder, float]:
-    """Searches box after box. Gives what is left, and the deadline with any compiling excused."""
+    """Searches box after box.
+
+    Returns:
+        What is left, and the deadline for that: later by any compiling that is excused, or past if
+        the search gave up.
+    """
     left = Remainder(np.full(len(problem.boxes), -np.inf), None, 0, 0)
     if (layers := unroll(problem.model)) is None:
         return left, deadline
@@ -58,7 +65,9 @@ def search_neurons(
             cases = np.flatnonzero((problem.boxes == box) & (left.bounds <= 0))
             if len(cases) and left.witness is None and time.monotonic() < deadline:
                 until = min(deadline, time.monotonic() + seconds)
-                found = _NeuronSearch(problem, layers, cases, settings, until, should_stop).run()
+                search = _NeuronSearch(problem, layers, cases, settings, until, should_stop)
+                found = search.run()
+                deadline = -math.inf if search.gave_up else deadline
                 left.bounds[cases] = np.maximum(left.bounds[cases], found.bounds)
                 effort = (
                     left.num_branches + found.num_branches,
@@ -94,6 +103,7 @@ class _NeuronSearch:
         self._started, self._seconds_attacking = time.monotonic(), 0.0
         self._tree: NeuronTree | None = None
         self._witness: Any = None
+        self.gave_up = False
 
     def run(self) -> Remainder:
         """Gives what is left of its cases."""
@@ -116,6 +126,9 @@ class _NeuronSearch:
             span = max(2 * span, share * seconds)
             left = self._deadline - time.monotonic() - span
             has_next = gain > 0 and _GROWTH * seconds * (1 + min(share, 1)) < left
+            if self._settings.gives_up_early and not has_next and self._is_out_of_reach(self._tree):
+                self.gave_up = True
+                break
             self._branch(self._tree, time.monotonic() + span if has_next else self._deadline)
             if self._tree.is_lost[self._lows[self._open] <= 0].all():
                 self._attack()
@@ -124,6 +137,16 @@ class _NeuronSearch:
                 by_branching(num_leaves, memory, self._is_over, self._map)
             )
             num_leaves *= _GROWTH
+
+    def _is_out_of_reach(self, tree: NeuronTree) -> bool:
+        """Branches for a while. A bound gains about as much each time that the tree doubles."""
+        before, left = tree.lows(), self._deadline - time.monotonic()
+        self._branch(tree, time.monotonic() + _TRIAL_SHARE * left)
+        after, doublings = tree.lows(), math.log2(tree.num_branches / len(before))
+        if doublings < 4 or tree.is_lost.any() or self._is_over():
+            return False
+        to_come = (after - before) / doublings * math.log2(1 / _TRIAL_SHARE)
+        return bool((after + _SAFETY_FACTOR * to_come < 0).any())
 
     def _is_over(self) -> bool:
         is_late = time.monotonic() > self._deadline or self._workers.stopping.is_set()

@@ -10,7 +10,12 @@ from jaxtrust.verify._solvers import SOLVERS
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments of `verify`, which describes them, and whether compiling uses up the time."""
+    """The arguments of `verify`, which describes them, and two for searches over many examples.
+
+    Attributes:
+        counts_compiling: Whether compiling uses up the time.
+        gives_up_early: Whether to stop once a proof in the time left is out of reach.
+    """
 
     timeout: float = 60.0
     precision: int | None = None
@@ -21,6 +26,7 @@ class Settings:
     attack: bool = True
     seed: int = 0
     counts_compiling: bool = True
+    gives_up_early: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> "Settings":

@@ -92,7 +92,7 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         notes += ("No input can meet the property's unsafe conditions, so it holds trivially.",)
     witness, is_open = outcome.witness, outcome.status in (Status.UNDECIDED, Status.UNDERFLOW)
     recorded = dataclasses.asdict(settings) | {"logits": objective._logits}
-    del recorded["counts_compiling"]
+    del recorded["counts_compiling"], recorded["gives_up_early"]
     return VerificationResult(
         provenance=provenance(
             model_hash=model.fingerprint(),
