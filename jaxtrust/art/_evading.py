@@ -32,8 +32,12 @@ class Evasion(EvasionAttack):
     _needs_targets: ClassVar[bool] = True
     """Whether `targeted` makes `y` the labels to reach."""
 
+    attack_params: list[str]
+    """The names of its options, for ART's `set_params`."""
     norm: Any
+    """As ART spells it."""
     seed: int
+    """The same seed gives the same result."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -102,7 +102,8 @@ class BasicIterativeMethod(_Stepping):
     """PGD in Linf from the example itself. The arguments are ART's, and a `seed`."""
 
     _counts: ClassVar = {"max_iter": 1}
-    norm, num_random_init = np.inf, 0
+    norm = np.inf
+    num_random_init = 0
 
     def __init__(
         self,

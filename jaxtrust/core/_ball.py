@@ -42,6 +42,9 @@ class Ball:
     """All inputs within `eps` of a point in the norm `norm`, and inside `clip` if it is set.
 
     Attributes:
+        norm: `"linf"`, `"l2"` or `"l1"`.
+        eps: The radius, in the units of the model's input.
+        clip: The range `(low, high)` of valid inputs, or None.
         schema: For a table, its columns. Categories and missing cells stay as they are.
         scales: If each column has its own radius, that radius divided by `eps`; see `radii`.
         free: The categories that may change, which only the search of a forest covers.

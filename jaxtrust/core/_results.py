@@ -48,6 +48,7 @@ class Result(abc.ABC):
     """
 
     kind: ClassVar[str]
+    """The name under which its class is stored."""
     figure_names: ClassVar[tuple[str, ...]]
     """The properties that hold headline figures. Gates and tables use these names."""
 

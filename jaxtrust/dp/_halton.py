@@ -49,6 +49,7 @@ class HaltonSequence:
             raise InputError(f"`offset` must be one finite number, got {self.offset!r}.")
 
     def __iter__(self) -> Iterator[Float[np.ndarray, " records"]]:
+        """Yields its data sets, without end."""
         primes = (n for n in itertools.count(2) if all(n % d for d in range(2, math.isqrt(n) + 1)))
         bases = list(itertools.islice(primes, self.dimension))
         for start in itertools.count(1, _BLOCK):

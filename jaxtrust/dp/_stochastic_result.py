@@ -71,6 +71,7 @@ class StochasticResult(Result):
         return 100 * self.num_failures <= TOLERATED_PERCENT * self.num_planned
 
     def __bool__(self) -> bool:
+        """Whether the test passed."""
         return self.passed
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

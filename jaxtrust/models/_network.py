@@ -36,6 +36,7 @@ class Network(Classifier):
     compilations, and calls can be traced and differentiated.
 
     Attributes:
+        weights: Its stored arrays: parameters, statistics and constants.
         clip: The range of valid inputs, if the model has one.
         classes: The label of each class, if the model has them: text, numbers or booleans.
         notes: What results must say about how the model was converted.

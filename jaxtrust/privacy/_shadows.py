@@ -73,6 +73,7 @@ class Shadows:
     origin: Origin
 
     def __len__(self) -> int:
+        """The number of shadow models."""
         return len(self.log_odds)
 
     def __repr__(self) -> str:
