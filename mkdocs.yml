@@ -34,11 +34,14 @@ plugins:
             extensions: [docs/hooks/docstrings.py]
             docstring_section_style: list
             docstring_options: { warn_missing_types: false }
+            members_order: source
             separate_signature: true
             show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
 
 nav:

@@ -72,9 +72,10 @@ def _entry(name: str, path: str, **options: object) -> str:
     if name != "Result" and shared <= {*members}:
         members = [each for each in members if each not in shared or each == "plot"]
     is_called = isinstance(_SURFACE.get(name), list)
-    return _directive(path, members=members, merge_init_into_class=is_called, **options)
+    # A list of `members` would be shown in its own order, and docstrings follow the source's.
+    options |= {"filters": [f"^({'|'.join(members)})$"], "inherited_members": members}
+    return _directive(path, merge_init_into_class=is_called, **options)
 
 
 def _directive(path: str, **options: object) -> str:
-    options["inherited_members"] = options["members"]
     return f"::: {path}\n    options: {json.dumps(options)}\n"
