@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 import jaxtrust as jt
@@ -48,6 +50,16 @@ def test_a_class_that_starts_out_unlikely_is_not_left_blank():
     """In float32 its probability, and so that one's gradient, is all but 0."""
     model = matcher(4 * PATTERNS, bias=(-40, 0, 0), softmax=True)
     assert jt.privacy.inversion(model, data=(X, Y)).correlations[0] > 0.7
+
+
+def test_columns_that_hardly_vary_do_not_hide_a_likeness():
+    """As a table, the digits have such columns: the pixels at their edges."""
+    x, y = load_digits(return_X_y=True)
+    model = LogisticRegression(C=0.1).fit(x / 16, y)
+    result = jt.privacy.inversion(model, data=(x / 16, y), start=0.5, clip=(0, 1))
+    for label, pixels in enumerate(result.inputs):
+        assert np.corrcoef(pixels, x[y == label].mean(axis=0) - x.mean(axis=0))[0, 1] > 0.5
+    assert result.recovered == tuple(range(10))
 
 
 def test_a_model_that_never_saw_the_classes_shows_none():

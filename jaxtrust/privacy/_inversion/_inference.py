@@ -35,6 +35,7 @@ Inputs = Float[np.ndarray, " classes *shape"]
 
 _MOST_RECORDS = 10_000
 _MOST_PROBED = 256
+_MOST_SPREADS = 3.0
 _CONVINCING = 0.99
 
 
@@ -242,7 +243,9 @@ def _compare(changes: Inputs, labels: Int[np.ndarray, " classes"], data: Dataset
     scale = (
         np.ones_like(spread) if image_layout(changes.shape[1:]) else np.where(spread > 0, spread, 1)
     )
-    ours, theirs = _unit(flat / scale), _unit(apart / scale)
+    # A column that hardly varies can move by hundreds of spreads, which would drown the others.
+    reach = np.inf if image_layout(changes.shape[1:]) else _MOST_SPREADS
+    ours, theirs = _unit(np.clip(flat / scale, -reach, reach)), _unit(apart / scale)
     along = x @ (ours / scale).T
     luck = along.std(axis=0) * np.sqrt((len(x) - counts) / np.maximum(counts * (len(x) - 1), 1))
     z = (marks.T * along).sum(axis=0) / np.maximum(counts, 1) / np.where(luck > 0, luck, np.inf)
