@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import enum
 import html
+import itertools
 import json
 from collections.abc import Callable, Iterable
 from os import PathLike
@@ -96,7 +97,14 @@ class Result(abc.ABC):
         return f"{type(self).__name__}({figures})"
 
     def _repr_html_(self) -> str:
-        return "".join(f"<p>{html.escape(line)}</p>" for line in self.summary().splitlines())
+        """Gives a paragraph for each line. Indented lines are tables, and keep their spacing."""
+        lines = html.escape(self.summary()).splitlines()
+        return "".join(
+            "<pre>{}</pre>".format("\n".join(group))
+            if is_indented
+            else "".join(f"<p>{line}</p>" for line in group)
+            for is_indented, group in itertools.groupby(lines, lambda line: line.startswith(" "))
+        )
 
 
 def read_result(path: str | PathLike[str], find_class_fn: Callable[[str], type[Result]]) -> Result:

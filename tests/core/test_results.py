@@ -53,6 +53,11 @@ def test_the_notebook_view_keeps_text_as_text():
     assert "&lt;b&gt;bold" in RESULT._repr_html_()
 
 
+def test_the_notebook_view_keeps_the_columns_of_a_table():
+    result = dataclasses.replace(RESULT, notes=("Sizes:\n  a    1\n  <b>  2\nDone.",))
+    assert result._repr_html_().endswith("</p><pre>  a    1\n  &lt;b&gt;  2</pre><p>Done.</p>")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
