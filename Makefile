@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # Without bytecode, each process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check format docs snapshot bench
+.PHONY: demo test test-slow check format docs notebooks snapshot bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxtrust demo --out build/demo
@@ -28,6 +28,9 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m tests.notebooks.running $(ONLY)
 
 snapshot: $(VENV)/.dev
 	$(BIN)/python -m tests.compatibility.surface
