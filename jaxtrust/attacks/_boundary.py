@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from jaxtrust.attacks._board import Mask, Points, per_row
 from jaxtrust.attacks._probes import Sites, estimate_normals, query_labels
 from jaxtrust.core import Ball, progress, shrinks_batches
-from jaxtrust.models import Classifier
+from jaxtrust.models import Classifier, own_range
 
 _TOLERANCE = 0.01
 _MOST_HALVINGS = 20
@@ -61,7 +61,7 @@ def find_boundary(
     `starts` are rows of several classes to begin from, by default those of `x`. Categories and
     missing cells stay as they are. `effort` takes the fields of `Hops`.
     """
-    ball = Ball.checked(norm, 1.0, clip, x=x, own_range=model.clip, schema=model.schema)
+    ball = Ball.checked(norm, 1.0, clip, x=x, own_range=own_range(model, x), schema=model.schema)
     return hop(model, x, ball, Hops(**effort), starts=x if starts is None else starts, seed=seed)
 
 

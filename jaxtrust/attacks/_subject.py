@@ -17,7 +17,7 @@ from jaxtrust.core import (
     warn,
 )
 from jaxtrust.core.data import Dataset, Schema, as_dataset, warn_if_near_chance
-from jaxtrust.models import Classifier, Forest, Hosted, Network, check_attackable
+from jaxtrust.models import Classifier, Forest, Hosted, Network, check_attackable, own_range
 
 _FEWEST_TELLING_ROWS = 3
 _FIX = "Give a model that returns logits."
@@ -88,7 +88,7 @@ class Subject:
         ):
             schema = Schema.of_quantities(x.shape[1]).with_names(self.data.feature_names)
         return Ball.checked(
-            norm, eps, clip, x=x, own_range=self.model.clip, schema=schema, holding=holding
+            norm, eps, clip, x=x, own_range=own_range(self.model, x), schema=schema, holding=holding
         )
 
     def provenance(self, settings: dict[str, Any], seed: int) -> Provenance:

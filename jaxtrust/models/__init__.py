@@ -43,6 +43,7 @@ from jaxtrust.models._originals import original_outputs as original_outputs
 from jaxtrust.models._originals import remember_original as remember_original
 from jaxtrust.models._preprocessing import behind as behind
 from jaxtrust.models._preprocessing import leading_steps as leading_steps
+from jaxtrust.models._preprocessing import own_range as own_range
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
 from jaxtrust.models._request import as_example as as_example

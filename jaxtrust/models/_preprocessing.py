@@ -88,6 +88,14 @@ def leading_steps(network: Network) -> Iterator[Step]:
         position = readers[0]
 
 
+def own_range(model: Any, x: np.ndarray | None) -> tuple[float, float] | None:
+    """Gives the range that a model states, or that of 8-bit pictures if it scales those itself."""
+    if model.clip or not (isinstance(model, Network) and image_layout(model.input_shape)):
+        return model.clip
+    are_bytes = x is None or (x.min() >= 0 and 1 < x.max() <= 255)
+    return (0.0, 255.0) if are_bytes and scales_bytes(model) else None
+
+
 def scales_bytes(network: Network) -> bool:
     """Whether the network starts by scaling 8-bit pixels down, as Keras's `Rescaling` does."""
     scaling = next((step for step in leading_steps(network) if step[0] in ("mul", "div")), None)

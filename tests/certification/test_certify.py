@@ -64,6 +64,16 @@ def test_clip_defaults_to_the_models_range_and_narrows_the_set():
     assert jt.certify(ranged, x, y, eps=0.1, clip=None).status[0] == UNSAFE
 
 
+def test_attacks_and_proofs_keep_to_the_range_of_a_model_of_8_bit_pictures():
+    builder = GraphBuilder((1, 8, 8))
+    pixels = builder.op("reshape", builder.op("div", builder.input, 255.0), shape=(64,))
+    model = builder.build(builder.dense(pixels, np.ones((64, 1)), np.zeros(1) + 0.1))
+    x, y = np.full((1, 1, 8, 8), 3, np.float32), [1]
+    assert jt.certify(model, x, y, eps=8).status[0] == SAFE
+    assert jt.certify(model, x, y, eps=8, clip=None).status[0] == UNSAFE
+    assert jt.attacks.pgd(model, x, y, eps=8).ball.clip == (0, 255)
+
+
 @pytest.mark.parametrize("huge", [1e7, 1e8, 1e30, 3e38])
 def test_a_label_that_only_rounding_changes_is_not_proved(huge):
     # In exact arithmetic the logit is x - 0.1, which is positive on all of [0.3, 1.7].

@@ -191,8 +191,8 @@ def _range(
     x = np.full((1, *shape), np.nan) if data is None else data.x
     is_auto = isinstance(clip, str) and clip == "auto"
     if is_auto and data is None and image_layout(shape):
-        clip = model.clip or (0.0, 1.0)
-    ball = Ball.checked("linf", 0, clip, x=x, own_range=model.clip, schema=model.schema)
+        clip = own_range(model, None) or (0.0, 1.0)
+    ball = Ball.checked("linf", 0, clip, x=x, own_range=own_range(model, x), schema=model.schema)
     if ball.limits:
         low, high = np.array(ball.limits).T.reshape(2, *shape)
         return low, high, "within the range given for each"
