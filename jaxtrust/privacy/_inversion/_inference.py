@@ -24,7 +24,7 @@ from jaxtrust.core.data import (
     to_numpy,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients
+from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients, own_range
 from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._columns import find_classes
 from jaxtrust.privacy._inversion._climbing import Climb, Settings, climb
