@@ -197,14 +197,21 @@ class MembershipResult(Result):
         """Gives `slices` for another of `attacks`."""
         return self._slices(self.attacks[check_choice("attack", attack, self.attacks)])
 
-    def riskiest(self, count: int = 10) -> "pd.DataFrame":
-        """Gives the members with the highest risk scores. The best attack's scores break ties.
+    def riskiest(self, count: int = 10, *, by: str = "risk") -> "pd.DataFrame":
+        """Gives the members that are most at risk.
 
-        The columns are `member`, the position in `members`; `label`; `risk`; and `attack_score`.
+        The columns are `member`, the position in `members`; `label`; `risk`; and `attack_score`,
+        that of the best attack.
+
+        Args:
+            count: How many to give.
+            by: `"risk"` or `"attack_score"`, the column to rank by; the other breaks ties. Risk
+                scores go by the loss alone, and so miss an odd record that the model has
+                memorised. An attack with shadow models finds it.
         """
         import pandas as pd
 
-        return pd.DataFrame(self._riskiest(count))
+        return pd.DataFrame(self._riskiest(count, by))
 
     def plot(self, ax: "Axes | None" = None, *, attacks: Iterable[str] | None = None) -> "Axes":
         """Draws ROCs on logarithmic axes, where a leak of few records shows.
@@ -240,8 +247,10 @@ class MembershipResult(Result):
         shared = attack, self.risk_scores, self.provenance.seed
         return {name: measure_slice(name, mask, *shared) for name, mask in masks.items()}
 
-    def _riskiest(self, count: int) -> list[dict[str, Any]]:
+    def _riskiest(self, count: int, by: str = "risk") -> list[dict[str, Any]]:
         risks, scores = self.risk_scores[: self.num_members], self.best.scores[: self.num_members]
+        keys = {"risk": [-scores, -risks], "attack_score": [-risks, -scores]}
+        order = np.lexsort(keys[check_choice("by", by, keys)])
         return [
             {
                 "member": int(row),
@@ -249,7 +258,7 @@ class MembershipResult(Result):
                 "risk": float(risks[row]),
                 "attack_score": float(scores[row]),
             }
-            for row in np.lexsort([-scores, -risks])[: check_count("count", count)]
+            for row in order[: check_count("count", count)]
         ]
 
     def _details(self) -> dict[str, object]:

@@ -150,4 +150,9 @@ def _leaking_slices(result: "MembershipResult") -> str:
 def _riskiest(result: "MembershipResult") -> str:
     rows = result._riskiest(_MOST_NAMED)
     each = ", ".join(f"{row['member']} (class {row['label']}, {row['risk']:.2f})" for row in rows)
-    return f"The members most at risk, by position from 0, with their risk scores: {each}."
+    line = f"The members most at risk, by position from 0, with their risk scores: {each}."
+    surest = [row["member"] for row in result._riskiest(_MOST_NAMED, "attack_score")]
+    if not result.num_shadows or set(surest) == {row["member"] for row in rows}:
+        return line
+    listed = ", ".join(map(str, surest))
+    return f"{line} Those go by the loss alone. The best attack is surest of members {listed}."

@@ -78,6 +78,22 @@ def test_an_overfitted_model_leaks(result, target, groups):
     assert noted(result, "folded batch norm or dropped dropout")
 
 
+def test_memorised_wrong_labels_are_the_riskiest_by_the_attack(run, target, groups, recipe):
+    x = np.concatenate([groups[0][0], groups[1][0]])
+    clear = x[:, :4].argmax(axis=1)
+    is_wrong = np.arange(400) % 20 == 0
+    y = np.where(is_wrong, x[:, :4].argmin(axis=1), clear)
+    members, non_members = zip(np.split(x, 2), np.split(y, 2), strict=True)
+    model = fit(target, *members, recipe=recipe)
+    found = run(model, members=members, non_members=non_members, attacks="lira")
+    table = found.riskiest(5, by="attack_score")
+    assert table.attack_score.tolist() == sorted(found.best.scores[:200])[:-6:-1]
+    assert is_wrong[table.member].sum() >= 4
+    assert f"surest of members {', '.join(map(str, table.member))}." in found.summary()
+    with pytest.raises(jt.InputError, match="attack_score"):
+        found.riskiest(by="attack")
+
+
 def test_scores_do_not_depend_on_who_the_members_are(run, result, groups, recipe):
     # The stated error rate rests on this.
     moved = (
