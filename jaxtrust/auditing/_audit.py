@@ -1,14 +1,15 @@
 """`audit`: checks the input, runs each engine and gathers their answers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing import _inference
 from jaxtrust.auditing._budget import Budget
+from jaxtrust.auditing._inputs import example_of, on_preprocessing, place_fn_of, take_data
 from jaxtrust.auditing._plan import Gap, choose_rows, sample_rows, seconds_a_query
 from jaxtrust.auditing._privacy import attack_membership
 from jaxtrust.auditing._radii import default_clip
@@ -27,13 +28,11 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import Dataset, as_dataset, check_same_columns, example_batch, image_layout
-from jaxtrust.models import Forest, Network, as_model, leading_steps
+from jaxtrust.core.data import Dataset, check_same_columns
+from jaxtrust.models import Forest, Network, as_model
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 
 _SHARE_FOR_ACCURACY, _FEWEST_CLASSIFIED = 0.25, 100
-_PLAUSIBLE = 0.97
-"""An accuracy that wrong preprocessing is unlikely to reach."""
 _OUT_OF_SCOPE = Gap(
     "Other kinds of failure",
     "Other changes to inputs, data from another source, fairness between groups and poisoned "
@@ -62,8 +61,9 @@ def audit(
 
     Args:
         model: A `Network` or a `Forest`, or anything that `jaxtrust.convert` takes.
-        train: Records that the model was trained on: `(x, y)`, or a PyTorch Dataset or
-            DataLoader. Without them, privacy is not tested.
+        train: Records that the model was trained on: `(x, y)`, a PyTorch Dataset or DataLoader,
+            a `tf.data.Dataset`, or the path of a data file or a folder of pictures. Without them,
+            privacy is not tested.
         test: Records that it never saw, in the same forms.
         norm: `"linf"` or `"l2"`.
         eps: The radius that the verdict is about; the chart reaches four times as far. By default,
@@ -104,11 +104,9 @@ def audit(
     recipe = None if recipe is None else as_recipe(recipe)
     if eps is not None and not hasattr(eps, "items"):
         eps = check_number("eps", eps, positive=True)
-    converted = as_model(model, lambda: example_batch(test))
-    if isinstance(converted, Forest):
-        converted.check_precision(test)
-    members = None if train is None else as_dataset(train, None, converted, name="train")
-    unseen = as_dataset(test, None, converted, name="test")
+    converted = as_model(model, lambda: example_of(test))
+    members = None if train is None else take_data(train, converted, "train")
+    unseen = take_data(test, converted, "test")
     check_same_columns({"test": unseen} | ({"train": members} if members else {}))
     hidden = _inference.sensitive_columns(sensitive, unseen)
     subject, tested = _classify(converted, unseen, num_examples, clock, seed)
@@ -121,7 +119,8 @@ def audit(
     )
     correct = answered_correctly(subject)
     notes = [*subject.notes, *(members.notes if members else ()), *clock.share_out_the_rest()]
-    notes += _on_accuracy(subject, correct)
+    if num_tied := int((subject.correct & ~correct).sum()):
+        notes += [f"On {num_tied:,} test examples the true label only ties, which is not correct."]
 
     groups = converted, members, unseen
     with progress("Auditing", 4) as advance:
@@ -137,12 +136,21 @@ def audit(
         advance(1)
         if search:
             search.finish()
-    bracket = search.bracket(tested[rows]) if search else None
-    member_rows = None
+    bracket = search.bracket(tested[rows], place_fn_of(unseen)) if search else None
+    member_rows, member_places = None, tuple[str, ...]()
     if members and membership:
         member_rows = sample_rows(converted, members, unseen, seconds=clock.seconds, seed=seed)[0]
-    parts = search, threats, membership, *attributes, class_share, inversion
-    notes += [note for part in parts if part for note in part.notes]
+        member_places = tuple(map(place_fn_of(members), member_rows.tolist()))
+    accuracy = max(correct.mean(), membership.train_accuracy if membership else 0)
+    notes += on_preprocessing(converted, subject.data.x, accuracy)
+    parts: dict[str, Any] = {
+        "Robustness": search,
+        "Light, colour and shape": threats,
+        "Privacy": membership,
+    }
+    parts |= {f"The secrecy of {each.column}": each for each in attributes}
+    parts |= {"The make-up of the training data": class_share, "Rebuilt pictures": inversion}
+    notes += _notes_of(parts, notes)
     settings = (bracket.ball.settings() if bracket else {}) | {
         "num_examples": num_examples,
         "recipe": recipe and recipe_settings(recipe),
@@ -165,6 +173,7 @@ def audit(
         threats=threats,
         membership=membership,
         member_rows=member_rows,
+        member_places=member_places,
         attributes=attributes,
         class_share=class_share,
         inversion=inversion,
@@ -185,19 +194,10 @@ def _classify(
     return Subject.checked(model, test, None, name="test"), rows
 
 
-def _on_accuracy(subject: Subject, correct: Bool[np.ndarray, " rows"]) -> list[str]:
-    """Says why accuracy may be lower than the user has measured."""
-    model, x = subject.model, subject.data.x
-    if num_tied := int((subject.correct & ~correct).sum()):
-        return [f"On {num_tied:,} test examples the true label only ties, which is not correct."]
-    if not (isinstance(model, Network) and image_layout(model.input_shape)):
-        return []
-    if correct.mean() >= _PLAUSIBLE or x.min() < 0 or x.max() > 1 or any(leading_steps(model)):
-        return []
-    return [
-        "The pictures reach the model with values from 0 to 1. If it was trained on normalised "
-        "ones, these findings are void: give --mean and --std, or `model.with_normalization`."
-    ]
+def _notes_of(parts: Mapping[str, Any], said: Container[str]) -> list[str]:
+    """Gives each test's own notes, under its name."""
+    pairs = ((name, note) for name, part in parts.items() if part for note in part.notes)
+    return [f"{name}: {note}" for name, note in pairs if note not in said]
 
 
 def _describe(model: Network | Forest) -> str:

@@ -1,6 +1,7 @@
 """The bracket: at each radius, which examples are proved stable and which are broken."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +21,7 @@ _NUM_EXHIBITS = 4
 class Exhibit:
     """One example, and the allowed change that fools the model."""
 
-    index: int
+    place: str
     original: Float[np.ndarray, " *shape"]
     adversarial: Float[np.ndarray, " *shape"]
     label: str
@@ -32,6 +33,7 @@ def exhibits(
     points: Float[np.ndarray, " examples *shape"],
     broken: Bool[np.ndarray, " examples"],
     rows: Int[np.ndarray, " examples"],
+    place_fn: Callable[[int], str],
 ) -> tuple[Exhibit, ...]:
     """Gives the first few `broken` examples, which are the test data's `rows`."""
     data, model, shown = subject.data, subject.model, np.flatnonzero(broken)[:_NUM_EXHIBITS]
@@ -43,7 +45,7 @@ def exhibits(
     is_own = np.arange(model.num_classes) == data.y[shown, None]
     answers = np.where(is_own, -np.inf, scores_fn(points[shown])).argmax(axis=1)
     return tuple(
-        Exhibit(int(rows[i]), data.x[i], points[i], names[data.y[i]], names[answer])
+        Exhibit(place_fn(int(rows[i])), data.x[i], points[i], names[data.y[i]], names[answer])
         for i, answer in zip(shown, answers, strict=True)
     )
 

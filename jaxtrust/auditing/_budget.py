@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from jaxtrust.auditing._plan import Gap
+from jaxtrust.auditing._plan import Gap, Turn
 from jaxtrust.core import InputError, OutOfTime, SoundnessError, time_limit, warn
 
 _SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 5.0, 0.2
 _SECONDS_TO_STOP, _SHARE_TO_STOP = 2.0, 0.05
 _SLOW_START = 0.25
+_SECONDS_TO_COMPILE, _SHARE_TO_PLAN_ON = 3.0, 0.8
 _job_started: ContextVar[float | None] = ContextVar("job_started", default=None)
 
 
@@ -57,6 +58,11 @@ class Budget:
         """Gives the moment when `share` of the time that is now left will be gone."""
         now, last = time.monotonic(), self.at(1)
         return min(now + share * (last - now), last)
+
+    def for_training(self, turn: Turn) -> float:
+        """Gives the seconds to size training for. Late in its turn, the plan would be cut off."""
+        left = self.at(turn.ends) - time.monotonic() - _SECONDS_TO_COMPILE
+        return min(turn.planned * self.seconds, _SHARE_TO_PLAN_ON * left)
 
     def leave_out(self, subject: str, reason: str) -> None:
         """Records a gap, once for each subject."""

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxtrust import dp, verify
+from jaxtrust import dp, privacy, verify
 from jaxtrust.auditing._audit import audit
 from jaxtrust.auditing._result import AuditResult
 from jaxtrust.certification import CertificationResult, certify
@@ -23,6 +23,10 @@ _BUDGET = 300.0
 _RECIPE = Recipe(optimizer=optax.adam(3e-3), epochs=100, batch_size=50)
 _EPSILON = 1.0
 _LARGEST_RECORD = 2.0
+_CREDIT = (
+    "The digits (Alpaydin and Kaynak) and the wines (Forina et al.) are UCI data sets, as "
+    "scikit-learn ships them."
+)
 
 
 def noisy_sum(key: PRNGKeyArray, records: Float[Array, " records"]) -> Float[Array, ""]:
@@ -49,6 +53,7 @@ def demo(*, seed: int = 0) -> AuditResult:
         model, train=train, test=test, eps=0.05, recipe=_RECIPE, budget=_BUDGET, seed=seed
     )
     zero = _verify_zero(model, x[y == 0].mean(axis=0), seed)
+    certified, inferred = _test_forest(seed)
     subjects = {"a noisy sum": noisy_sum, "a noisy sum with a planted fault": faulty_noisy_sum}
     mechanisms = {
         name: dp.audit(fn, epsilon=_EPSILON, bounds=(0, _LARGEST_RECORD), alpha=1e-3, seed=seed)
@@ -56,11 +61,12 @@ def demo(*, seed: int = 0) -> AuditResult:
     }
     return dataclasses.replace(
         result,
-        model=f"{result.model}, trained on the UCI handwritten digits (Alpaydin and Kaynak)",
+        model=f"{result.model}, trained on handwritten digits",
         verifications={"every picture within 0.1 of the average zero is read as a zero": zero},
-        certifications={"a random forest of wines": _certify_forest(seed)},
+        certifications={"a random forest of wines": certified},
+        other_attributes={"that forest": inferred},
         mechanisms=mechanisms,
-        notes=(*result.notes, "The forest was trained on the UCI wine data (Forina et al.)."),
+        notes=(*result.notes, _CREDIT),
     )
 
 
@@ -79,11 +85,16 @@ def _verify_zero(model: Network, average: np.ndarray, seed: int) -> verify.Verif
     return verify.verify(objective, seed=seed)
 
 
-def _certify_forest(seed: int) -> CertificationResult:
+def _test_forest(seed: int) -> tuple[CertificationResult, privacy.AttributeResult]:
     from sklearn.datasets import load_wine
     from sklearn.ensemble import RandomForestClassifier
 
     x, y = load_wine(return_X_y=True, as_frame=True)
-    forest = RandomForestClassifier(25, max_depth=4, random_state=seed).fit(x[::2], y[::2])
+    x = x[["alcohol", "flavanoids", "color_intensity", "hue", "proline"]]
+    train, test = (x[::2], y[::2]), (x[1::2], y[1::2])
+    forest = RandomForestClassifier(25, max_depth=4, random_state=seed).fit(*train)
     radii = {name: float(f"{0.1 * deviation:.1g}") for name, deviation in x.std().items()}
-    return certify(forest, x[1::2], y[1::2], eps=radii, seed=seed)
+    inferred = privacy.attribute_inference(
+        forest, members=train, non_members=test, column="alcohol", num_bins=2, seed=seed
+    )
+    return certify(forest, *test, eps=radii, seed=seed), inferred

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Literal
 
-import numpy as np
-
 from jaxtrust.auditing._bracket import Bracket
 from jaxtrust.auditing._threats import CHANGES
 from jaxtrust.core import clopper_pearson, describe_share
@@ -63,7 +61,9 @@ def on_accuracy(num_correct: int, total: int, commonest_share: float) -> Finding
             "to new data from the same source as the test data."
         ),
         advice=(
-            "Weigh the share of wrong answers against what one costs you."
+            "Compare this with the accuracy that you measured yourself. If they differ, the data "
+            "is not prepared as in training, and the rest of this report does not describe your "
+            "model: see the notes. Then weigh the wrong answers against what one costs you."
             if beats_guessing
             else "Check that the data is scaled, ordered and labelled as in training, and that "
             "there is enough of it. Until then, the rest of this report says little."
@@ -128,19 +128,23 @@ def judge_robustness(correct: int, unbroken: int, proved: int) -> tuple[Level, s
         return "problem", f"No. A small change fools it on {broken:,} {of_correct}."
     if unbroken < _MOST * correct:
         return "caution", (
-            f"Only in part. A small change fools it on {broken:,} {of_correct}; {proved:,} are "
-            "proved safe."
+            f"Only in part. A small change fools it on {broken:,} {of_correct}; "
+            f"{_are(proved)} proved safe."
         )
     if proved == correct:
         return "good", f"Yes, proved for all {of_correct}."
     if proved >= _MOST * correct:
-        undecided = f", and {unbroken - proved:,} are undecided" if unbroken > proved else ""
+        undecided = f", and {_are(unbroken - proved)} undecided" if unbroken > proved else ""
         safe = f"Proved safe on {proved:,} {of_correct}"
         return "good", f"Mostly. {safe}; {broken:,} can be fooled{undecided}."
     return "open", (
-        f"Not settled. The attack fooled it on {broken:,} {of_correct}, but only {proved:,} are "
-        "proved safe."
+        f"Not settled. The attack fooled it on {broken or 'none'} {of_correct}, but "
+        f"{'only ' * bool(proved)}{_are(proved)} proved safe."
     )
+
+
+def _are(count: int) -> str:
+    return f"{count:,} are" if count > 1 else "1 is" if count else "none is"
 
 
 def on_threats(result: MultiRobustResult) -> Finding:
@@ -176,17 +180,21 @@ def on_threats(result: MultiRobustResult) -> Finding:
     )
 
 
-def on_membership(result: MembershipResult, rows: np.ndarray | None) -> Finding:
-    """Words a membership test, whose members are the training data's `rows`."""
+def _most_at_risk(result: MembershipResult, places: tuple[str, ...]) -> str:
+    riskiest = result._riskiest(_MOST_NAMED)
+    named = ", ".join(
+        f"{places[each['member']]} (class {each['label']}, {each['risk']:.2f})" for each in riskiest
+    )
+    num_as_high = int((result.risk_scores[: result.num_members] >= riskiest[-1]["risk"]).sum())
+    tied = f" {num_as_high - len(riskiest):,} more score as high." * (num_as_high > len(riskiest))
+    return f"The training records most at risk, with their risk scores: {named}.{tied}"
+
+
+def on_membership(result: MembershipResult, places: tuple[str, ...]) -> Finding:
+    """Words a membership test, whose members lie at `places` in the training data."""
     evidence = result._sentences()
-    if result.leak_found and rows is not None:  # its last sentence counts within the sample
-        riskiest = ", ".join(
-            f"{rows[each['member']]} (class {each['label']}, {each['risk']:.2f})"
-            for each in result._riskiest(_MOST_NAMED)
-        )
-        evidence[-1] = (
-            f"The training rows most at risk, from 0, with their risk scores: {riskiest}."
-        )
+    if result.leak_found and places:  # its last sentence counts within the sample
+        evidence[-1] = _most_at_risk(result, places)
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
     doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)

@@ -25,8 +25,9 @@ class ForestSearch(BracketSearch):
     """Each pass shares its time among the open rows, so the few hard ones get more in the next."""
 
     def begin(self) -> None:
-        for at in (MAIN, *OUTWARDS, 0):
-            self._decide(at, self._budget.at(BOUNDS_END))
+        with self._noting_compilation():
+            for at in (MAIN, *OUTWARDS, 0):
+                self._decide(at, self._budget.at(BOUNDS_END))
 
     def finish(self) -> None:
         for at in (MAIN, MAIN, *OUTWARDS):

@@ -71,13 +71,25 @@ def infer_attributes(
     groups: Any = sample_groups(model, train, test, seconds=budget.seconds, seed=seed)
     results = []
     for column in columns:
-        subject = f"Whether the model reveals {quote_all(np.ravel(column).tolist())}"
+        names = np.ravel(column).tolist()
+        stem = _stem(names)
+        subject = f"Whether the model reveals {stem or quote_all(names)}"
         # The membership test has warned of these same groups.
         quietly = warnings.catch_warnings(action="ignore", category=JaxtrustWarning)
         with budget.turn(subject, ATTRIBUTES_END), quietly:
             check_time()
-            results.append(privacy.attribute_inference(model, **groups, column=column, seed=seed))
+            result = privacy.attribute_inference(model, **groups, column=column, seed=seed)
+            results.append(dataclasses.replace(result, column=stem or result.column))
     return tuple(results)
+
+
+def _stem(names: Sequence[Any]) -> str | None:
+    """Gives `'race'` for the one-hot columns `race_a` and `race_b`."""
+    if len(names) < 2 or not all(isinstance(name, str) for name in names):
+        return None
+    stems = (names[0][: mark.start()] for mark in re.finditer(r"(?<=.)[-_=: .]", names[0]))
+    shared = [stem for stem in stems if all(name.startswith(stem) for name in names)]
+    return quote(shared[-1]) if shared else None
 
 
 def invert(
@@ -117,9 +129,7 @@ def infer_class_share(
             raise UnsupportedError(
                 f"It needs {_FEWEST_RECORDS} records each from training (--train) and testing."
             )
-        training = _affordable_training(
-            model, len(train), recipe, PROPERTY.planned * budget.seconds
-        )
+        training = _affordable_training(model, len(train), recipe, budget.for_training(PROPERTY))
         label = int(np.bincount(train.y).argmax())
         share = float((train.y == label).mean())
         name = (train.classes or model.classes or range(model.num_classes))[label]
@@ -136,7 +146,8 @@ def infer_class_share(
             **training,
         )
         note = f"The true share of class {quote(name)} in the training records is {share:.1%}."
-        return dataclasses.replace(result, notes=(*result.notes, note))
+        notes = (each.replace("`population`", "The data") for each in result.notes)
+        return dataclasses.replace(result, notes=(*notes, note))
     return None
 
 

@@ -7,11 +7,21 @@ _NOT_FOUND = "No leak was found. That is not a proof of privacy."
 _AGAIN = "Test again whenever the model is retrained."
 
 
-def on_attribute(result: AttributeResult) -> Finding:
+def on_attribute(result: AttributeResult, model: str = "it") -> Finding:
     """Words the test of one hidden column."""
-    verdict, *evidence = result._sentences()
     helps = result.beats_baseline or result.output_reveals
     level: Level = "problem" if result.leak_found else "caution" if helps else "open"
+    verdict = (
+        f"No. It helps to guess {result.column}, most of all for the records it was trained on."
+        + " But those differ in kind from the test records, which may be why."
+        * result.groups_differ
+        if result.leak_found
+        else f"Not entirely. Querying it helps to guess {result.column} from the rest of a record."
+        if result.beats_baseline
+        else f"Not entirely. Its scores and the rest of a record together betray {result.column}."
+        if helps
+        else _NOT_FOUND
+    )
     advice = {
         "problem": "Reduce overfitting, or train without this column, and test again.",
         "caution": "Treat the model's outputs for a person as you would this column. If it need "
@@ -19,10 +29,10 @@ def on_attribute(result: AttributeResult) -> Finding:
     }
     return Finding(
         topic=f"attribute {result.column}",
-        question=f"Does it keep {result.column} secret?",
+        question=f"Does {model} keep {result.column} secret?",
         level=level,
         verdict=verdict,
-        evidence=tuple(evidence),
+        evidence=tuple(result._sentences()),
         meaning=(
             "Someone who knows the rest of a record tries to work out this column, by querying "
             "the model or by seeing its output for that record. Much can be guessed without any "
@@ -41,7 +51,7 @@ def on_property(result: PropertyResult) -> Finding:
         verdict=(
             f"No. Models that are trained this way give away the share of {result.subject}."
             if result.leak_found
-            else "Probably not. An attack did well, but there are too few records to be sure."
+            else "Unclear. An attack did well, but that may have been luck."
             if result._is_suspected
             else "Unclear. The copies that were trained for the test are unlike the model."
             if result.leak_found is None

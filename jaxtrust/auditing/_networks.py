@@ -18,13 +18,13 @@ from jaxtrust.auditing._plan import (
     OUTWARDS,
 )
 from jaxtrust.auditing._search import BracketSearch, Mask
-from jaxtrust.bounds import check_supported, crown_multiply_adds
+from jaxtrust.bounds import check_supported, crown_multiply_adds, is_tiny, suits_unrolling
 from jaxtrust.certification import branch, prove, recheck_near_misses
-from jaxtrust.core import OutOfTime, UnsupportedError, time_limit
+from jaxtrust.core import OutOfTime, UnsupportedError, on_accelerator, time_limit
 from jaxtrust.models import as_network
 
 _FEWEST_WORTH_PROVING = 4
-_SHARE_FOR_QUICK_ATTACKS, _SHARE_FOR_MAIN = 0.2, 0.8
+_SHARE_FOR_QUICK_ATTACKS, _SHARE_FOR_MAIN, _SHARE_FOR_LONG_SHOTS = 0.2, 0.8, 0.3
 """Of the time that is left when each starts."""
 _BRANCHING_AT_MAIN, _BRANCHING_ELSEWHERE = 1 / 9, 1 / 90
 """Of the budget, for one example. By default the first is as long as `certify` takes."""
@@ -43,7 +43,8 @@ class NetworkSearch(BracketSearch):
         self._proved[0], self._late = True, set[str]()
         self._margins = np.full(self._proved.shape, -np.inf)
         self._is_attacked = self._attack(MAIN, adapt, self._correct, self._budget.at(ATTACK_ENDS))
-        self._bound(MAIN, self._correct, self._budget.at(BOUNDS_END))
+        with self._noting_compilation() if self._is_unrolled else contextlib.nullcontext():
+            self._bound(MAIN, self._correct, self._budget.at(BOUNDS_END))
 
     def finish(self) -> None:
         if not self._is_attacked:
@@ -57,6 +58,8 @@ class NetworkSearch(BracketSearch):
             self._attack(at, quick, self._correct & ~hopeless, deadline)
         deadline = self._budget.after(_SHARE_FOR_MAIN)
         self._bound(MAIN, self._open(MAIN) & np.isneginf(self._margins[MAIN]), deadline)
+        if not self._proved[MAIN].any():  # smaller radii are then likelier to repay the time
+            deadline = min(deadline, self._budget.after(_SHARE_FOR_LONG_SHOTS))
         self._branch(MAIN, self._open(MAIN), _BRANCHING_AT_MAIN, deadline)
         for done, at in enumerate(OUTWARDS):
             deadline = self._budget.after(min(1, 2 / (len(OUTWARDS) - done)))
@@ -71,6 +74,12 @@ class NetworkSearch(BracketSearch):
     def _hopeful(self, at: int) -> Mask:
         return self._open(at) & (self._proved[at - 1] if at > MAIN else True)
 
+    @property
+    def _is_unrolled(self) -> bool:
+        """Whether the native bounds are tried, which are far faster than their arithmetic says."""
+        model, is_box = as_network(self._subject.model), self._balls[MAIN].norm == "linf"
+        return is_box and suits_unrolling(model) and not (is_tiny(model) or on_accelerator())
+
     @functools.cached_property
     def _method(self) -> str | None:
         graph = as_network(self._subject.model).graph
@@ -80,7 +89,8 @@ class NetworkSearch(BracketSearch):
             self._budget.leave_out(_SIDES["proof"][0], str(error))
             return None
         seconds = crown_multiply_adds(graph) / MULTIPLY_ADDS_A_SECOND
-        if min(_FEWEST_WORTH_PROVING, len(self._correct)) * seconds <= self._budget.seconds:
+        fewest = min(_FEWEST_WORTH_PROVING, len(self._correct))
+        if self._is_unrolled or fewest * seconds <= self._budget.seconds:
             return "crown"
         self._budget.leave_out(
             "The stronger proofs of robustness",

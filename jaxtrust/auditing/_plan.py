@@ -28,7 +28,8 @@ class Turn(NamedTuple):
 
 ATTACK_ENDS, BOUNDS_END = 0.25, 0.45
 SHADOWS = Turn(0.25, 0.72)
-MEMBERSHIP_ENDS = 0.8
+MEMBERSHIP_ENDS = 1.0
+"""Without shadow models. It is one of the three main questions, so all that follows gives way."""
 THREATS = Turn(0.1, 0.85)
 ATTRIBUTES_END = 0.88
 INVERSION = Turn(0.03, 0.88)

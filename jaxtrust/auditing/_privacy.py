@@ -40,7 +40,7 @@ def attack_membership(
     groups: Any = sample_groups(model, train, test, seconds=budget.seconds, seed=seed)
     with budget.turn(_STRONGEST, SHADOWS.ends):
         size = len(groups["members"])
-        training = _affordable_training(model, size, recipe, SHADOWS.planned * budget.seconds)
+        training = _affordable_training(model, size, recipe, budget.for_training(SHADOWS))
         result = membership(model, **groups, shadows=_NUM_SHADOWS, **training, seed=seed)
         if not result.num_shadows:
             budget.leave_out(

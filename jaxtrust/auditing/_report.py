@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -27,9 +29,11 @@ def render(result: "AuditResult") -> str:
     environment.filters["plain"] = lambda item: (
         item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     )
+    environment.filters["coded"] = _with_code
+    attributes = *result.attributes, *result.other_attributes.values()
     plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
-    plotters |= {f"attribute {each.column}": each for each in result.attributes}
+    plotters |= {f"attribute {each.column}": each for each in attributes}
     plotters |= {"property": result.class_share, "inversion": result.inversion}
     plotters |= {f"certification {name}": each for name, each in result.certifications.items()}
     plotters |= {"threats": result.threats}
@@ -43,6 +47,11 @@ def render(result: "AuditResult") -> str:
         privacy_tables=membership._tables() if membership else [],
         exhibits=[_show(exhibit, bracket) for exhibit in bracket.exhibits] if bracket else [],
     )
+
+
+def _with_code(text: str) -> Markup:
+    """Escapes `text`, and sets what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _chart(plot_fn: Callable[[Any], Any]) -> str:

@@ -24,7 +24,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@internal("commonest_share", "certifications", "verifications", "mechanisms")
+@internal(
+    "commonest_share",
+    "member_places",
+    "certifications",
+    "other_attributes",
+    "verifications",
+    "mechanisms",
+)
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AuditResult(Result):
     """Everything that an audit found, and what it left out.
@@ -39,10 +46,12 @@ class AuditResult(Result):
         threats: Attacks on pictures by changes of light, colour and shape.
         membership: The privacy test, if training data was given.
         member_rows: The row of the training data that each of its members is.
+        member_places: The same in words: a line of a table, or a picture's file.
         attributes: The test of each sensitive column of a table.
         class_share: Property inference on the commonest class, if it fitted the budget.
         inversion: The rebuilt classes of a model of pictures.
         certifications: Other models' proofs that the report shows too, by name, as the demo's does.
+        other_attributes: Likewise, their tests of a sensitive column.
         verifications: Likewise, properties of the model.
         mechanisms: Likewise, tests of differential-privacy claims.
         not_checked: Each `subject` that was left out, with the `reason`.
@@ -68,10 +77,12 @@ class AuditResult(Result):
     threats: MultiRobustResult | None = None
     membership: MembershipResult | None
     member_rows: Int[np.ndarray, " members"] | None = None
+    member_places: tuple[str, ...] = ()
     attributes: tuple[AttributeResult, ...] = ()
     class_share: PropertyResult | None = None
     inversion: InversionResult | None = None
     certifications: dict[str, CertificationResult] = dataclasses.field(default_factory=dict)
+    other_attributes: dict[str, AttributeResult] = dataclasses.field(default_factory=dict)
     verifications: dict[str, VerificationResult] = dataclasses.field(default_factory=dict)
     mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
     not_checked: tuple[Gap, ...]
@@ -121,7 +132,7 @@ class AuditResult(Result):
             *([_findings.on_robustness(self.robustness)] if self.robustness else []),
             *([_findings.on_threats(self.threats)] if self.threats else []),
             *(
-                [_findings.on_membership(self.membership, self.member_rows)]
+                [_findings.on_membership(self.membership, self.member_places)]
                 if self.membership
                 else []
             ),
@@ -130,6 +141,10 @@ class AuditResult(Result):
             *([_inference_findings.on_inversion(self.inversion)] if self.inversion else []),
             *(_demo_findings.on_verification(*pair) for pair in self.verifications.items()),
             *(_demo_findings.on_certification(*pair) for pair in self.certifications.items()),
+            *(
+                _inference_findings.on_attribute(each, name)
+                for name, each in self.other_attributes.items()
+            ),
             *(_demo_findings.on_mechanism(*pair) for pair in self.mechanisms.items()),
         )
 

@@ -3,6 +3,7 @@
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._forests import ForestSearch
+from jaxtrust.auditing._inputs import on_units
 from jaxtrust.auditing._networks import NetworkSearch
 from jaxtrust.auditing._radii import default_ball
 from jaxtrust.auditing._search import BracketSearch
@@ -36,7 +37,11 @@ def plan_search(
     except UnsupportedError as error:
         budget.leave_out("Robustness to small changes", str(error))
         return None
-    ball, *notes = default_ball(subject.data.x, ball) if eps is None else (ball,)
+    ball, *notes = (
+        default_ball(subject.data.x, ball)
+        if eps is None
+        else (ball, *on_units(subject.data.x, ball))
+    )
     if ball.held:
         budget.leave_out("Changes to some cells of the table", ball.held)
     search = (ForestSearch if is_forest else NetworkSearch)(

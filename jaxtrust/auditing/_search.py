@@ -1,6 +1,8 @@
 """What the searches of networks and of forests share: the state of a bracket as it closes."""
 
 import abc
+import contextlib
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -14,6 +16,8 @@ from jaxtrust.core import Ball
 from jaxtrust.models import Forest
 
 Mask = Bool[np.ndarray, " rows"]
+_LONG_COMPILATION = 0.1
+"""Of the budget."""
 
 
 def answered_correctly(subject: Subject) -> Mask:
@@ -47,7 +51,7 @@ class BracketSearch(abc.ABC):
     def finish(self) -> None:
         """Spends what time they have left on the examples that are still open."""
 
-    def bracket(self, rows: Int[np.ndarray, " rows"]) -> Bracket:
+    def bracket(self, rows: Int[np.ndarray, " rows"], place_fn: Callable[[int], str]) -> Bracket:
         """Gives the bracket of the examples, which are the test data's `rows`."""
         for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
             check_agreement(ball, proved, broken)
@@ -59,10 +63,23 @@ class BracketSearch(abc.ABC):
             correct=self._correct,
             proved=self._proved & self._correct,
             unbroken=~self._broken & self._correct,
-            exhibits=exhibits(self._subject, self._points, shown, rows),
+            exhibits=exhibits(self._subject, self._points, shown, rows, place_fn),
             feature_names=data.schema.names if data.schema else data.feature_names,
             fully_attacked=self._is_attacked or not self._open(MAIN).any(),
         )
+
+    def _noting_compilation(self) -> contextlib.AbstractContextManager[object]:
+        """Explains why a first run gets less far than the next, if numba compiles in this scope."""
+        from numba.core.event import install_timer
+
+        def note(seconds: float) -> None:
+            if seconds > _LONG_COMPILATION * self._budget.seconds:
+                self.notes.append(
+                    f"Compiling the search for proofs took {seconds:.0f} s of the budget. That is "
+                    "needed once after installing, so the next run has more time."
+                )
+
+        return install_timer("numba:compile", note)
 
     def _open(self, at: int) -> Mask:
         return self._correct & ~self._proved[at] & ~self._broken[at]

@@ -95,7 +95,10 @@ def convert(
     if converter is None or converter.convert is None:
         kind = f"{type(obj).__module__}.{type(obj).__qualname__}"
         known = ", ".join(each.name for each in converters() if each.convert)
-        raise UnsupportedError(f"No converter takes a {kind}. Give a model from one of: {known}.")
+        weights = " If it holds weights, load them into their model." * isinstance(obj, dict)
+        raise UnsupportedError(
+            f"No converter takes a {kind}.{weights} Give a model from one of: {known}."
+        )
     return converter.convert(obj, Request(example=example, input=input, output=output))
 
 

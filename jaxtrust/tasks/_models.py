@@ -21,7 +21,12 @@ class ModelTask(Task):
     """A job on a model."""
 
     model: Annotated[
-        Path, Option("A model's file or folder, or module:callable that builds it.", "MODEL", True)
+        Path,
+        Option(
+            "A model's file or folder, or the code that builds it, as in model.py:Net.",
+            "MODEL",
+            True,
+        ),
     ]
     weights: Annotated[
         Path | None,
@@ -47,6 +52,10 @@ class ModelTask(Task):
 
     def check(self) -> None:
         super().check()
+        if self.model and self.model.suffix == ".py":
+            raise jt.InputError(
+                f"Name the class or function that builds the model too, as in {self.model}:Net."
+            )
         if self.weights is not None and not self._is_code():
             raise jt.InputError(
                 f"--weights goes with a model given as module:callable, and {self.model} is not "

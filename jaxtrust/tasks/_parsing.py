@@ -2,12 +2,8 @@
 
 import csv
 import re
-from typing import TYPE_CHECKING
 
 import jaxtrust as jt
-
-if TYPE_CHECKING:
-    pass
 
 _COLUMN_RADIUS = re.compile(r"\s*(.+?)\s*=([^,=]*)(?:,|$)")
 
@@ -66,9 +62,9 @@ def parse_classes(text: str | None) -> list[str] | None:
 
 
 def parse_numbers(text: str | None, option: str) -> list[float] | None:
-    """Reads numbers parted by commas or spaces."""
+    """Reads numbers parted by commas or spaces, in Python's brackets or none."""
     try:
-        return None if text is None else list(map(float, text.replace(",", " ").split()))
+        return None if text is None else list(map(float, re.split(r"[,\s]+", text.strip("()[], "))))
     except ValueError:
         raise jt.InputError(f"{option} must be like 0.2,0.5,0.8; got {text!r}.") from None
 

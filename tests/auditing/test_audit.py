@@ -3,6 +3,7 @@ import json
 import re
 import threading
 import time
+import warnings
 
 import numpy as np
 import optax
@@ -10,9 +11,10 @@ import pandas as pd
 import pytest
 
 import jaxtrust as jt
-from jaxtrust.auditing import _networks, _privacy
+from jaxtrust.auditing import _networks, _privacy, counted_from
+from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._findings import judge_robustness
-from jaxtrust.auditing._plan import choose_rows
+from jaxtrust.auditing._plan import SHADOWS, choose_rows
 from jaxtrust.certification._proofs import Proofs
 from jaxtrust.core import Workers
 from jaxtrust.models import GraphBuilder
@@ -28,6 +30,7 @@ def sample(seed, count):
 
 
 GROUPS = {"train": sample(0, 200), "test": sample(1, 200)}
+RECIPE = jt.train.Recipe(epochs=1)
 
 
 @pytest.fixture(scope="module")
@@ -59,26 +62,29 @@ def test_the_json_opens_whole_and_gives_the_same_page(result, tmp_path):
     stored = json.loads((tmp_path / "report.json").read_text())
     assert [each["topic"] for each in stored["findings"]] == ["accuracy", "robustness", "privacy"]
     for finding in stored["findings"]:
-        assert all(finding[key].split("'")[0] in page for key in ("verdict", "meaning", "advice"))
+        assert all(
+            re.split("['`]", finding[key])[0] in page for key in ("verdict", "meaning", "advice")
+        )
 
 
 def test_the_page_is_self_contained_and_keeps_text_as_text(result):
     bracket = dataclasses.replace(result.robustness, feature_names=(MARKUP,) * 3)
-    hostile = {"model": MARKUP, "notes": (MARKUP,), "command": MARKUP, "robustness": bracket}
+    hostile = {"model": MARKUP, "notes": (f"`{MARKUP}`",), "command": MARKUP, "robustness": bracket}
     page = dataclasses.replace(result, **hostile)._page()
     assert "<script" not in page
+    assert "<li><code>&lt;script&gt;" in page
     assert page.count("&lt;script&gt;") >= 8
     assert {link[:1] for link in re.findall(r'(?:src|href)="([^"]*)"', page)} == {"#", "d"}
 
 
 def test_what_was_not_checked_is_said_and_never_counted_as_safe():
     builder = GraphBuilder((3,))
-    model = builder.build(builder.op("gelu", builder.input))
+    model = builder.build(builder.op("sin", builder.input))
     result = jt.audit(model, test=(np.eye(3, dtype=np.float32), [0, 1, 2]), eps=0.01)
     assert (result.certified_accuracy, result.robust_accuracy) == (0, 1)
     assert result.findings[1].level == "open"
     assert result.leak_found is None
-    assert "`gelu`" in result.summary()
+    assert "`sin`" in result.summary()
     assert "--train" in result.summary()
 
 
@@ -161,6 +167,57 @@ def test_the_records_at_risk_are_named_by_their_rows_in_the_training_data():
     named = re.findall(r"(\d+) \(class (\d+),", found.findings[2].evidence[-1])
     assert len(named) == 5
     assert all(y[int(row)] == int(label) for row, label in named)
+
+
+def test_examples_from_files_are_named_by_their_line_or_picture(tmp_path):
+    from PIL import Image
+
+    greys = {"dark/a.png": 0, "dark/b.png": 120, "light/c.png": 255}
+    for name, grey in greys.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (1, 1), grey).save(tmp_path / name)
+    (tmp_path / "t.csv").write_text("Greys\n\ngrey,label\n0,0\n255,1\n120,0\n")
+    builder = GraphBuilder((1,))
+    model = builder.build(builder.dense(builder.input, np.array([[0, 1.0]]), np.array([128, 0])))
+    for path, place in ((tmp_path, "'dark/b.png'"), (tmp_path / "t.csv", "line 6")):
+        found = jt.audit(model, test=path, eps=20)
+        assert [each.place for each in found.robustness.exhibits] == [place]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "words"),
+    [
+        (0, 1, ["For 0 to 255, give --scale 1"]),
+        (0, 255, ["For 0 to 1, divide", "about 0.031/255"]),
+        (-2, 2, ["about 2/255"]),
+    ],
+)
+def test_pictures_that_may_be_on_another_scale_are_noted(low, high, words):
+    builder = GraphBuilder((1, 8, 8))
+    model = builder.build(builder.dense(builder.reshape(builder.input, (64,)), np.eye(64)[:, :2]))
+    x = np.linspace(low, high, 128, dtype=np.float32).reshape(2, 1, 8, 8)
+    notes = jt.audit(model, test=(x, [0, 1]), eps=8 / 255, budget=1e-9).notes
+    found = [note for note in notes if "pictures" in note]
+    assert all(each in note for each, note in zip(words, found, strict=True))
+
+
+@pytest.mark.slow
+def test_a_one_hot_column_is_reported_once_under_its_own_name(tmp_path):
+    x, y = sample(0, 120)
+    table = pd.DataFrame({"age": x[:, 0], "sex_f": x[:, 1] > 0, "sex_m": x[:, 1] <= 0}, dtype=float)
+    table.assign(outcome=y, split=["train", "test"] * 60).to_csv(tmp_path / "t.csv", index=False)
+    model, path = relu_network(LAYERS), tmp_path / "t.csv"
+    with warnings.catch_warnings(action="ignore", category=jt.JaxtrustWarning):
+        found = jt.audit(model, train=path, test=path, num_examples=1, budget=60, recipe=RECIPE)
+    assert found.findings[3].question == "Does it keep 'sex' secret?"
+    assert sum("took column" in note for note in found.notes) == 1
+
+
+def test_training_is_sized_for_the_time_that_is_left():
+    with counted_from(time.monotonic() - 60):
+        late = Budget(90)
+    assert Budget(90).for_training(SHADOWS) == SHADOWS.planned * 90
+    assert late.for_training(SHADOWS) < 0
 
 
 def test_accuracy_is_sampled_if_all_of_it_would_not_fit():

@@ -236,7 +236,7 @@ def test_the_command_converts_code_with_its_weights(net, tmp_path):
 def test_files_that_hold_no_graph_say_what_to_do(load):
     state = nn.Linear(4, 2).state_dict()
     for content in (saved(torch.save, state), safetensors.torch.save(state)):
-        with pytest.raises(jt.InputError, match=r"module:callable --weights model\.bin"):
+        with pytest.raises(jt.InputError, match=r"model\.py:Net --weights model\.bin"):
             load(content)
     with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.trace(nn.Linear(4, 2), torch.tensor(X))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import jaxtrust as jt
 from jaxtrust.tasks import TASKS, Option
-from jaxtrust.tasks._parsing import parse_shape
+from jaxtrust.tasks._parsing import parse_numbers, parse_shape
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,17 @@ def test_a_new_attack_is_a_method_of_the_command(monkeypatch):
 def test_a_shape_is_read_however_it_is_written(sizes, mark):
     for text in (mark.join(map(str, sizes)), str(sizes), str(tuple(sizes))):
         assert parse_shape(text, "--shape") == tuple(sizes)
+
+
+@given(st.lists(st.floats(allow_nan=False), min_size=1, max_size=4), st.sampled_from(", "))
+def test_normalisation_constants_can_be_pasted_from_python(numbers, mark):
+    for text in (mark.join(map(str, numbers)), str(numbers), str(tuple(numbers))):
+        assert parse_numbers(text, "--mean") == numbers
+
+
+def test_a_python_file_alone_gets_the_form_that_works():
+    with pytest.raises(jt.InputError, match=r"as in nets\.py:Net"):
+        TASKS["inspect"](model=Path("nets.py"), weights=Path("net.pth")).check()
 
 
 @pytest.mark.parametrize("text", ["", "3,0", "3.5", "-1,28", "28;28", "1," * 9])

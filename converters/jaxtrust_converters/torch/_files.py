@@ -40,7 +40,7 @@ def load(path: Path, content: bytes, request: Request) -> Network:
                 return convert(entry, request)
     raise InputError(
         f"{path} holds weights but no architecture. Name the code that builds the model, as in "
-        f"`module:callable --weights {path.name}`, or save it with `torch.export.save`."
+        f"`model.py:Net --weights {path.name}`, or save it with `torch.export.save`."
     )
 
 

@@ -1,6 +1,7 @@
 """Labelled examples that fit a model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +48,7 @@ class Dataset:
         unrounded: The user's float64 values, if `x` is their rounding to a narrower type.
         schema: The columns of `x`, if the model knows them.
         frame: The DataFrame that `x` was encoded from, if there was one.
+        place_fn: Words a row's line or picture file, if it was read from one. `take` drops it.
     """
 
     x: Shaped[np.ndarray, " rows *shape"]
@@ -57,6 +59,7 @@ class Dataset:
     unrounded: Shaped[np.ndarray, " rows *shape"] | None = None
     schema: Schema | None = None
     frame: Any = None
+    place_fn: Callable[[int], str] | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -68,7 +71,7 @@ class Dataset:
         unrounded = None if self.unrounded is None else self.unrounded[rows]
         frame = None if self.frame is None else self.frame.iloc[rows]
         x, y = self.x[rows], self.y[rows]
-        return dataclasses.replace(self, x=x, y=y, unrounded=unrounded, frame=frame)
+        return dataclasses.replace(self, x=x, y=y, unrounded=unrounded, frame=frame, place_fn=None)
 
     def as_given(self, moved: np.ndarray, *, only: np.ndarray | None = None) -> Any:
         """Gives changed examples as a DataFrame if these were one, and NaN in rows not `only`."""

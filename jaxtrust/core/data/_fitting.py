@@ -57,6 +57,8 @@ def fit(
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
     data = Dataset(x, labels.indices[:limit], labels.classes, names, notes, unrounded)
+    if raw.row_fn is not Raw.row_fn:
+        data = dataclasses.replace(data, place_fn=raw.row_fn)
     if schema is None:
         return data
     frame = None if raw.frame is None or divisor != 1 else raw.frame.iloc[:limit]

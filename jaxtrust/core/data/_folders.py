@@ -50,7 +50,7 @@ def read_folder(
         np.stack(pictures),
         np.array(labels, object),
         other_labels=np.array(names, object),
-        row_fn=lambda row: quote(files[row].relative_to(folder)),
+        row_fn=lambda row: repr(files[row].relative_to(folder).as_posix()),
         remarks=remarks + tuple(sorted(changes)),
     )
 

@@ -173,7 +173,10 @@ def _number_reader(column: Column) -> Callable[[Any], float]:
         if _is_missing(cell) or (cell is None and column.categories is None):
             return math.nan
         if not _is_number(cell):
-            raise InputError(f"{quote(cell)} is not a number. Correct it, or convert the column.")
+            raise InputError(
+                f"{quote(cell)} is not a number. Correct it. If the column was turned into numbers "
+                "for training, do the same here, or fit the encoder in a Pipeline with the model."
+            )
         return float(cell) if abs(cell) < 1e308 else math.inf
 
     return read

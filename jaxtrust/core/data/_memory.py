@@ -52,7 +52,7 @@ def as_dataset(x: Any, y: Any, model: Model, *, name: str = "x") -> Dataset:
     return fit(raw, model, from_file=False)
 
 
-def example_batch(x: Any) -> np.ndarray:
+def example_batch(x: Any, *, name: str = "x") -> np.ndarray:
     """Gives a few leading rows of anything that `as_dataset` takes as `x`, without adapting them.
 
     Raises:
@@ -66,10 +66,10 @@ def example_batch(x: Any) -> np.ndarray:
     if isinstance(x, Dataset):
         x = x.x
     elif _is_pair(x) or _is_list_of_pairs(x) or not _is_array(x):
-        x, _ = _unpack(x, "x", at_most=_EXAMPLE_ROWS)
+        x, _ = _unpack(x, name, at_most=_EXAMPLE_ROWS)
     batch = to_numpy(x[:_EXAMPLE_ROWS] if isinstance(x, list | tuple) else x)
     if batch.ndim == 0 or batch.size == 0:
-        raise InputError("`x` holds no examples. Give at least one row.")
+        raise InputError(f"`{name}` holds no examples. Give at least one row.")
     return batch[:_EXAMPLE_ROWS]
 
 
