@@ -21,16 +21,16 @@ def inlined(fn: Callable[..., Any]) -> Any:
     return numba.njit(fn, forceinline=True, **_CALLEE)
 
 
-def entry_maker(sources: Iterable[Path]) -> Callable[[Callable[..., Any]], Any]:
+def entry_maker(sources: Iterable[Path], variant: str = "") -> Callable[[Callable[..., Any]], Any]:
     """Gives a decorator that compiles a function for threads to call, and keeps it on disk.
 
     numba checks only the function's own file for changes. So the cached name stands for all the
-    `sources` that its callees may be in.
+    `sources` that its callees may be in, and for the `variant`: what else their code depends on.
     """
     stamp = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
     def entry(fn: Callable[..., Any]) -> Any:
-        fn.__qualname__ += f"_{stamp}"
+        fn.__qualname__ += f"_{stamp}{variant}"
         try:
             return numba.njit(fn, cache=True, nogil=True, **_OPTIONS)
         except RuntimeError:  # there is no place to keep it

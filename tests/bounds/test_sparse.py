@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jaxtrust as jt
 from jaxtrust.bounds import sparse
+from jaxtrust.bounds.sparse import _passes
 from jaxtrust.models import GraphBuilder
 from tests.small_networks import exact_minimum, random_layers, relu_network
 
@@ -168,3 +169,63 @@ def test_overflow_proves_nothing(weight):
 def test_ops_without_this_form_are_left_to_the_general_one():
     builder = GraphBuilder((3,))
     assert sparse.unroll(builder.build(builder.op("mul", builder.input, builder.input))) is None
+
+
+def chain_of(size, *steps):
+    builder = GraphBuilder((size,))
+    value = builder.input
+    for op, *stored in steps:
+        value = builder.op(op, value, *stored)
+    return builder.build(value)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [("add", 3e38), ("add", 3e38), ("mul", 1e-37)],
+        [("add", 1e33), ("mul", 1e6), ("mul", 0.0)],
+        [("minimum", np.inf)],
+    ],
+)
+def test_biases_that_may_overflow_on_the_way_are_left_to_the_general_form(steps):
+    assert sparse.unroll(chain_of(2, *steps)) is None
+
+
+def test_bounds_allow_for_a_flushed_weight_whose_product_is_scaled_up():
+    model, x = chain_of(1, ("mul", 1e-38), ("mul", 1e6)), np.float32([1e14])
+    bounds, goals = goals_over(model, x, x, np.float64([[[1]], [[-1]]]))
+    lower, negated = bounds.bound(goals, 1, sparse.Ascent())
+    assert lower <= 0 < 1e-18 <= -negated
+
+
+def test_the_far_limits_of_a_clip_cost_no_precision():
+    model = chain_of(1, ("maximum", -1e9), ("minimum", 1e9))
+    bounds, goals = goals_over(model, *np.float32([[1], [2]]), np.float64([[[1]], [[-1]]]))
+    np.testing.assert_allclose(bounds.bound(goals, 1, sparse.Ascent()), [1, -2], atol=1e-4)
+
+
+def test_values_with_no_axes_are_unrolled():
+    builder = GraphBuilder((3,))
+    a, b = (builder.op("gather", builder.input, np.int32(at), axis=0) for at in (0, -1))
+    model = builder.build(builder.reshape(builder.op("maximum", a, b), (1,)))
+    bounds, goals = goals_over(model, *np.float32([[1, 9, 3], [2, 9, 4]]), np.ones((1, 1, 1)))
+    np.testing.assert_allclose(bounds.bound(goals, 1, sparse.Ascent()), 3, atol=1e-4)
+
+
+def test_long_sums_are_not_copied_to_each_entry_of_a_larger_tensor():
+    builder = GraphBuilder((2000,))
+    total = builder.op("sum", builder.input, axes=(0,))
+    layers = sparse.unroll(builder.build(builder.op("sub", builder.input, total)))
+    assert sum(len(layer.weights) for layer in layers) == 3 * 2000
+
+
+def test_no_number_of_goals_is_refused():
+    count = 6000
+    rows = np.lib.stride_tricks.sliding_window_view(np.arange(2 * count - 1) == count - 1, count)
+    x = np.arange(count, dtype=np.float32)
+    bounds, goals = goals_over(chain_of(count, ("neg",)), x, x, rows[:, None])
+    np.testing.assert_allclose(bounds.lower[goals], -x[::-1], rtol=1e-5, atol=1e-5)
+
+
+def test_kernels_for_another_number_of_lanes_are_cached_under_another_name():
+    assert _passes.answer.__qualname__.endswith(f"_{sparse.LANES}")

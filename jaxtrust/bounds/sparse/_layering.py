@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.bounds._unrollable import MOST_TERMS
 from jaxtrust.bounds.sparse._records import Layer
-from jaxtrust.bounds.sparse._sums import Sum, stacked
+from jaxtrust.bounds.sparse._sums import Sum, compressed, stacked
 
 _MOST_GAIN = 1e7
 """Between two layers. Beyond it, an overflow or a flushed denormal on the way could matter."""
@@ -20,11 +19,11 @@ class UnsuitedError(Exception):
 
 
 class Layering:
-    """The layers so far, on `count` earlier values."""
+    """The layers so far, on `count` earlier values, with at most `most_terms` in all."""
 
-    def __init__(self, count: int = 0) -> None:
+    def __init__(self, count: int = 0, most_terms: float = math.inf) -> None:
         self.layers: list[Layer] = []
-        self._count, self._num_terms = count, 0
+        self._count, self._terms_left = count, most_terms
 
     def new_values(self, shape: tuple[int, ...]) -> Sum:
         """Numbers some more values."""
@@ -37,8 +36,8 @@ class Layering:
         """Makes a layer of a node's entries, and gives its outputs."""
         if not isinstance(value, Sum) or not value.gain < _MOST_GAIN:
             raise UnsuitedError
-        self._num_terms += value.weights.size
-        if self._num_terms > 2 * MOST_TERMS:
+        self._terms_left -= value.weights.size
+        if self._terms_left < 0:
             raise UnsuitedError
         self.layers.append(_layer(value, leak))
         return self.new_values(value.biases.shape)
@@ -60,11 +59,11 @@ def with_goals(
     limits: Float[np.ndarray, "goals rows"],
 ) -> list[Layer]:
     """Adds layers. The last holds the largest of `rows @ logits - limits` for each goal."""
-    layering = Layering(num_inputs + sum(len(layer.biases) for layer in layers[:-1]))
-    sources = np.broadcast_to(layering.new_values(rows.shape[2:]).sources[:, 0], rows[:, 0].shape)
+    first = num_inputs + sum(len(layer.biases) for layer in layers[:-1])
+    layering = Layering(first + rows.shape[2])
     is_single = (rows == rows[:, :1]).all() and (limits == limits[:, :1]).all()
     pairs = ((rows[:, at], limits[:, at]) for at in range(1 if is_single else rows.shape[1]))
-    rivals = [Sum(sources, row.astype(np.float64), -limit, abs(limit)) for row, limit in pairs]
+    rivals = [compressed(first, row, -limit) for row, limit in pairs]
     with np.errstate(all="ignore"):
         layering.emit(layering.largest(rivals), 1.0)
     return [*layers, *layering.layers]
@@ -82,4 +81,5 @@ def _layer(value: Sum, leak: float) -> Layer:
         float(np.float32(leak)),
         value.roundings,
         value.least_terms,
+        float(value.gain),
     )

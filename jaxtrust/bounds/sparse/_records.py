@@ -60,6 +60,7 @@ class Layer(NamedTuple):
         leak: The activation's slope below 0, or `SIGMOID`. Above 0 the slope is 1.
         roundings: That the model makes on a term's way, besides those of the sum.
         least_terms: How many terms the model rounds even where their sources are zero.
+        gain: The most that the model scales up what it loses to a flushed denormal on the way.
     """
 
     starts: Int[np.ndarray, " neurons+1"]
@@ -70,6 +71,7 @@ class Layer(NamedTuple):
     leak: float
     roundings: int
     least_terms: int
+    gain: float
 
 
 class Blocks(NamedTuple):

@@ -179,7 +179,7 @@ class SparseBounds:
         early = (layer.roundings + 2) * UNIT * (1 + 4 * (layer.roundings + 2) * UNIT) * size
         total = abs(middle) + radius + layer.bases + early
         error = early + _ROUNDING.of_model(count, size + early, total)
-        error += (np.diff(layer.starts) + layer.least_terms + 1) * _ROUNDING.floor
+        error += (np.diff(layer.starts) + layer.least_terms + 1) * layer.gain * _ROUNDING.floor
         self._errors[:, neurons] = error + _BIAS_ERROR * abs(layer.biases), size
         middle, radius = middle + layer.biases, radius + error
         signs = np.repeat([1, -1], len(neurons))

@@ -20,7 +20,9 @@ class Sum(NamedTuple):
     def at(self, places: Int[np.ndarray, " *new"]) -> "Sum":
         """Gives the entries at some flat places, and zeros for -1."""
         terms = (each.reshape(self.biases.size, -1) for each in self[:2])
-        arrays = [each[places] for each in (*terms, self.biases.ravel(), self.bases.ravel())]
+        tables = *terms, self.biases.ravel(), self.bases.ravel()
+        # One place alone would give a number, or a view.
+        arrays = [np.asarray(each.take(places, axis=0)) for each in tables]
         for array in arrays[1:]:
             array[places < 0] = 0
         return Sum._make([*arrays, *self[4:]])
@@ -73,6 +75,16 @@ def constant(array: np.ndarray) -> Sum:
     """Gives stored numbers as sums of nothing."""
     values, terms = np.asarray(array, np.float64), (*np.shape(array), 1)
     return Sum(np.zeros(terms, np.int32), np.zeros(terms), values, np.asarray(abs(values)))
+
+
+def compressed(first: int, rows: Float[np.ndarray, "count values"], shifts: np.ndarray) -> Sum:
+    """Gives `rows @ values + shifts` for the values from `first` on, with few terms of zero."""
+    counts, (owners, columns) = np.count_nonzero(rows, axis=1), np.nonzero(rows)
+    places = owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    weights = np.zeros((len(rows), counts.max(initial=1)))
+    sources = np.zeros(weights.shape, np.int32)
+    sources[places], weights[places] = first + columns, rows[owners, columns]
+    return Sum(sources, weights, shifts, abs(shifts))
 
 
 def broadcast(value: Any, shape: tuple[int, ...]) -> Sum:

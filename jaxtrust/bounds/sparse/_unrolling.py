@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.bounds._chain import as_entrywise
+from jaxtrust.bounds._unrollable import MOST_TERMS
 from jaxtrust.bounds.sparse._layering import Layering, UnsuitedError
 from jaxtrust.bounds.sparse._places import MOVES, operands, windows
 from jaxtrust.bounds.sparse._records import SIGMOID, Layer
 from jaxtrust.bounds.sparse._sums import Sum, broadcast, constant, joined, product, reshaped
 from jaxtrust.models import OPS, Network, Node, ancestors
+
+_LARGEST_BIAS = 1e15
+_MOST_COPIED_TERMS = 2**21
+_FAR = 32.0
+"""A clip's limit beyond this is likely out of reach, and would bring its rounding for nothing."""
 
 
 def unroll(model: Network) -> list[Layer] | None:
@@ -28,7 +34,7 @@ def unroll(model: Network) -> list[Layer] | None:
 
 class _Unrolling(Layering):
     def __init__(self, model: Network) -> None:
-        super().__init__()
+        super().__init__(most_terms=2 * MOST_TERMS)
         nodes, self._model = model.graph.nodes, model
         self._known: dict[int, Any] = {0: self.new_values(nodes[0].shape)}
         positions = ancestors(nodes, model.graph.logits)
@@ -43,12 +49,21 @@ class _Unrolling(Layering):
     def _evaluate(self, node: Node, is_computed: bool) -> Any:
         if node.op == "weight":
             return np.asarray(self._model.weights[node.attrs["slot"]])
-        inputs = [self._known[index] for index in node.inputs]
+        inputs = [self._input(index, node) for index in node.inputs]
         if not is_computed:
             return np.asarray(OPS[node.op].evaluate(*inputs, **node.attrs))
         if node.op not in _RULES or node.dtype != "float32" or not node.size:
             raise UnsuitedError
-        return _RULES[node.op](self, node, *inputs)
+        return _moderate(_RULES[node.op](self, node, *inputs))
+
+    def _input(self, position: int, reader: Node) -> Any:
+        """Gives long sums a layer first if the reader is larger, since each entry gets as many."""
+        value = self._known[position]
+        if isinstance(value, Sum):
+            copied = (reader.size - value.biases.size) * (value.sources.shape[-1] - 1)
+            if copied > _MOST_COPIED_TERMS:
+                value = self._known[position] = self.emit(value, 1.0)
+        return value
 
     def _single(self, value: Any, node: Node) -> Sum:
         """Gives the first input of a product with one term an entry, since sums would multiply."""
@@ -64,7 +79,7 @@ class _Unrolling(Layering):
 
     def _exact(self, value: Any, shape: tuple[int, ...]) -> Sum:
         """Gives what the model holds as it is, for comparisons to be made on."""
-        value = broadcast(value, shape)
+        value = _moderate(broadcast(value, shape))
         return self.emit(value, 1.0) if value.roundings else value
 
     def move(self, node: Node, *inputs: Any) -> Sum:
@@ -128,6 +143,9 @@ class _Unrolling(Layering):
         sign = -1 if node.op == "minimum" else 1
         if len(inputs) == 2:
             rivals = [self._exact(each, node.shape).scaled(sign) for each in inputs]
+            # The second of two rivals stays in the answer, where the first may drop out.
+            if not isinstance(inputs[1], Sum) and (rivals[1].biases < -_FAR).any():
+                rivals.reverse()
         else:
             x = self._exact(inputs[0], inputs[0].biases.shape)
             places = operands(node, x.places)
@@ -136,6 +154,13 @@ class _Unrolling(Layering):
             places = np.where(places < 0, places.max(-1, keepdims=True), places)
             rivals = [x.at(each) for each in np.moveaxis(places, -1, 0)]
         return self.largest(rivals).scaled(sign)
+
+
+def _moderate(value: Sum) -> Sum:
+    """Refuses a bias that may overflow in the model, even if a later factor would shrink ours."""
+    if not (value.bases < _LARGEST_BIAS).all():
+        raise UnsuitedError
+    return value
 
 
 def _length(node: Node, inputs: tuple[Any, ...]) -> int:
