@@ -17,7 +17,7 @@ from jaxtrust.robustness._result import MultiRobustResult
 from jaxtrust.robustness._run import Run, result_file, state_file
 from jaxtrust.robustness._tables import CLEAN, Table, accuracy_files, strength_key
 
-_OWN_TABLE = "Give a table of your own as `ata` (--ata FILE); the run will resume, not start again."
+_OWN_TABLE = "Give a table of your own as `ata` (--ata FILE); a run that was saved will resume."
 _ELASTIC = (
     "ElasticAttack is the identity at zero strength, where the benchmark's stretches the image. So "
     "its accuracies here are higher than the published ones would be for the same model."

@@ -146,7 +146,7 @@ class MultiRobustResult(Result):
             InputError: No ATA applies to this run, or to one of `attacks`.
         """
         if self.ata is None or not (self._scored or attacks):
-            raise InputError("No ATA applies to this run. Run it again with `ata`: it will resume.")
+            raise InputError("No ATA applies to this run. Run it with `ata`: a saved run resumes.")
         names = self._scored if attacks is None else as_names(attacks)
         scores = compute(self.accuracies, names, self.ata, self.seen, len(self.labels))
         for note in () if attacks is None else scores.notes:

@@ -111,7 +111,8 @@ class VerificationResult(Result):
             lines += (f"Input: {_listed(self.counterexample)}", f"Output: {_listed(self.outputs)}")
         if self.bound is not None and math.isfinite(self.bound):
             lines.append(f"No input breaks a constraint by more than {abs(self.bound):.3g}.")
-        effort = f"{self.branches_explored:,} branches, to a depth of {self.max_depth:,}"
+        branches = "branch" if self.branches_explored == 1 else "branches"
+        effort = f"{self.branches_explored:,} {branches}, to a depth of {self.max_depth:,}"
         return "\n".join([*lines, f"Explored {effort}, in {self.seconds:.2f} s."])
 
 
