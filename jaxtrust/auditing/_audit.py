@@ -12,7 +12,6 @@ from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._inputs import example_of, on_preprocessing, place_fn_of, take_data
 from jaxtrust.auditing._plan import Gap, choose_rows, sample_rows, seconds_a_query
 from jaxtrust.auditing._privacy import attack_membership
-from jaxtrust.auditing._radii import default_clip
 from jaxtrust.auditing._result import AuditResult
 from jaxtrust.auditing._robustness import plan_search
 from jaxtrust.auditing._search import answered_correctly
@@ -111,7 +110,6 @@ def audit(
     hidden = _inference.sensitive_columns(sensitive, unseen)
     subject, tested = _classify(converted, unseen, num_examples, clock, seed)
     rows = choose_rows(subject.data.y, num_examples, seed)
-    clip = default_clip(converted, unseen.x, clip)
     examples, holding = subject.take(rows), Holding(frozen, one_hot, free)
     shared: Any = {"budget": clock, "seed": seed}
     search = plan_search(

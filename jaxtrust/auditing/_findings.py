@@ -181,6 +181,10 @@ def on_threats(result: MultiRobustResult) -> Finding:
 
 
 def _most_at_risk(result: MembershipResult, places: tuple[str, ...]) -> str:
+    if result.num_shadows:  # unlike the loss, they also find memorised outliers
+        exposed = result._riskiest(_MOST_NAMED, "attack_score")
+        named = ", ".join(f"{places[each['member']]} (class {each['label']})" for each in exposed)
+        return f"The training records that the best attack picks out most surely: {named}."
     riskiest = result._riskiest(_MOST_NAMED)
     named = ", ".join(
         f"{places[each['member']]} (class {each['label']}, {each['risk']:.2f})" for each in riskiest

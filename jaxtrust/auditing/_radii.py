@@ -6,17 +6,8 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from jaxtrust.core import Ball, Clip
+from jaxtrust.core import Ball
 from jaxtrust.core.data import Schema, image_layout
-from jaxtrust.models import Forest, Network
-
-
-def default_clip(model: Network | Forest, x: np.ndarray, clip: Clip) -> Clip:
-    """Gives 8-bit pictures their range, if the model takes them as they are and states none."""
-    if not (isinstance(clip, str) and clip == "auto" and isinstance(model, Network)) or model.clip:
-        return clip
-    takes_bytes = image_layout(model.input_shape) and model.scales_bytes
-    return (0.0, 255.0) if takes_bytes and x.min() >= 0 and 1 < x.max() <= 255 else clip
 
 
 def default_ball(x: Float[np.ndarray, " rows *shape"], ball: Ball) -> tuple[Ball, str]:
