@@ -124,6 +124,7 @@ def audit(
     with progress("Auditing", 4) as advance:
         if search:
             search.begin()
+        clock.has_spare = search is None or search.is_settled
         advance(1)
         membership = attack_membership(*groups, recipe=recipe, **shared)
         advance(1)

@@ -11,6 +11,7 @@ from jaxtrust.core import InputError, OutOfTime, SoundnessError, time_limit, war
 _SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 5.0, 0.2
 _SECONDS_TO_STOP, _SHARE_TO_STOP = 2.0, 0.05
 _SLOW_START = 0.25
+_MORE_WITH_SPARE = 4
 _SECONDS_TO_COMPILE, _SHARE_TO_PLAN_ON = 3.0, 0.8
 _job_started: ContextVar[float | None] = ContextVar("job_started", default=None)
 
@@ -31,6 +32,7 @@ class Budget:
     Attributes:
         seconds: All of it, from which sizes are planned.
         end: When all engines must have stopped, on the monotonic clock.
+        has_spare: Whether no time need be kept for branch and bound at the main radius.
         gaps: What has been left unchecked so far.
     """
 
@@ -38,6 +40,7 @@ class Budget:
         self._started = self._ready = _job_started.get() or time.monotonic()
         self.seconds = seconds
         self.end = self._started + seconds - min(_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT * seconds)
+        self.has_spare = False
         self.gaps: list[Gap] = []
 
     def share_out_the_rest(self) -> list[str]:
@@ -58,6 +61,10 @@ class Budget:
         """Gives the moment when `share` of the time that is now left will be gone."""
         now, last = time.monotonic(), self.at(1)
         return min(now + share * (last - now), last)
+
+    def for_pictures(self, turn: Turn) -> float:
+        """Gives the seconds to size an attack on pictures for."""
+        return turn.planned * self.seconds * (_MORE_WITH_SPARE if self.has_spare else 1)
 
     def for_training(self, turn: Turn) -> float:
         """Gives the seconds to size training for. Late in its turn, the plan would be cut off."""

@@ -103,7 +103,7 @@ def invert(
             raise UnsupportedError("That needs gradients.")
         counts = np.bincount(data.y, minlength=model.num_classes)
         labels = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
-        steps = INVERSION.planned * budget.seconds / (len(labels) * seconds_a_gradient(model))
+        steps = budget.for_pictures(INVERSION) / (len(labels) * seconds_a_gradient(model))
         if steps < _FEWEST_STEPS:
             raise UnsupportedError(too_slow("inversion"))
         names = data.classes or model.classes or range(model.num_classes)

@@ -51,6 +51,11 @@ class BracketSearch(abc.ABC):
     def finish(self) -> None:
         """Spends what time they have left on the examples that are still open."""
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether every example is decided at the main radius."""
+        return not self._open(MAIN).any()
+
     def bracket(self, rows: Int[np.ndarray, " rows"], place_fn: Callable[[int], str]) -> Bracket:
         """Gives the bracket of the examples, which are the test data's `rows`."""
         for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
@@ -65,7 +70,7 @@ class BracketSearch(abc.ABC):
             unbroken=~self._broken & self._correct,
             exhibits=exhibits(self._subject, self._points, shown, rows, place_fn),
             feature_names=data.schema.names if data.schema else data.feature_names,
-            fully_attacked=self._is_attacked or not self._open(MAIN).any(),
+            fully_attacked=self._is_attacked or self.is_settled,
         )
 
     def _noting_compilation(self) -> contextlib.AbstractContextManager[object]:

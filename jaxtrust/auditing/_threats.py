@@ -47,7 +47,7 @@ def attack_threats(
         changes = {name: each for name, each in CHANGES.items() if not is_grey * each.needs_colour}
         gradients = sum(each.num_gradients for each in changes.values())
         seconds = gradients * seconds_a_gradient(subject.model)
-        count = int(min(THREATS.planned * budget.seconds / seconds, len(subject.data)))
+        count = int(min(budget.for_pictures(THREATS) / seconds, len(subject.data)))
         if count < min(_FEWEST_IMAGES, len(subject.data)):
             raise UnsupportedError(too_slow("multirobust"))
         subject = subject.take(slice(count))

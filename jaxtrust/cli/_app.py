@@ -11,7 +11,7 @@ import typer
 
 import jaxtrust
 from jaxtrust.cli import _silva_options
-from jaxtrust.cli._interrupts import exit_on_interrupt
+from jaxtrust.cli._interrupts import exit_on_interrupt, exit_without_stragglers
 from jaxtrust.cli._sweeping import Sweep
 from jaxtrust.tasks import TASKS, Option, Task
 
@@ -31,7 +31,8 @@ def main() -> None:
     exit_on_interrupt()
     # TensorFlow only converts and checks here, and announces oneDNN whatever its log level.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    build_app()(prog_name="jaxtrust")
+    with exit_without_stragglers():
+        build_app()(prog_name="jaxtrust")
 
 
 def build_app() -> typer.Typer:

@@ -1,4 +1,4 @@
-"""Ctrl-C that takes effect at once, even while XLA is compiling.
+"""Ctrl-C and exits that take effect at once, even while XLA is compiling.
 
 Python runs signal handlers only between bytecodes of the main thread. But the signal also writes a
 byte to a socket straight away, and a thread that waits on the socket can end the process.
@@ -10,8 +10,9 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+_SECONDS_TO_STOP = 0.2
 _cleanups: list[Callable[[], None]] = []
 
 
@@ -28,6 +29,23 @@ def exit_on_interrupt() -> None:
 def on_interrupt(*cleanups: Callable[[], None]) -> None:
     """Adds quick steps to take before that."""
     _cleanups.extend(cleanups)
+
+
+@contextlib.contextmanager
+def exit_without_stragglers() -> Iterator[None]:
+    """Does not let a worker that a time limit left behind, in a long step, delay the exit."""
+    try:
+        yield
+    except SystemExit as stop:
+        workers = [each for each in threading.enumerate() if each.name.startswith("jaxtrust_")]
+        for worker in workers:
+            worker.join(_SECONDS_TO_STOP)
+            if worker.is_alive() and isinstance(stop.code, int):
+                for stream in (sys.stdout, sys.stderr):
+                    with contextlib.suppress(OSError):
+                        stream.flush()
+                os._exit(stop.code)
+        raise
 
 
 def _watch(receiver: socket.socket) -> None:

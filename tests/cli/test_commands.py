@@ -29,6 +29,23 @@ except SystemExit:
     assert output.endswith("[]\n")
 
 
+def test_a_worker_that_outlives_its_time_limit_does_not_hold_up_the_exit():
+    script = """
+import sys, threading, time
+from jaxtrust.cli._interrupts import exit_without_stragglers
+from jaxtrust.core import OutOfTime, Workers, time_limit
+workers = Workers()
+with exit_without_stragglers(), time_limit(time.monotonic() + 0.5):
+    try:
+        workers.run(threading.Event().wait)
+    except OutOfTime:
+        print("report")
+        sys.exit(1)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (1, b"report\n", b"")
+
+
 def test_inspect_lists_layers_and_engines(run):
     status, out, _ = run("inspect", "model.onnx")
     assert status == 0

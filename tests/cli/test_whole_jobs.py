@@ -58,6 +58,12 @@ def demo(wheel, tmp_path_factory):
     """Runs the wheel's command where Python sees neither the checkout nor any extra."""
     folder, site = tmp_path_factory.mktemp("user"), wheel.locate_file("")
     link_requirements(wheel, site)
+    for compiled in (ROOT / "jaxtrust").rglob("*.nb[ic]"):  # spares numba half a minute
+        source = compiled.parents[1] / f"{compiled.name.partition('.')[0]}.py"
+        if source.exists():
+            shutil.copystat(source, site / source.relative_to(ROOT))
+            (site / compiled.parent.relative_to(ROOT)).mkdir(exist_ok=True)
+            shutil.copy(compiled, site / compiled.relative_to(ROOT))
     (command,) = wheel.entry_points.select(group="console_scripts", name="jaxtrust")
     script = f"from {command.module} import {command.attr} as main; main()"
     done = subprocess.run(
