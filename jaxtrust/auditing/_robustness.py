@@ -37,11 +37,11 @@ def plan_search(
     except UnsupportedError as error:
         budget.leave_out("Robustness to small changes", str(error))
         return None
-    ball, *notes = (
-        default_ball(subject.data.x, ball)
-        if eps is None
-        else (ball, *on_units(subject.data.x, ball))
-    )
+    if eps is None:
+        ball, note = default_ball(subject.data.x, ball)
+        notes = [note]
+    else:
+        notes = on_units(subject.data.x, ball)
     if ball.held:
         budget.leave_out("Changes to some cells of the table", ball.held)
     search = (ForestSearch if is_forest else NetworkSearch)(
