@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 import jaxtrust as jt
 from jaxtrust.core.data import read_dataset
 from jaxtrust.tasks import TASKS
-from jaxtrust.tasks._data import _parse_eps
+from jaxtrust.tasks._parsing import parse_eps
 from jaxtrust_converters.sklearn import CONVERTER
 from tests.converters.sklearn_tables import NUMBERS, encoder, fitted, labels, people
 
@@ -163,13 +163,13 @@ def test_columns_of_plain_numbers_are_matched_by_name_too(tmp_path):
     )
 )
 def test_radii_by_column_on_the_command_line(radii):
-    assert _parse_eps(", ".join(f"{name}={radius!r}" for name, radius in radii.items())) == radii
+    assert parse_eps(", ".join(f"{name}={radius!r}" for name, radius in radii.items())) == radii
 
 
 @pytest.mark.parametrize("text", ["age=1,age=2", "age=1,pay", "age=", "=1"])
 def test_bad_radii_on_the_command_line(text):
     with pytest.raises(jt.InputError, match="--eps must"):
-        _parse_eps(text)
+        parse_eps(text)
 
 
 @pytest.mark.slow
