@@ -43,7 +43,8 @@ def crown(
         lower: One corner of the box, in the model's input shape, or a batch of them.
         upper: The other corner.
         rows: A matrix, to bound `rows @ logits` instead, which is tighter than combining bounds.
-        num_steps: Of gradient ascent on the slopes of the last pass, as in alpha-CROWN.
+        num_steps: Of gradient ascent on the slopes of the last pass, as in alpha-CROWN. On a CPU,
+            a float32 network of middling size has the ranges of its neurons tuned too.
         precision: 32 or 64: the bits of the arithmetic. By default, and at the least, the model's.
 
     Returns:

@@ -44,17 +44,23 @@ def windows(
 
 def sum_pool(x: Float[Array, "n *spatial c"], **geometry: Any) -> Float[Array, "n ... c"]:
     """Adds up each window; padding counts as zero."""
-    if any(step > 1 for step in geometry["dilation"]):
+    if _needs_slices(**geometry):
         return functools.reduce(jnp.add, windows(x, **geometry))
     return _reduce(x, 0.0, lax.add, **geometry)
 
 
 def max_pool(x: Float[Array, "n *spatial c"], **geometry: Any) -> Float[Array, "n ... c"]:
     """Takes the largest entry of each window; padding never wins."""
-    # Slices have a cheap gradient everywhere; `reduce_window` has none when dilated.
-    if math.prod(geometry["window"]) <= _LARGEST_UNROLLED_WINDOW or max(geometry["dilation"]) > 1:
+    # Slices have a cheap gradient everywhere.
+    if math.prod(geometry["window"]) <= _LARGEST_UNROLLED_WINDOW or _needs_slices(**geometry):
         return functools.reduce(jnp.maximum, windows(x, **geometry, fill=-np.inf))
     return _reduce(x, -np.inf, lax.max, **geometry)
+
+
+def _needs_slices(*, window: Sizes, padding: Padding, dilation: Sizes, **_: Any) -> bool:
+    """`reduce_window` has no gradient when dilated, and XLA may misread a window of all padding."""
+    is_empty = any(max(ends) >= width for ends, width in zip(padding, window, strict=True))
+    return is_empty or max(dilation) > 1
 
 
 def _reduce(

@@ -93,3 +93,12 @@ def test_sum_pool(dilation):
         [normal(2, 7, 8, 4)],
         1e-5,
     )
+
+
+def test_windows_of_nothing_but_padding_are_zero_in_a_large_batch():
+    geometry = {"window": (2, 1), "strides": (2, 1), "dilation": (1, 1)}
+    pool_fn = functools.partial(OPS["sum_pool"].evaluate, **geometry, padding=((1, 1), (0, 1)))
+    x = np.random.default_rng(0).normal(size=(512, 1, 25, 1, 1)).astype(np.float32)
+    padded = np.pad(x, ((0, 0), (0, 0), (1, 0), (0, 1), (0, 0)))
+    expected = padded[:, :, ::2] + padded[:, :, 1::2]
+    np.testing.assert_allclose(jax.jit(jax.vmap(pool_fn))(x), expected, atol=1e-6)
