@@ -109,6 +109,8 @@ def as_example(example: Any) -> np.ndarray:
     """Gives the user's `example` as an array of numbers with at least one row."""
     try:
         array = to_numpy(example)
+    except InputError as error:
+        raise InputError(f"In `example`: {error}") from None
     except TypeError:
         array = np.array(None)
     if array.dtype.kind not in "biuf" or not array.ndim or not array.size:

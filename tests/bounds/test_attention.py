@@ -148,7 +148,8 @@ def test_curves_stay_between_their_lines_on_ranges_of_every_size(op, options, ex
 
 def test_a_square_converts_to_a_product_which_has_a_rule():
     proto = onnx_model([helper.make_node("Pow", ["x", "two"], ["y"])], {"two": 2}, (1, 4), [4])
-    assert jt.convert(proto).graph.nodes[-1].op == "mul"
+    ops = {node.op for node in jt.convert(proto).graph.nodes}
+    assert ops & {"mul", "pow"} == {"mul"}
 
 
 @functools.cache
