@@ -110,7 +110,8 @@ def test_bounds_hold_sampled_values_and_close_on_a_point(name, method, seed, rad
     assert (bounds <= least).all()
     assert np.isfinite(bounds).all() or (name == "exp" and radius > 3)
     if radius <= 1e-6:
-        np.testing.assert_allclose(bounds, least, atol=0.01, rtol=1e-4)
+        size_of_terms = np.abs(rows) @ np.abs(outputs[0])
+        np.testing.assert_array_less(least - bounds, 1e-3 * (1 + size_of_terms))
 
 
 def test_ops_without_a_rule_are_all_named():
