@@ -106,11 +106,13 @@ def _bounds() -> Any:
     slack = np.stack([ends.min(axis=0).sum(axis=1) - low, high - ends.max(axis=0).sum(axis=1)])
     _require(slack >= 0, "Bounds cut off true outputs. Trust no proof from this device.")
     _require(slack < 1e-2, "Bounds on a linear model are loose.")
-    low, high = bounds.crown(sample.model(), *box)
+    # `crown` is tighter on a CPU than elsewhere, so devices are compared by `ssip`.
+    comparable = bounds.ssip(sample.model(), *box)
+    low, high = np.stack([bounds.crown(sample.model(), *box), comparable], axis=1)
     for corner in np.random.default_rng(1).random((50, *box[0].shape)) < 0.5:
-        logits = sample.logits(np.where(corner, *box))
+        logits = sample.logits(np.where(corner, *box))[None]
         _require((low <= logits) & (logits <= high), "Bounds cut off true outputs. Trust no proof.")
-    return low, high
+    return comparable
 
 
 def _verification() -> Any:

@@ -113,7 +113,7 @@ def as_example(example: Any) -> np.ndarray:
         raise InputError(f"In `example`: {error}") from None
     except TypeError:
         array = np.array(None)
-    if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
+    if array.dtype.kind not in "biuf" or not array.ndim or not len(array):
         raise InputError("`example` must be an array of numbers: a batch of the model's inputs.")
     return array
 

@@ -176,8 +176,8 @@ def test_the_audit_speaks_in_columns_and_keeps_their_text_as_text(tmp_path):
     assert result.membership.num_shadows == 8
     page = result.save(tmp_path / "report.html").read_text()
     assert name not in page
-    exhibit = result.robustness.exhibits[0]
-    assert f"<td>{name}</td><td>{x[name].iloc[exhibit.index]}</td>" in html.unescape(page)
+    row = int(result.robustness.exhibits[0].place.removeprefix("index "))
+    assert f"<td>{name}</td><td>{x[name].iloc[row]}</td>" in html.unescape(page)
     assert "not covered" in result.findings[1].verdict
     assert "'job', 'town', 'floor'" in result.not_checked[0].reason
     assert jt.load_result(result.save(tmp_path / "report.json")).summary() == result.summary()

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pandas as pd
 from onnx import helper, numpy_helper
+from PIL import Image
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -24,6 +25,14 @@ _OPSET = helper.make_opsetid("", 17)
 RNG = np.random.default_rng(0)
 PATTERNS = RNG.choice([-1.0, 1.0], (10, 3072))
 W1, W2 = np.float32(PATTERNS.T / 300), np.eye(10, dtype=np.float32)
+_TORCH_CODE = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        first, second = nn.Linear(3072, 10, bias=False), nn.Linear(10, 10, bias=False)
+        super().__init__(nn.Flatten(), first, nn.ReLU(), second)
+"""
 
 
 def _pictures(count):
@@ -81,7 +90,8 @@ def write_files():
     Path("instances.csv").write_text("net.onnx,prop.vnnlib,60\n")
 
     joblib.dump(_pipeline(LogisticRegression()), "pipeline.joblib")
-    TEST[0].assign(label=TEST[1]).to_csv("test.csv", index=False)
+    for path, (frame, labels) in {"train.csv": TRAIN, "test.csv": TEST}.items():
+        frame.assign(label=labels).to_csv(path, index=False)
     tree = "classifier-decision-tree 1 2 a b SPLIT 0 1 LEAF 1 0 LEAF 0 1"
     Path("forest.silva").write_text(f"classifier-forest 1 {tree}\n")
     Path("rows.csv").write_text("# 2 1\na,0.5\nb,1.01\n")
@@ -107,6 +117,19 @@ def _torch_module():
 
 
 def _readme():
+    import keras
+    import torch
+
+    Path("model.py").write_text(_TORCH_CODE)
+    torch.save(_torch_module().state_dict(), "net.pth")
+    for part, (x, y) in {"train": SEEN, "test": UNSEEN}.items():
+        for row, picture in enumerate(np.uint8(255 * x).transpose(0, 2, 3, 1)):
+            (folder := Path(f"photos/{part}/{y[row]}")).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(picture).save(folder / f"{row}.png")
+    layers = [keras.Input(SHAPE), keras.layers.Flatten(), keras.layers.Dense(10, use_bias=False)]
+    model = keras.Sequential(layers)
+    model.set_weights([W1])
+    model.save("model.keras")
     Path("sweep.toml").write_text('[[jobs]]\ntask = "inspect"\nmodel = "net.onnx"\n')
     return {"torch_module": _torch_module(), "mechanism": jt.dp.mechanisms.count(1.0)}
 

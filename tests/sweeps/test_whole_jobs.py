@@ -56,7 +56,7 @@ def test_results_do_not_depend_on_how_the_jobs_ran(project):
     np.savez(project / "other.npz", x=rng.random((30, 4), np.float32), y=rng.integers(3, size=30))
     (project / "sweep.toml").write_text(SWEEP)
     assert "9 jobs: 9 pending" in command(project, "sweep.toml", "--dry-run").stdout
-    ran = command(project, "sweep.toml", "--out", "out", "--workers", "2", "--fail-if", "failed")
+    ran = command(project, "sweep.toml", "--out", "out", "--workers=2", "--fail-if=num_failed")
     assert (ran.returncode, "9 jobs: 8 done, 1 failed" in ran.stdout) == (1, True), ran
     assert json.loads(command(project, "--status", "out", "--json").stdout)["num_done"] == 8
 
