@@ -15,7 +15,7 @@ _COMMON = ("ball", "classes")
 
 
 def by_rows(engine_fn: Callable[[Dataset], Any], data: Dataset, result_type: Any) -> Result:
-    """Gives one result for `data`. Each of its other fields is a count or has a row an example."""
+    """Gives one result for `data`. Each of its other fields adds up, or has a row an example."""
 
     def work(rows: range) -> Any:
         return engine_fn(data.take(slice(rows.start, rows.stop)) if len(rows) < len(data) else data)
@@ -45,7 +45,7 @@ def by_rows(engine_fn: Callable[[Dataset], Any], data: Dataset, result_type: Any
 def _joined(values: Sequence[Any]) -> Any:
     if values[0] is None:
         return None
-    if isinstance(values[0], int):
+    if isinstance(values[0], int | float):
         return sum(values)
     if isinstance(values[0], tuple):
         return tuple(itertools.chain(*values))

@@ -23,7 +23,8 @@ def image_model():
 def attention_model():
     builder = GraphBuilder((2, 2))
     x = builder.input
-    shares = builder.op("softmax", builder.op("matmul", x, x), axis=1)
+    keys = builder.dense(x, [[1.0, -0.5], [0.5, 2.0]])
+    shares = builder.op("softmax", builder.op("matmul", x, keys), axis=1)
     value = builder.op("tanh", builder.op("relu", builder.op("matmul", shares, x)))
     return builder.build(builder.reshape(value, (4,)))
 
