@@ -13,8 +13,10 @@ import pytest
 
 import jaxtrust as jt
 from jaxtrust.auditing import _doctor, _self_checks
+from jaxtrust.bounds import suits_zonotopes
 from jaxtrust.core import batch_size_for, precision_scope, shrinks_batches
 from tests.attacks.problems import problem
+from tests.devices.workload import attention_model
 from tests.small_networks import relu_network
 
 SHARDED = ("train._steps._advance", "attacks._lanes.advance", "bounds._steps.forward")
@@ -22,6 +24,8 @@ SHARDED += ("dp._compiled._draw",)
 # Forests, and attacks on them, go to the host on a TPU.
 ON_THE_HOST = {"models._descent._sums", "forests._interval._bound_row"}
 ON_THE_HOST |= {"attacks._lanes.place", "attacks._lanes.update"}
+# A TPU bounds attention without zonotopes.
+NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
 NOT_LOWERED = {"dp._programs.probe", "train._steps.first_step"}
 NOT_LOWERED |= {"verify._graph_kernel.linear_bounds", "attacks.threats._plug_in._pull"}
@@ -40,7 +44,7 @@ def test_four_devices_give_one_devices_answers_and_all_steps_lower():
     # Which thread takes which batch is a race, so one of them may get none.
     assert min(seen["devices"][name] for name in SHARDED) >= 3
     assert set(seen["never_called"]) <= NOT_LOWERED
-    assert set(seen["float64"]) <= ON_THE_HOST
+    assert {name for name in seen["float64"] if not name.startswith(NOT_ON_A_TPU)} <= ON_THE_HOST
 
 
 def test_the_doctor_catches_a_device_that_rounds_its_products(monkeypatch):
@@ -58,7 +62,9 @@ def test_the_doctor_catches_a_device_that_rounds_its_products(monkeypatch):
 
 
 def test_float64_stays_off_a_tpu(monkeypatch):
+    assert suits_zonotopes(attention_model().graph)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert not suits_zonotopes(attention_model().graph)
     with precision_scope(np.float32):
         assert jax.config.jax_default_device is None
     with precision_scope(np.float64):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.ensemble import RandomForestClassifier
 
 import jaxtrust as jt
 
@@ -83,3 +84,23 @@ def test_results_do_not_depend_on_how_the_jobs_ran(project):
     merged = result.load(result.jobs[7])
     np.testing.assert_array_equal(merged.attacks["lira"].scores, direct.attacks["lira"].scores)
     assert not list((project / "out/parts").iterdir())
+
+
+def test_split_attacks_and_forests_give_the_verdicts_of_the_whole(project):
+    x, y = np.load(project / "test.npz").values()
+    source = RandomForestClassifier(3, max_depth=3, random_state=0).fit(x, x[:, 0] > 0.5)
+    jt.convert(source).save(project / "forest.jaxtrust")
+    np.savez(project / "rows.npz", x=x, y=source.predict(x))
+    job = '[[jobs]]\ntask = "{}"\nmodel = "{}.jaxtrust"\ndata = "{}.npz"\neps = 0.2\nparts = 2\n'
+    text = job.format("attack", "a", "test") + job.format("certify", "forest", "rows")
+    (project / "sweep.toml").write_text(text)
+    result = jt.sweep(project / "sweep.toml", out=project / "out", workers=1)
+    assert result.num_done == 2, result.summary()
+
+    attacked, certified = map(result.load, result.jobs)
+    direct = jt.attacks.evaluate(jt.load(project / "a.jaxtrust"), x, y, eps=0.2)
+    assert 0 < direct.robust_accuracy < 1
+    np.testing.assert_array_equal(attacked.robust, direct.robust)
+    direct = jt.certify(source, x, source.predict(x), eps=0.2)
+    assert 0 < direct.num_safe < 30
+    assert certified.status.tolist() == direct.status.tolist()
