@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxtrust.attacks import Subject
+from jaxtrust.bounds import suits_unrolling
 from jaxtrust.certification._proofs import head_margin, label_against_others
 from jaxtrust.core import Ball, Status, Workers, progress
 from jaxtrust.models import Network, as_class_scores, as_network, original_outputs
@@ -26,7 +27,7 @@ def branch(
 
     `deadline`, on the monotonic clock, is for the whole call and counts compilation.
     """
-    workers = Workers()
+    workers = Workers(on_host=suits_unrolling(as_network(subject.model)))
     # Examples share out the workers and the memory, unless there is only one.
     share = max(1, min(len(rows), len(workers.devices)))
     settings = Settings(

@@ -1,4 +1,4 @@
-"""Spreads work over the local devices.
+"""Spreads device work over the local devices, and host work over the cores.
 
 XLA gains little from a second CPU core on small kernels, while one Python thread a core, each
 calling the compiled step, scales almost fully. The same threads serve accelerators, one a device.
@@ -6,6 +6,7 @@ calling the compiled step, scales almost fully. The same threads serve accelerat
 
 import contextlib
 import contextvars
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -23,15 +24,23 @@ class Workers:
 
     So Ctrl-C is raised at once, even during a compilation. Workers must poll `stopping` between
     compiled steps; it is set on Ctrl-C, at a `time_limit` and when one of them fails.
+
+    Args:
+        on_host: Whether the work is mostly NumPy's, numba's or scikit-learn's. There is then a
+            thread for each core even beside an accelerator, and the threads share the devices.
+
+    Attributes:
+        devices: The default device of each thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_host: bool = False) -> None:
         import jax
 
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-        self.devices: list[Any] = [chosen] if chosen else jax.local_devices()
-        if len(self.devices) == 1 and jax.default_backend() == "cpu":
-            self.devices = self.devices * num_cores()  # not in place: the list is JAX's own
+        devices = [chosen] if chosen else jax.local_devices()
+        uses_cores = on_host or (len(devices) == 1 and jax.default_backend() == "cpu")
+        num_threads = max(len(devices), num_cores()) if uses_cores else len(devices)
+        self.devices: list[Any] = list(itertools.islice(itertools.cycle(devices), num_threads))
         self.stopping = threading.Event()
 
     def run(self, work_fn: Callable[[], None], *, at_most: int | None = None) -> None:

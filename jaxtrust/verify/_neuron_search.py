@@ -96,8 +96,9 @@ class _NeuronSearch:
         self._bounds = SparseBounds(with_goals(layers, box.shape[1], *goals), box)
         self._goals = np.arange(*self._bounds.firsts[-2:])
         self._lows, self._open = np.full(len(cases), -np.inf), np.arange(len(cases))
-        self._num_workers, self._workers = min(settings.workers or 2**30, num_cores()), Workers()
-        self._workers.devices = self._workers.devices[:1] * self._num_workers
+        self._workers = Workers(on_host=True)
+        del self._workers.devices[min(settings.workers or num_cores(), num_cores()) :]
+        self._num_workers = len(self._workers.devices)
         self._rng, self._attacking = np.random.default_rng(settings.seed), threading.Lock()
         self._num_branches = self._depth = self._num_attacks = 0
         self._started, self._seconds_attacking = time.monotonic(), 0.0

@@ -72,3 +72,17 @@ print(sorted(Workers().map(where, range(4))))
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | flags)
     assert output.strip() == b"[0, 1, 2, 3]"
+
+
+@pytest.mark.parametrize(("on_host", "num_threads"), [(True, 16), (False, 1)])
+def test_beside_one_gpu_host_work_has_every_core(monkeypatch, on_host, num_threads):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxtrust.core._workers.num_cores", lambda: 16)
+    barrier, threads = threading.Barrier(num_threads), set()
+
+    def work():
+        threads.add(threading.get_ident())
+        barrier.wait(30)
+
+    Workers(on_host=on_host).run(work)
+    assert len(threads) == num_threads

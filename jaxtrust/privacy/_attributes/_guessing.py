@@ -154,7 +154,7 @@ def guess(
         return {name: each[len(tuning) :].argmax(axis=1) for name, each in scores.items()}, best
 
     with progress("Guessing the hidden column", _NUM_FOLDS) as advance:
-        found, chosen = zip(*Workers().map(run, range(_NUM_FOLDS)), strict=True)
+        found, chosen = zip(*Workers(on_host=True).map(run, range(_NUM_FOLDS)), strict=True)
     back = np.argsort(np.concatenate(parts))
     guesses = {name: np.concatenate([each[name] for each in found])[back] for name in found[0]}
     return guesses, max(chosen, key=chosen.count)

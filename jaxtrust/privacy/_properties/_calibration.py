@@ -61,7 +61,7 @@ def fit_meta(name: str, study: Study, ratios: Ratios, *, classifier: Any, seed: 
 
     unseen = np.zeros(len(folds))
     with single_threaded_blas():
-        fns = Workers().map(fit_without, range(NUM_FOLDS))
+        fns = Workers(on_host=True).map(fit_without, range(NUM_FOLDS))
         for fold, estimate_fn in enumerate(fns):
             unseen[folds == fold] = estimate_fn(views.take(folds == fold))
     if not np.isfinite(unseen).all():
