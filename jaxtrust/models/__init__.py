@@ -41,6 +41,7 @@ from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS
 from jaxtrust.models._originals import original_outputs as original_outputs
 from jaxtrust.models._originals import remember_original as remember_original
+from jaxtrust.models._precision import search_precision as search_precision
 from jaxtrust.models._preprocessing import behind as behind
 from jaxtrust.models._preprocessing import leading_steps as leading_steps
 from jaxtrust.models._preprocessing import own_range as own_range

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxtrust.core import on_accelerator
+from jaxtrust.models._precision import product_precision
 from jaxtrust.models._windows import Padding, Sizes, windows
 
 Images = Float[Array, "n ... channels"]
@@ -28,11 +29,14 @@ class _Geometry(NamedTuple):
     dilation: Sizes
     input_dilation: Sizes
     groups: int
+    precision: lax.Precision
 
 
 def conv(x: Images, kernel: Array, bias: Array | None = None, **geometry: Any) -> Images:
     """The plain form, which every JAX transformation accepts."""
-    return add_bias(_convolve(x, kernel, _Geometry(**geometry)), bias)
+    return add_bias(
+        _convolve(x, kernel, _Geometry(**geometry, precision=product_precision())), bias
+    )
 
 
 def conv_for_gradients(
@@ -40,23 +44,25 @@ def conv_for_gradients(
 ) -> Images:
     """The form with a fast input gradient. It allows reverse mode only."""
     convolve_fn = _convolve if on_accelerator() else _convolve_both_ways
-    return add_bias(convolve_fn(x, kernel, _Geometry(**geometry)), bias)
+    return add_bias(
+        convolve_fn(x, kernel, _Geometry(**geometry, precision=product_precision())), bias
+    )
 
 
 def conv_for_training(
     x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
 ) -> Images:
     """The form with a fast kernel gradient: on a CPU, patches times a matrix if they are small."""
-    shape = _Geometry(**geometry)
+    shape = _Geometry(**geometry, precision=product_precision())
     if on_accelerator() or not _has_patches(shape):
-        return add_bias(_convolve(x, kernel, shape, precision=None), bias)
+        return add_bias(_convolve(x, kernel, shape), bias)
     if x.dtype == jnp.float32 and _patch_entries(x, kernel, shape) > _MOST_PATCH_ENTRIES:
         return add_bias(_over_the_batch(shape)(x, kernel), bias)
     # With the matrix stored as `(out, in)`, its gradient is a product that XLA's fast library
     # takes. The barrier keeps XLA from folding the transpose back in.
     matrix = lax.optimization_barrier(_as_matrix(kernel).T)
     patches = _patches(x, kernel.shape[:-2], shape)
-    return add_bias(jnp.einsum("...i,oi->...o", patches, matrix), bias)
+    return add_bias(jnp.einsum("...i,oi->...o", patches, matrix, precision=shape.precision), bias)
 
 
 def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> Array:
@@ -64,9 +70,7 @@ def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> A
     return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
 
 
-def _convolve(
-    x: Images, kernel: Array, shape: _Geometry, precision: Any = lax.Precision.HIGHEST
-) -> Images:
+def _convolve(x: Images, kernel: Array, shape: _Geometry) -> Images:
     if x.dtype == jnp.float64 and _has_patches(shape) and not on_accelerator():
         return _multiply_patches(x, kernel, shape)  # XLA has no tuned float64 convolution
     last, spatial = x.ndim - 1, range(1, x.ndim - 1)
@@ -81,7 +85,7 @@ def _convolve(
         shape.dilation,
         numbers,
         shape.groups,
-        precision=precision,
+        precision=shape.precision,
     )
 
 
@@ -91,7 +95,7 @@ def _has_patches(shape: _Geometry) -> bool:
 
 def _multiply_patches(x: Images, kernel: Array, shape: _Geometry) -> Images:
     patches = _patches(x, kernel.shape[:-2], shape)
-    return jnp.matmul(patches, _as_matrix(kernel), precision=lax.Precision.HIGHEST)
+    return jnp.matmul(patches, _as_matrix(kernel), precision=shape.precision)
 
 
 def _patches(x: Images, window: Sizes, shape: _Geometry) -> Images:

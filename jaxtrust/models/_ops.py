@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxtrust.models._convolution import add_bias, conv, conv_for_gradients, conv_for_training
+from jaxtrust.models._precision import product_precision
 from jaxtrust.models._substitution import substitute
 from jaxtrust.models._windows import Padding, Sizes, max_pool, sum_pool
 
@@ -50,7 +51,7 @@ def _dense(x: Array, kernel: Array, bias: Array | None = None) -> Array:
 
 def _matmul(a: Array, b: Array) -> Array:
     with jax.numpy_rank_promotion("allow"):
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(a, b, precision=product_precision())
 
 
 def _train_conv(_: Training, *inputs: Array, **geometry: Any) -> tuple[Array, Updates]:
