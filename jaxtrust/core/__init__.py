@@ -49,6 +49,7 @@ from jaxtrust.core._statistics import clopper_pearson, describe_share
 from jaxtrust.core._surface import internal, internal_names
 from jaxtrust.core._text import read_text
 from jaxtrust.core._time_limit import OutOfTime, check_time, time_limit
+from jaxtrust.core._tracing import Snapshot, call_on_copies, captured_arrays, code_fingerprint
 from jaxtrust.core._workers import Workers, map_items
 
 __all__ = [
@@ -66,12 +67,15 @@ __all__ = [
     "PartDone",
     "Provenance",
     "Result",
+    "Snapshot",
     "SoundnessError",
     "Status",
     "UnsupportedError",
     "Workers",
     "archive_names",
     "batch_size_for",
+    "call_on_copies",
+    "captured_arrays",
     "check_choice",
     "check_count",
     "check_number",
@@ -81,6 +85,7 @@ __all__ = [
     "check_version",
     "check_writable",
     "clopper_pearson",
+    "code_fingerprint",
     "compile_cache_variables",
     "decode",
     "decode_number",
