@@ -1,13 +1,14 @@
-"""Convolution of channels-last arrays with `(*window, in / groups, out)` kernels, in three forms.
+"""The convolution op: picks a form from the shapes, and gives it gradients that suit a CPU.
 
-Inside a compiled loop, XLA's CPU back end is fast only on this layout, and the backward
-convolutions that autodiff builds are not in it: they take 4 to 10 times as long.
+XLA's CPU back end is fast only on ungrouped, channels-last convolutions of maps no smaller than
+their window. Others take up to 100 times as long, and so, inside a compiled loop, do the backward
+convolutions that autodiff builds. An accelerator always gets XLA's own.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,53 +16,48 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxtrust.core import on_accelerator
+from jaxtrust.models import _convolution_forms as forms
+from jaxtrust.models._convolution_forms import Geometry, Images
 from jaxtrust.models._precision import product_precision
-from jaxtrust.models._windows import Padding, Sizes, windows
+from jaxtrust.models._windows import Sizes
 
-Images = Float[Array, "n ... channels"]
+Form = Callable[[Images, Array, Geometry], Images]
 
 _MOST_PATCH_ENTRIES = 2**14  # of one example
-
-
-class _Geometry(NamedTuple):
-    strides: Sizes
-    padding: Padding
-    dilation: Sizes
-    input_dilation: Sizes
-    groups: int
-    precision: lax.Precision
+_MOST_SHIFTED_VIEWS = 128  # each is compiled
+_MOST_GROUPED_POSITIONS = 16
+_FEWEST_CHANNELS_FOR_PATCHES = 256
+_LONG_STRIDES = 25  # their product
 
 
 def conv(x: Images, kernel: Array, bias: Array | None = None, **geometry: Any) -> Images:
-    """The plain form, which every JAX transformation accepts."""
-    return add_bias(
-        _convolve(x, kernel, _Geometry(**geometry, precision=product_precision())), bias
-    )
+    """The plain op, which every JAX transformation accepts."""
+    return add_bias(_convolve(*_prepared(x, kernel, geometry)), bias)
 
 
 def conv_for_gradients(
     x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
 ) -> Images:
-    """The form with a fast input gradient. It allows reverse mode only."""
-    convolve_fn = _convolve if on_accelerator() else _convolve_both_ways
-    return add_bias(
-        convolve_fn(x, kernel, _Geometry(**geometry, precision=product_precision())), bias
-    )
+    """The op with a fast input gradient. It allows reverse mode only."""
+    return add_bias(_convolve_for_gradients(*_prepared(x, kernel, geometry)), bias)
 
 
 def conv_for_training(
     x: Images, kernel: Array, bias: Array | None = None, **geometry: Any
 ) -> Images:
-    """The form with a fast kernel gradient: on a CPU, patches times a matrix if they are small."""
-    shape = _Geometry(**geometry, precision=product_precision())
-    if on_accelerator() or not _has_patches(shape):
+    """The op with a fast kernel gradient, for use under a `vmap` over the examples."""
+    x, kernel, shape = _prepared(x, kernel, geometry)
+    if on_accelerator() or shape.groups > 1 or max(shape.input_dilation) > 1:
         return add_bias(_convolve(x, kernel, shape), bias)
-    if x.dtype == jnp.float32 and _patch_entries(x, kernel, shape) > _MOST_PATCH_ENTRIES:
+    if (
+        _form_for(x, kernel, shape) is forms.native
+        and _patch_entries(x, kernel, shape) > _MOST_PATCH_ENTRIES
+    ):
         return add_bias(_over_the_batch(shape)(x, kernel), bias)
     # With the matrix stored as `(out, in)`, its gradient is a product that XLA's fast library
     # takes. The barrier keeps XLA from folding the transpose back in.
-    matrix = lax.optimization_barrier(_as_matrix(kernel).T)
-    patches = _patches(x, kernel.shape[:-2], shape)
+    matrix = lax.optimization_barrier(forms.as_matrix(kernel).T)
+    patches = forms.patches(x, kernel.shape[:-2], shape)
     return add_bias(jnp.einsum("...i,oi->...o", patches, matrix, precision=shape.precision), bias)
 
 
@@ -70,70 +66,86 @@ def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> A
     return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
 
 
-def _convolve(x: Images, kernel: Array, shape: _Geometry) -> Images:
-    if x.dtype == jnp.float64 and _has_patches(shape) and not on_accelerator():
-        return _multiply_patches(x, kernel, shape)  # XLA has no tuned float64 convolution
-    last, spatial = x.ndim - 1, range(1, x.ndim - 1)
-    layout = (0, last, *spatial)
-    numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
-    return lax.conv_general_dilated(
-        x,
-        kernel,
-        shape.strides,
-        shape.padding,
-        shape.input_dilation,
-        shape.dilation,
-        numbers,
-        shape.groups,
-        precision=shape.precision,
-    )
+def _prepared(x: Images, kernel: Array, geometry: dict[str, Any]) -> tuple[Images, Array, Geometry]:
+    """Drops the kernel's outer taps where they only ever meet padding, as on a tiny map."""
+    shape = Geometry(**geometry, precision=product_precision())
+    output = _output_shape(x, kernel, shape)
+    if 0 in (*x.shape, *output):
+        return x, kernel, shape
+    kept, padding = [], []
+    for axis, (before, after) in enumerate(shape.padding):
+        width, step = kernel.shape[axis], shape.dilation[axis]
+        travel = (output[axis + 1] - 1) * shape.strides[axis]
+        last_entry = before + (x.shape[axis + 1] - 1) * shape.input_dilation[axis]
+        start = min(max(0, math.ceil((before - travel) / step)), width - 1)
+        stop = max(min(width, last_entry // step + 1), start + 1)
+        kept.append(slice(start, stop))
+        padding.append((before - start * step, after - (width - stop) * step))
+    return x, kernel[tuple(kept)], shape._replace(padding=tuple(padding))
 
 
-def _has_patches(shape: _Geometry) -> bool:
-    return shape.groups == 1 and set(shape.input_dilation) == {1}
+def _output_shape(x: Images, kernel: Array, shape: Geometry) -> Sizes:
+    """Raises JAX's own error for shapes that do not fit, whichever form is then taken."""
+    return _inferred(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (x, kernel)), shape)
 
 
-def _multiply_patches(x: Images, kernel: Array, shape: _Geometry) -> Images:
-    patches = _patches(x, kernel.shape[:-2], shape)
-    return jnp.matmul(patches, _as_matrix(kernel), precision=shape.precision)
+@functools.lru_cache(maxsize=1024)
+def _inferred(x: jax.ShapeDtypeStruct, kernel: jax.ShapeDtypeStruct, shape: Geometry) -> Sizes:
+    return jax.eval_shape(functools.partial(forms.native, shape=shape), x, kernel).shape
 
 
-def _patches(x: Images, window: Sizes, shape: _Geometry) -> Images:
-    """Sets each window's entries side by side, an axis at a time: few slices compile faster."""
-    for axis in reversed(range(len(window))):
-        here = [other == axis for other in range(len(window))]
-        views = windows(
-            x,
-            window=tuple(window[axis] if flag else 1 for flag in here),
-            strides=tuple(shape.strides[axis] if flag else 1 for flag in here),
-            padding=tuple(shape.padding[axis] if flag else (0, 0) for flag in here),
-            dilation=shape.dilation,
-        )
-        x = jnp.concatenate(views, axis=-1)
-    return x
+def _form_for(x: Images, kernel: Array, shape: Geometry) -> Form:
+    *window, num_in, num_out = kernel.shape
+    output = _output_shape(x, kernel, shape)
+    if on_accelerator() or 0 in (*x.shape, *output):
+        return forms.native
+    taps, positions = math.prod(window), math.prod(output[1:-1])
+    is_tiny = any(width > size for width, size in zip(window, x.shape[1:-1], strict=True))
+    if shape.groups > 1 and num_in == 1 and taps <= _MOST_SHIFTED_VIEWS:
+        return forms.shifted_sum
+    if max(shape.input_dilation) > 1 and shape.groups == 1 and not is_tiny:
+        return forms.native
+    if is_tiny or x.dtype == jnp.float64:  # XLA has no tuned float64 convolution
+        return forms.patch_product
+    if shape.groups > 1:
+        return forms.patch_product if positions <= _MOST_GROUPED_POSITIONS else forms.groups_in_turn
+    # Here patches cost little beside their product, and less than mirroring the kernel.
+    is_deep = num_out >= max(positions, _FEWEST_CHANNELS_FOR_PATCHES)
+    # With long strides, XLA's input gradient is nearly all zeros and can need gigabytes.
+    is_sparse = math.prod(shape.strides) >= min(taps, _LONG_STRIDES)
+    return forms.patch_product if is_deep or is_sparse else forms.native
 
 
-def _as_matrix(kernel: Array) -> Float[Array, "patch out"]:
-    return kernel.reshape(math.prod(kernel.shape[:-1]), kernel.shape[-1])
+def _convolve(x: Images, kernel: Array, shape: Geometry) -> Images:
+    return _form_for(x, kernel, shape)(x, kernel, shape)
+
+
+def _convolve_for_gradients(x: Images, kernel: Array, shape: Geometry) -> Images:
+    form = _form_for(x, kernel, shape)
+    if on_accelerator() or form is forms.patch_product or x.dtype == jnp.float64:
+        return form(x, kernel, shape)
+    return _convolve_both_ways(x, kernel, shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _convolve_both_ways(x: Images, kernel: Array, shape: _Geometry) -> Images:
+def _convolve_both_ways(x: Images, kernel: Array, shape: Geometry) -> Images:
     return _convolve(x, kernel, shape)
 
 
-def _forward(x: Images, kernel: Array, shape: _Geometry) -> tuple[Images, tuple[Array, Array]]:
+def _forward(x: Images, kernel: Array, shape: Geometry) -> tuple[Images, tuple[Array, Array]]:
     return _convolve(x, kernel, shape), (x, kernel)
 
 
-def _backward(shape: _Geometry, saved: tuple[Array, Array], dy: Images) -> tuple[Images, Array]:
+def _backward(shape: Geometry, saved: tuple[Array, Array], dy: Images) -> tuple[Images, Array]:
     x, kernel = saved
-    dx, dkernel = jax.vjp(functools.partial(_convolve, shape=shape), x, kernel)[1](dy)
-    if x.dtype != jnp.float64:
-        # Tuned bounds differentiate this backward pass in turn.
-        mirrored = _mirror(kernel, shape.groups)
-        dx = _convolve_both_ways(dy, mirrored, _transposed(shape, x, kernel, dy))
-    return dx, dkernel
+    (dkernel,) = jax.vjp(lambda kernel: _convolve(x, kernel, shape), kernel)[1](dy)
+    return _input_gradient(x, kernel, shape, dy), dkernel
+
+
+def _input_gradient(x: Images, kernel: Array, shape: Geometry, dy: Images) -> Images:
+    # Tuned bounds differentiate this backward pass in turn.
+    mirrored = _mirror(kernel, shape.groups)
+    return _convolve_for_gradients(dy, mirrored, _transposed(shape, x, kernel, dy))
 
 
 def _mirror(kernel: Array, groups: int) -> Array:
@@ -143,7 +155,7 @@ def _mirror(kernel: Array, groups: int) -> Array:
     return jnp.swapaxes(by_group, -1, -3).reshape(*window, num_out // groups, groups * num_in)
 
 
-def _transposed(shape: _Geometry, x: Images, kernel: Array, dy: Images) -> _Geometry:
+def _transposed(shape: Geometry, x: Images, kernel: Array, dy: Images) -> Geometry:
     padding = []
     for axis, (before, _) in enumerate(shape.padding):
         reach = (kernel.shape[axis] - 1) * shape.dilation[axis]
@@ -158,11 +170,11 @@ def _transposed(shape: _Geometry, x: Images, kernel: Array, dy: Images) -> _Geom
 _convolve_both_ways.defvjp(_forward, _backward)
 
 
-def _patch_entries(x: Images, kernel: Array, shape: _Geometry) -> int:
+def _patch_entries(x: Images, kernel: Array, shape: Geometry) -> int:
     return x.size * math.prod(kernel.shape[:-2]) // math.prod(shape.strides)
 
 
-def _over_the_batch(shape: _Geometry) -> Callable[[Images, Array], Images]:
+def _over_the_batch(shape: Geometry) -> Callable[[Images, Array], Images]:
     """Gives a convolution that `vmap` turns into one call, whose kernel gradient is one too."""
 
     def batched(_: int, is_batched: list[bool], x: Array, kernel: Array) -> tuple[Array, bool]:
@@ -178,12 +190,12 @@ def _over_the_batch(shape: _Geometry) -> Callable[[Images, Array], Images]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _convolve_all_ways(x: Images, kernel: Array, shape: _Geometry) -> Images:
+def _convolve_all_ways(x: Images, kernel: Array, shape: Geometry) -> Images:
     return _convolve(x, kernel, shape)
 
 
 def _backward_all_ways(
-    shape: _Geometry, saved: tuple[Array, Array], dy: Images
+    shape: Geometry, saved: tuple[Array, Array], dy: Images
 ) -> tuple[Array, Array]:
     """The kernel's gradient convolves the input with `dy`, with examples and channels swapped.
 
@@ -192,8 +204,8 @@ def _backward_all_ways(
     x, kernel = saved
     images, window = lax.optimization_barrier((jnp.swapaxes(x, 0, -1), jnp.moveaxis(dy, 0, -2)))
     geometry = shape._replace(strides=shape.dilation, dilation=shape.strides)
-    dkernel = jnp.moveaxis(lax.optimization_barrier(_convolve(images, window, geometry)), 0, -2)
-    return _backward(shape, saved, dy)[0], dkernel[tuple(map(slice, kernel.shape))]
+    dkernel = jnp.moveaxis(lax.optimization_barrier(forms.native(images, window, geometry)), 0, -2)
+    return _input_gradient(x, kernel, shape, dy), dkernel[tuple(map(slice, kernel.shape))]
 
 
 _convolve_all_ways.defvjp(_forward, _backward_all_ways)

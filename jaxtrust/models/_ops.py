@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxtrust.models._activations import gelu
 from jaxtrust.models._convolution import add_bias, conv, conv_for_gradients, conv_for_training
 from jaxtrust.models._precision import product_precision
 from jaxtrust.models._substitution import substitute
@@ -132,7 +133,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "erf": lax.erf,
     "exp": jnp.exp,
     "floor": jnp.floor,
-    "gelu": jax.nn.gelu,
+    "gelu": gelu,
     "leaky_relu": lambda x, *, slope: jnp.where(x > 0, x, slope * x),
     "less": jnp.less,
     "less_equal": jnp.less_equal,

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -53,8 +55,27 @@ def max_pool(x: Float[Array, "n *spatial c"], **geometry: Any) -> Float[Array, "
     """Takes the largest entry of each window; padding never wins."""
     # Slices have a cheap gradient everywhere.
     if math.prod(geometry["window"]) <= _LARGEST_UNROLLED_WINDOW or _needs_slices(**geometry):
-        return functools.reduce(jnp.maximum, windows(x, **geometry, fill=-np.inf))
+        return _largest_view(x, functools.partial(windows, **geometry))
     return _reduce(x, -np.inf, lax.max, **geometry)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _largest_view(x: Array, views_fn: Callable[..., list[Array]]) -> Array:
+    return functools.reduce(jnp.maximum, views_fn(x, fill=-np.inf))
+
+
+@_largest_view.defjvp
+def _largest_view_jvp(
+    views_fn: Callable[..., list[Array]], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    """Follows each window's first largest entry, as PyTorch does, and so stores only its place."""
+    largest, *others = views_fn(primals[0], fill=-np.inf)
+    winner = jnp.zeros(largest.shape, np.int32)
+    for place, view in enumerate(others, start=1):
+        winner = jnp.where(view > largest, place, winner)
+        largest = jnp.maximum(largest, view)
+    changes = (jnp.where(winner == at, view, 0) for at, view in enumerate(views_fn(tangents[0])))
+    return largest, functools.reduce(jnp.add, changes)
 
 
 def _needs_slices(*, window: Sizes, padding: Padding, dilation: Sizes, **_: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The three forms of convolution, and the pools, against PyTorch in values and gradients."""
+"""The forms of convolution, the pools and GELU, against PyTorch in values and gradients."""
 
 import functools
 
@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from jaxtrust.models import OPS
+from jaxtrust.models import OPS, _convolution
+from jaxtrust.models import _convolution_forms as forms
 from jaxtrust.models._convolution import conv, conv_for_gradients, conv_for_training
 
 PLAIN = {"strides": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1)}
@@ -70,6 +71,84 @@ def test_every_form(form_fn, name, kernel_form):
 def test_every_form_in_float64(form_fn, name):
     with jax.enable_x64(True):
         compare(form_fn, name, np.float64, 1e-11)
+
+
+def random_layer(rng, num_in):
+    """Draws any geometry that has an output, with maps that are often smaller than the window."""
+
+    def pair(low, high):
+        return tuple(rng.integers(low, high + 1, 2).tolist())
+
+    while True:
+        window, groups = pair(1, 4), int(rng.choice([2, 3, 6] if num_in == 1 else [1, 1, 3, 6]))
+        geometry = {
+            "strides": window if rng.random() < 0.25 else pair(1, 3),
+            "padding": (pair(-1, 4), pair(0, 2)),
+            "dilation": pair(1, rng.choice([1, 2])),
+            "input_dilation": pair(1, rng.choice([1, 1, 3])),
+            "groups": groups,
+        }
+        x = normal(2, rng.integers(2, 8), rng.integers(1, 4), groups * num_in)
+        kernel = normal(*window, num_in, groups * rng.integers(1, 4))
+        sizes = (np.array(x.shape[1:3]) - 1) * geometry["input_dilation"]
+        reach = (np.array(window) - 1) * geometry["dilation"]
+        if (sizes + np.sum(geometry["padding"], axis=1) >= reach).all():
+            return geometry, [x, kernel, normal(kernel.shape[-1])]
+
+
+FORMS = {"native": 3, "patch_product": 3, "shifted_sum": 1, "groups_in_turn": 5}
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(5), pytest.param(range(5, 25), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+@pytest.mark.parametrize(("form", "num_in"), FORMS.items())
+def test_each_form_on_random_layers(monkeypatch, unoptimised, form, num_in, seeds):
+    chosen_fn = _convolution._form_for
+
+    def form_for(x, kernel, shape):  # the input gradient of a depthwise layer may not be depthwise
+        is_unfit = form == "shifted_sum" and kernel.shape[-2] > 1
+        return chosen_fn(x, kernel, shape) if is_unfit else getattr(forms, form)
+
+    monkeypatch.setattr(_convolution, "_form_for", form_for)
+    for seed in seeds:
+        geometry, arrays = random_layer(np.random.default_rng([seed, len(form)]), num_in)
+        op_fn = (conv_for_gradients, conv)[seed % 2]
+        fns = (functools.partial(fn, **geometry) for fn in (op_fn, torch_conv))
+        assert_same(*fns, arrays, 1e-4)
+
+
+def test_the_input_gradient_of_a_patch_embedding_needs_little_memory():
+    geometry = {**PLAIN, "strides": (16, 16), "input_dilation": (1, 1), "groups": 1}
+    x, kernel = normal(2, 224, 224, 3), normal(16, 16, 3, 192)
+    gradient_fn = jax.grad(lambda *inputs: (conv_for_gradients(*inputs, **geometry) ** 2).sum())
+    compiled = jax.jit(gradient_fn).lower(x, kernel).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * x.nbytes
+
+
+def test_channels_that_do_not_fit_are_refused_by_a_form_that_could_broadcast():
+    with pytest.raises(ValueError, match="feature"):
+        conv(normal(1, 5, 5, 1), normal(3, 3, 1, 4), **PLAIN, input_dilation=(1, 1), groups=4)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu(approximate):
+    assert_same(
+        functools.partial(OPS["gelu"].evaluate, approximate=approximate),
+        functools.partial(functional.gelu, approximate="tanh" if approximate else "none"),
+        [np.linspace(-12, 12, 2001, dtype=np.float32)],
+        2e-5,
+    )
+
+
+def test_max_pool_gives_a_tie_to_the_first_entry():
+    geometry = {"window": (3, 3), "dilation": (1, 1), "strides": (2, 2), "padding": ((1, 1),) * 2}
+    assert_same(
+        functools.partial(OPS["max_pool"].evaluate, **geometry),
+        lambda x: functional.max_pool2d(x.movedim(3, 1), 3, 2, 1).movedim(1, 3),
+        [normal(2, 7, 8, 3).round()],
+        1e-5,
+    )
 
 
 @pytest.mark.parametrize(("window", "dilation"), [(3, 1), (3, 2), (9, 1)])
