@@ -1,11 +1,14 @@
 """How numba compiles the CPU kernels. It is slow to import, so `core` itself leaves it out."""
 
+import contextlib
 import hashlib
+import pickle
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import caching, serialize
 
 _OPTIONS: Any = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 _CALLEE: Any = _OPTIONS | {"no_cpython_wrapper": True}
@@ -31,9 +34,41 @@ def entry_maker(sources: Iterable[Path], variant: str = "") -> Callable[[Callabl
 
     def entry(fn: Callable[..., Any]) -> Any:
         fn.__qualname__ += f"_{stamp}{variant}"
-        try:
-            return numba.njit(fn, cache=True, nogil=True, **_OPTIONS)
-        except RuntimeError:  # there is no place to keep it
-            return numba.njit(fn, nogil=True, **_OPTIONS)
+        dispatcher = numba.njit(fn, nogil=True, **_OPTIONS)
+        with contextlib.suppress(RuntimeError):  # there is no place to keep it
+            dispatcher._cache = _CheckedCache(fn)  # type: ignore[attr-defined]
+        return dispatcher
 
     return entry
+
+
+class _Checksummed(caching.CompileResultCacheImpl):
+    """Stores code with its SHA-256, since damaged machine code would load and run."""
+
+    def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
+        content = serialize.dumps(super().reduce(compiled))
+        return hashlib.sha256(content).digest(), content
+
+    def rebuild(self, target_context: Any, payload: Any) -> Any:
+        checksum, content = payload
+        if hashlib.sha256(content).digest() != checksum:
+            raise ValueError("the cached code is damaged")
+        return super().rebuild(target_context, pickle.loads(content))
+
+
+class _CheckedCache(caching.FunctionCache):
+    """numba's cache, in which whatever is damaged counts as missing and is compiled again."""
+
+    _impl_class = _Checksummed
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # a damaged pickle can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):  # a full disk, or an index that is still damaged
+            super().save_overload(sig, data)
