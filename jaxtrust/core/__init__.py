@@ -37,6 +37,13 @@ from jaxtrust.core._frame_encoding import Examples
 from jaxtrust.core._holding import Holding
 from jaxtrust.core._importing import import_reference
 from jaxtrust.core._limits import Clip
+from jaxtrust.core._outputs import (
+    earlier_outputs,
+    output_kind,
+    set_aside_as,
+    spare_name,
+    superseding,
+)
 from jaxtrust.core._pages import page_templates
 from jaxtrust.core._parts import Part, PartDone, in_parts, is_split, part_scope
 from jaxtrust.core._plots import COLOURS, new_axes, plot_counts, render_plot
@@ -93,6 +100,7 @@ __all__ = [
     "describe_share",
     "digest",
     "discard_unfinished_writes",
+    "earlier_outputs",
     "encode",
     "find_column",
     "ignore_compile_cache_errors",
@@ -109,6 +117,7 @@ __all__ = [
     "on_accelerator",
     "one_cpu_device",
     "open_archive",
+    "output_kind",
     "pad_rows",
     "page_templates",
     "parse_size",
@@ -122,11 +131,14 @@ __all__ = [
     "read_text",
     "render_plot",
     "round_towards",
+    "set_aside_as",
     "shrinks_batches",
     "shrunk",
     "single_threaded_blas",
     "size_limit",
+    "spare_name",
     "stop_progress",
+    "superseding",
     "time_limit",
     "usable_cores",
     "versions",

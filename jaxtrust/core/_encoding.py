@@ -20,10 +20,11 @@ _NOT_FINITE = ("nan", "inf", "-inf")
 
 
 def encode(value: Any) -> Any:
-    """Gives `value` as JSON values, without loss."""
+    """Gives `value` as JSON values, without loss of anything but what its `_as_stored` omits."""
     if isinstance(value, enum.Enum):
         return value.value
     if dataclasses.is_dataclass(value):
+        value = value._as_stored() if hasattr(value, "_as_stored") else value
         return {
             field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)
         }
@@ -52,6 +53,8 @@ def decode(hint: Any, data: Any) -> Any:
             return data
         present = next(option for option in arguments if option is not types.NoneType)
         return decode(present, data)
+    if origin is typing.Literal:
+        return arguments[arguments.index(data)]
     if origin is tuple:
         items = _expect(list, data)
         hints = arguments[:1] * len(items) if arguments[-1] is Ellipsis else arguments

@@ -16,6 +16,8 @@ COLOURS = {
     "chance": "#767676",
 }
 _WIDTH, _HEIGHT = 5.6, 3.8
+_MARK = "Drawn by jaxtrust"
+"""By which a later run knows that it may replace the file."""
 
 
 def new_axes(ax: "Axes | None" = None) -> "Axes":
@@ -46,5 +48,5 @@ def render_plot(plot_fn: Callable[["Axes"], object], kind: str, *, height: float
 
     figure = Figure(figsize=(_WIDTH, max(height, _HEIGHT)), layout="constrained")
     plot_fn(figure.add_subplot())
-    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150)
+    figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, metadata={"Creator": _MARK})
     return buffer.getvalue()
