@@ -2,12 +2,24 @@
 
 import dataclasses
 import json
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxtrust.core import InputError, decode, encode, read_bytes, write_atomically
+from jaxtrust.attacks import Subject
+from jaxtrust.attacks.threats import Canvas
+from jaxtrust.core import (
+    InputError,
+    Snapshot,
+    decode,
+    digest,
+    encode,
+    precision_scope,
+    read_bytes,
+    write_atomically,
+)
 
 _FORMAT = "jaxtrust-multirobust-state"
 _VERSION = 1
@@ -39,6 +51,21 @@ class Progress:
     def identity(self) -> tuple[object, ...]:
         """What must be equal for one's results to stand for the other's."""
         return self.run, self.name, self.fingerprint, self.strengths
+
+
+def run_identity(subject: Subject, canvas: Canvas, seed: int) -> str:
+    """Gives the digest of the model, data, range and seed.
+
+    A bare function is known by its traced code and the arrays in it: two that agree on the clean
+    images may differ anywhere else. One that calls back into Python is never known again.
+    """
+    model = subject.model.fingerprint()
+    if model is None:
+        with precision_scope(subject.model.dtype):
+            traced = Snapshot.of(subject.model.scores, subject.data.x[:1], differentiated=True)
+        model = traced.fingerprint
+    settings = repr((canvas, seed, metadata.version("jaxtrust")))
+    return digest(model, subject.data.digest(), subject.predictions, settings)
 
 
 class Checkpoint:

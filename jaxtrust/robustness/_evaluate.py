@@ -8,9 +8,20 @@ from typing import Any
 
 from jaxtrust.attacks import Subject
 from jaxtrust.attacks.threats import LPIPS, THREATS, Attacker, Canvas
-from jaxtrust.core import Clip, InputError, check_count, check_seed, check_writable
+from jaxtrust.core import (
+    Clip,
+    InputError,
+    check_count,
+    check_seed,
+    check_writable,
+    is_split,
+    output_kind,
+    set_aside_as,
+    superseding,
+)
 from jaxtrust.core.data import as_dataset, example_batch, peek_examples, read_dataset
 from jaxtrust.models import as_classifier, load, with_example_from
+from jaxtrust.robustness._checkpoint import Checkpoint
 from jaxtrust.robustness._config import Line, Lp, read_config
 from jaxtrust.robustness._published import FULL_FORMS, as_ata, holds_cifar10, published_ata, row_of
 from jaxtrust.robustness._result import MultiRobustResult
@@ -93,26 +104,29 @@ def evaluate_bin(
     lines = _with_network(read_config(config, attacks), lpips_network)
     own_ata = None if ata is None else as_ata(ata)
     prefix = None if out_file is None else checked_prefix(out_file, [model, data, config, ata])
-    subject = _subject(model, data, None if limit is None else check_count("limit", limit))
-    canvas = Canvas.checked(subject, clip, image_shape)
-    table, ata_notes = _applicable_ata(own_ata, subject, canvas, lines)
-    done, run_notes = Run(subject, canvas, prefix, seed, batch_size).complete(lines)
-    remarks = (each.attack.remarks(canvas) for each in lines if isinstance(each.attack, Attacker))
-    attack_notes = [f"{each.name}: {note}" for each in done for note in each.notes]
-    settings = {"attacks": [line.name for line in lines], "clip": list(canvas.clip)}
-    result = MultiRobustResult(
-        provenance=subject.provenance(settings, seed),
-        notes=(*subject.notes, *attack_notes, *sum(remarks, ()), *ata_notes, *run_notes),
-        labels=subject.data.y,
-        predictions=subject.predictions,
-        strengths={line.name: line.strengths for line in lines},
-        num_survived={each.name: each.num_survived for each in done},
-        ata=table,
-        seen={line.name: line.seen for line in lines if line.seen is not None},
-        num_gradients=sum(each.num_gradients for each in done),
-    )
-    if prefix:
-        result.save(result_file(prefix))
+    with superseding([*accuracy_files(prefix), result_file(prefix)] if prefix else []):
+        subject = _subject(model, data, None if limit is None else check_count("limit", limit))
+        canvas = Canvas.checked(subject, clip, image_shape)
+        table, ata_notes = _applicable_ata(own_ata, subject, canvas, lines)
+        done, run_notes = Run(subject, canvas, prefix, seed, batch_size).complete(lines)
+        remarks = (
+            each.attack.remarks(canvas) for each in lines if isinstance(each.attack, Attacker)
+        )
+        attack_notes = [f"{each.name}: {note}" for each in done for note in each.notes]
+        settings = {"attacks": [line.name for line in lines], "clip": list(canvas.clip)}
+        result = MultiRobustResult(
+            provenance=subject.provenance(settings, seed),
+            notes=(*subject.notes, *attack_notes, *sum(remarks, ()), *ata_notes, *run_notes),
+            labels=subject.data.y,
+            predictions=subject.predictions,
+            strengths={line.name: line.strengths for line in lines},
+            num_survived={each.name: each.num_survived for each in done},
+            ata=table,
+            seen={line.name: line.seen for line in lines if line.seen is not None},
+            num_gradients=sum(each.num_gradients for each in done),
+        )
+        if prefix:
+            result.save(result_file(prefix))
     return result
 
 
@@ -127,6 +141,18 @@ def checked_prefix(out_file: Any, inputs: list[Any]) -> str:
     files = [Path(each) for each in inputs if isinstance(each, str | PathLike)]
     for path in (*accuracy_files(prefix), state_file(prefix), result_file(prefix)):
         check_writable(path, files)
+    # The tables have the benchmark's layout, so only a state beside them shows that they are ours.
+    Checkpoint(state_file(prefix))
+    results = result_file(prefix), set_aside_as(result_file(prefix))
+    has_run = state_file(prefix).exists() or any(map(output_kind, results)) or is_split()
+    foreign = [] if has_run else list(accuracy_files(prefix))
+    if output_kind(result_file(prefix)) != MultiRobustResult.kind:
+        foreign.append(result_file(prefix))
+    for path in filter(Path.exists, foreign):
+        raise InputError(
+            f"{path} is not from an earlier run of jaxtrust, and would be lost. Move it, or choose "
+            "another prefix."
+        )
     return prefix
 
 

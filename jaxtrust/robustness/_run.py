@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ import numpy as np
 
 from jaxtrust.attacks import Subject, search_curve
 from jaxtrust.attacks.threats import Canvas
-from jaxtrust.core import digest, in_parts, is_split, on_accelerator, progress
-from jaxtrust.robustness._checkpoint import Checkpoint, Progress
+from jaxtrust.core import in_parts, is_split, on_accelerator, progress
+from jaxtrust.robustness._checkpoint import Checkpoint, Progress, run_identity
 from jaxtrust.robustness._config import Line, Lp
 from jaxtrust.robustness._result import curve, percent
 from jaxtrust.robustness._tables import CLEAN, accuracy_files, write_accuracies
@@ -46,7 +45,7 @@ class Run:
 
     def complete(self, lines: list[Line]) -> tuple[list[Progress], list[str]]:
         """Gives each line's finished progress, and notes on what was stored before."""
-        run, total = self._identity(), len(self.subject.data)
+        run, total = run_identity(self.subject, self.canvas, self.seed), len(self.subject.data)
         # Fingerprints come first, so that a faulty attack stops the run before hours are spent.
         done = [
             Progress(run, line.name, self._fingerprint(line), line.strengths, np.zeros(0, np.int16))
@@ -67,7 +66,7 @@ class Run:
             for at, line in enumerate(lines):
                 done[at] = self._finish(line, done[at], range(total), stored, advance)
                 self._write(kept + done)
-        return done, self._notes(num_resumed / (len(lines) * total), kept)
+        return done, self._notes(num_resumed, len(lines) * total, kept)
 
     def _in_parts(self, lines: list[Line], done: list[Progress]) -> list[Progress]:
         """Lets a sweep's workers take some images each. A part that is killed starts again."""
@@ -79,12 +78,6 @@ class Run:
 
         parts = in_parts(len(self.subject.data), work, tuple[Progress, ...])
         return [functools.reduce(_extended, own) for own in zip(*parts, strict=True)]
-
-    def _identity(self) -> str:
-        # A bare function has no weights to hash, but another one is unlikely to give its outputs.
-        model = self.subject.model.fingerprint() or digest(self.subject.scores)
-        settings = repr((self.canvas, self.seed, metadata.version("jaxtrust")))
-        return digest(model, self.subject.data.digest(), self.subject.predictions, settings)
 
     def _fingerprint(self, line: Line) -> str | None:
         attack = line.attack
@@ -129,15 +122,18 @@ class Run:
             }
             write_accuracies(self.prefix, {CLEAN: percent(self.subject.correct), **rows})
 
-    def _notes(self, share_resumed: float, kept: list[Progress]) -> list[str]:
+    def _notes(self, num_resumed: int, total: int, kept: list[Progress]) -> list[str]:
         if not self.prefix:
             return []
         also = f", with {', '.join(each.name for each in kept)} from before" if kept else ""
         notes = [
             f"The accuracies are in {' and '.join(map(str, accuracy_files(self.prefix)))}{also}."
         ]
-        if share_resumed:
-            notes.append(f"Resumed from {state_file(self.prefix)}, with {share_resumed:.0%} done.")
+        if num_resumed:
+            notes.append(
+                f"Resumed from {state_file(self.prefix)}, with {num_resumed / total:.0%} done: "
+                f"{num_resumed:,} of {total:,} answers, one an image and attack, were reused."
+            )
         return notes
 
 

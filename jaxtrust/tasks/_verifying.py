@@ -1,7 +1,9 @@
 """The task that verifies one property, or a list of them."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -54,6 +56,17 @@ class Verify(ModelTask):
     def outputs(self) -> list[Path]:
         return super().outputs() if self.instances is None else []
 
+    @contextlib.contextmanager
+    def superseding(self) -> Iterator[None]:
+        from jaxtrust.core import check_writable, write_atomically
+
+        # The competition's scripts read this file whatever has become of the process.
+        if self.result is not None and self.result.is_file():
+            check_writable(self.result, self.inputs())
+            write_atomically(self.result, "error\n")
+        with super().superseding():
+            yield
+
     def listed_inputs(self) -> list[Path]:
         if self.instances is None:
             return []
@@ -92,16 +105,14 @@ class Verify(ModelTask):
 
     def _run_one(self, model: Path, vnnlib: Path) -> "Result":
         from jaxtrust.core import write_atomically
-        from jaxtrust.verify import read_vnnlib, verify_by
+        from jaxtrust.verify import verify_file
 
         started, text = time.monotonic(), "error\n"
         try:
             settings = self._settings()
-            objective = read_vnnlib(vnnlib, self._load(), logits=self.logits)
-            result = verify_by(objective, settings, started)
+            result = verify_file(vnnlib, self._load(), settings, started, logits=self.logits)
             text = result.competition_text()
         finally:
-            # An earlier run's answer must not pass for this one's.
             if self.result is not None:
                 write_atomically(self.result, text)
         return result

@@ -10,7 +10,7 @@ from jaxtrust.verify._problem import Problem as Problem
 from jaxtrust.verify._result import VerificationResult
 from jaxtrust.verify._settings import Settings as Settings
 from jaxtrust.verify._verify import verify
-from jaxtrust.verify._verify import verify_by as verify_by
+from jaxtrust.verify._verify import verify_file as verify_file
 from jaxtrust.verify._vnnlib import read_vnnlib
 
 __all__ = ["Objective", "VerificationResult", "read_vnnlib", "verify"]

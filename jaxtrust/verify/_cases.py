@@ -4,17 +4,20 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
-from jaxtrust.core import InputError, check_size, round_towards
+from jaxtrust.core import InputError, check_size, check_time, round_towards
 from jaxtrust.verify._formulas import Comparison, Formula, Junction
+from jaxtrust.verify._syntax import STEPS_BETWEEN_CHECKS
 
 MOST_CASES = 100_000
 MOST_COMPARISONS = 5_000_000
+_CASES_BETWEEN_CHECKS = 32
 
 Conjunction = tuple[Comparison, ...]
 
@@ -31,7 +34,7 @@ class End(NamedTuple):
 
     nearest: float
     excess: int
-    exact: Fraction
+    exact: Fraction | Decimal
     strict: bool
 
     @property
@@ -45,7 +48,7 @@ class InputBox(NamedTuple):
 
     nearest: Float[np.ndarray, "2 inputs"]
     excess: Int[np.ndarray, "2 inputs"]
-    ends: Sequence[Sequence[End]] | None = None
+    exact: Shaped[np.ndarray, "2 inputs"] | None = None
 
     def outer(self, dtype: Any) -> Float[np.ndarray, "2 inputs"]:
         """Gives the smallest box in `dtype` that holds this one."""
@@ -63,9 +66,8 @@ class InputBox(NamedTuple):
         """Gives a value in the range of each input for which `dtype` has none."""
         lower, upper = self._rounded(dtype, (1, -1))
         indices = np.flatnonzero(lower > upper).tolist()
-        if self.ends is None:
-            return {i: sum(map(Fraction, self.nearest[:, i]), Fraction(0)) / 2 for i in indices}
-        return {i: (self.ends[0][i].exact + self.ends[1][i].exact) / 2 for i in indices}
+        ends = self.nearest if self.exact is None else self.exact
+        return {i: sum(map(Fraction, ends[:, i]), Fraction(0)) / 2 for i in indices}
 
     def _rounded(self, dtype: Any, ways: tuple[int, int]) -> Float[np.ndarray, "2 inputs"]:
         rows = []
@@ -73,6 +75,49 @@ class InputBox(NamedTuple):
             wide = np.where(excess == way, np.nextafter(nearest, way * np.inf), nearest)
             rows.append(round_towards(wide, dtype, way * np.inf))
         return np.stack(rows)
+
+
+class Ranges(NamedTuple):
+    """The ends that are known so far: `(2, inputs)` arrays as in `End`, NaN where there is none."""
+
+    nearest: Float[np.ndarray, "2 inputs"]
+    excess: Int[np.ndarray, "2 inputs"]
+    exact: Shaped[np.ndarray, "2 inputs"]
+    strict: Bool[np.ndarray, "2 inputs"]
+
+    @classmethod
+    def unbounded(cls, num_inputs: int) -> "Ranges":
+        """Gives ranges with no ends."""
+        shape = 2, num_inputs
+        blanks = (np.zeros(shape, dtype) for dtype in (np.int8, object, bool))
+        return cls(np.full(shape, np.nan), *blanks)
+
+    def narrow(self, side: int, index: int, new: End) -> None:
+        """Takes `new` as an input's lower (0) or upper (1) end, if it is tighter."""
+        old = None if math.isnan(self.nearest[side, index]) else self.exact[side, index]
+        is_inside = old is None or (new.exact < old if side else new.exact > old)
+        if is_inside or (new.exact == old and new.strict):
+            for array, value in zip(self, new, strict=True):
+                array[side, index] = value
+
+    def narrow_all(
+        self, sides: Int[np.ndarray, " n"], indices: Int[np.ndarray, " n"], decimals: Sequence[str]
+    ) -> None:
+        """Does as `narrow` for many ends that are not strict."""
+        nearest, exact = list(map(float, decimals)), list(map(Decimal, decimals))
+        signs = map(Decimal.compare, exact, map(Decimal.from_float, nearest))
+        excess = np.fromiter(map(int, signs), np.int8)
+        is_first = np.zeros(len(exact), bool)
+        is_first[np.unique(2 * indices + sides, return_index=True)[1]] = True
+        is_first &= np.isnan(self.nearest[sides, indices])
+        places = sides[is_first], indices[is_first]
+        self.nearest[places] = np.array(nearest)[is_first] + 0.0  # which has no negative zero
+        self.excess[places] = excess[is_first]
+        self.exact[places] = np.fromiter(exact, object)[is_first]
+        for at in np.flatnonzero(~is_first):
+            self.narrow(
+                sides[at], indices[at], End(nearest[at] + 0.0, excess[at], exact[at], False)
+            )
 
 
 class Case(NamedTuple):
@@ -96,22 +141,28 @@ def alternatives(formula: Formula) -> list[Conjunction]:
     return _expand(formula)
 
 
-def normal_form(unsafe: Junction, num_inputs: int) -> tuple[list[InputBox], list[Case]]:
-    """Sorts a conjunction's comparisons into boxes and the rest. Empty boxes are left out."""
+def normal_form(unsafe: Junction, base: Ranges) -> tuple[list[InputBox], list[Case]]:
+    """Sorts a conjunction's comparisons into boxes within `base` and the rest.
+
+    Empty boxes are left out.
+    """
     common = [part for part in unsafe.parts if isinstance(part, Comparison)]
     varying = Junction(True, tuple(part for part in unsafe.parts if isinstance(part, Junction)))
-    base: tuple[dict[int, End], dict[int, End]] = ({}, {})
-    shared, choices = _sort(common, base), alternatives(varying)
+    shared_ends, shared = _sort(common)
+    base = _narrowed(base, shared_ends)
     boxes: list[InputBox] = []
     cases: list[Case] = []
     places: dict[Any, int | None] = {}
-    for conjunction in choices:
-        own: tuple[dict[int, End], dict[int, End]] = ({}, {})
-        rest = _sort(conjunction, own)
-        key = tuple(tuple((i, end.identity) for i, end in side.items()) for side in own)
+    for number, conjunction in enumerate(alternatives(varying), 1):
+        if number % _CASES_BETWEEN_CHECKS == 0:
+            check_time()
+        ends, rest = _sort(conjunction)
+        key = tuple((side, index, end.identity) for side, index, end in ends)
         if key not in places:
-            check_size(50 * num_inputs * (len(boxes) + 1), "The property's list of input boxes")
-            box = _box(base, own, num_inputs)
+            check_size(
+                25 * base.exact.size * (len(boxes) + 1), "The property's list of input boxes"
+            )
+            box = _box(_narrowed(base, ends))
             places[key] = None if box is None else len(boxes)
             boxes += [] if box is None else [box]
         if (place := places[key]) is not None:
@@ -153,18 +204,19 @@ def _expand(formula: Formula) -> list[Conjunction]:
     return [tuple(itertools.chain.from_iterable(each)) for each in itertools.product(*parts)]
 
 
-def _sort(comparisons: Iterable[Comparison], ends: Sequence[dict[int, End]]) -> Conjunction:
-    """Cuts `ends` down by the comparisons that limit a single input, and gives the others."""
-    rest = []
-    for each in comparisons:
+def _sort(comparisons: Iterable[Comparison]) -> tuple[list[tuple[int, int, End]], Conjunction]:
+    """Gives the side, input and end of each comparison that limits one input, and the others."""
+    ends, rest = [], []
+    for number, each in enumerate(comparisons, 1):
+        if number % STEPS_BETWEEN_CHECKS == 0:
+            check_time()
         if len(each.terms) != 1 or each.terms[0][0] >= 0:
             rest.append(each)
             continue
         ((variable, factor),), limit = each.terms, each.limit
         ratios = limit.as_integer_ratio(), factor.as_integer_ratio()
-        side = int(ratios[1][0] > 0)
-        _narrow(ends[side], ~variable, _end(*ratios, each.strict), side)
-    return tuple(rest)
+        ends.append((int(ratios[1][0] > 0), ~variable, _end(*ratios, each.strict)))
+    return ends, tuple(rest)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -177,29 +229,20 @@ def _end(limit: tuple[int, int], factor: tuple[int, int], strict: bool) -> End:
     return End(nearest, excess or strict * -int(math.copysign(1, factor[0])), exact, strict)
 
 
-def _narrow(ends: dict[int, End], index: int, new: End, side: int) -> None:
-    old = ends.setdefault(index, new)
-    if old is not new:
-        is_inside = new.exact < old.exact if side else new.exact > old.exact
-        if is_inside or (new.exact == old.exact and new.strict):
-            ends[index] = new
+def _narrowed(ranges: Ranges, ends: Iterable[tuple[int, int, End]]) -> Ranges:
+    copy = Ranges(*map(np.copy, ranges))
+    for side, index, end in ends:
+        copy.narrow(side, index, end)
+    return copy
 
 
-def _box(
-    base: Sequence[dict[int, End]], own: Sequence[dict[int, End]], num_inputs: int
-) -> InputBox | None:
-    sides = [dict(each) for each in base]
-    for side, (merged, more) in enumerate(zip(sides, own, strict=True)):
-        for index, end in more.items():
-            _narrow(merged, index, end, side)
-    for index in sides[0].keys() & sides[1].keys():
-        low, high = sides[0][index], sides[1][index]
-        if low.nearest >= high.nearest and (low.exact, low.strict or high.strict) > (high.exact, 0):
-            return None
-    for merged, word in zip(sides, ("lower", "upper"), strict=True):
-        if len(merged) < num_inputs:
-            index = next(i for i in range(num_inputs) if i not in merged)
-            raise InputError(f"Input {index} has no {word} bound. Give each input a finite range.")
-    ends = [[merged[index] for index in range(num_inputs)] for merged in sides]
-    nearest = np.array([[end.nearest for end in side] for side in ends])
-    return InputBox(nearest, np.array([[end.excess for end in side] for side in ends]), ends)
+def _box(ranges: Ranges) -> InputBox | None:
+    """Gives None if the range of any input is empty."""
+    tight = ranges.nearest[0] >= ranges.nearest[1]
+    lower, upper = ranges.exact[:, tight]
+    if ((lower > upper) | ((lower == upper) & ranges.strict[:, tight].any(axis=0))).any():
+        return None
+    for side, index in np.argwhere(np.isnan(ranges.nearest))[:1]:
+        word = ("lower", "upper")[side]
+        raise InputError(f"Input {index} has no {word} bound. Give each input a finite range.")
+    return InputBox(ranges.nearest, ranges.excess, ranges.exact)

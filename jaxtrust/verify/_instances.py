@@ -17,6 +17,7 @@ from jaxtrust.core import (
     Result,
     check_writable,
     new_axes,
+    output_kind,
     progress,
     provenance,
     read_text,
@@ -24,15 +25,15 @@ from jaxtrust.core import (
     write_atomically,
 )
 from jaxtrust.models import Network
+from jaxtrust.verify._ledger import Answer, Ledger, instance_key
 from jaxtrust.verify._settings import Settings
-from jaxtrust.verify._verify import verify_by
-from jaxtrust.verify._vnnlib import read_vnnlib
+from jaxtrust.verify._verify import verify_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _HEADER = ["onnx", "vnnlib", "result", "seconds"]
-_ANSWERS = ("unsat", "sat", "timeout", "unknown", "error")
+_DECIDED = ("unsat", "sat")
 _MOST_KEPT_WEIGHTS = 2**25
 
 
@@ -82,7 +83,7 @@ class InstancesResult(Result):
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws how many instances are decided within each time."""
         pairs = zip(self.times, self.answers, strict=True)
-        ax, times = new_axes(ax), sorted(t for t, answer in pairs if answer in _ANSWERS[:2])
+        ax, times = new_axes(ax), sorted(t for t, answer in pairs if answer in _DECIDED)
         ax.step(times, range(1, len(times) + 1), where="post", color=COLOURS["proof"])
         ax.set(xlabel="Seconds an instance", ylabel="Instances decided")
         return ax
@@ -104,36 +105,48 @@ def run_instances(
     logits: bool,
     load_fn: Callable[[Path], Network],
 ) -> InstancesResult:
-    """Runs the instances that `out` has no answer to yet, each for at most `cap` seconds."""
+    """Runs each instance for at most `cap` seconds, unless it has been answered as it is now."""
     instances = read_instances(path)
     named = [path.parent / name for each in instances for name in each[:2]]
     check_writable(out, [path, *named])
-    rows, models = _resume(out, instances), _Models(load_fn)
+    if out.exists() and out.stat().st_size and output_kind(out) != InstancesResult.kind:
+        raise InputError(
+            f"{out} holds something other than the answers to a list, and would be lost. Name "
+            "another file with --out, or remove it."
+        )
+    ledger, models = Ledger(out), _Models(load_fn)
+    answers, num_reused = list[Answer](), 0
+    write_atomically(out, _as_csv([_HEADER]))
     with out.open("a", encoding="utf-8") as file, progress("Verifying", len(instances)) as advance:
-        advance(len(rows))
-        for each in instances[len(rows) :]:
-            started = time.monotonic()
+        for each in instances:
+            started, vnnlib = time.monotonic(), path.parent / each.vnnlib
             timeout = min(each.timeout or cap or settings.timeout, cap or math.inf)
+            limited = dataclasses.replace(settings, timeout=timeout)
             try:
-                model = models.get(path.parent / each.onnx)
-                objective = read_vnnlib(path.parent / each.vnnlib, model, logits=logits)
-                limited = dataclasses.replace(settings, timeout=timeout)
-                answer = verify_by(objective, limited, started).answer
+                model, model_hash = models.get(path.parent / each.onnx)
+                key = instance_key(model_hash, vnnlib, limited, logits)
+                if answer := ledger.earlier(key):
+                    num_reused += 1
+                else:
+                    result = verify_file(vnnlib, model, limited, started, logits=logits)
+                    answer = Answer(result.answer, round(result.seconds, 3))
+                    ledger.record(key, answer)
             except (InputError, MemoryError) as error:
-                answer = "error"
-                warn(f"Instance {len(rows) + 1}: {str(error) or 'out of memory.'}")
-            rows.append([*map(_as_text, each[:2]), answer, f"{time.monotonic() - started:.3f}"])
-            file.write(_as_csv(rows[-1:]))
+                answer = Answer("error", round(time.monotonic() - started, 3))
+                warn(f"Instance {len(answers) + 1}: {str(error) or 'out of memory.'}")
+            answers.append(answer)
+            file.write(_as_csv([[*map(_as_text, each[:2]), answer.word, f"{answer.seconds:.3f}"]]))
             file.flush()
             advance(1)
+    reused = f"Reused {num_reused:,} of {len(answers):,} answers from an earlier run."
     recorded: dict[str, Any] = dataclasses.asdict(settings) | {"timeout": cap, "logits": logits}
     return InstancesResult(
         provenance=provenance(
             model_hash=None, data_hash=None, seed=recorded.pop("seed"), settings=recorded
         ),
-        notes=(f"The answers are in {out}.",),
-        answers=tuple(row[2] for row in rows),
-        times=tuple(float(row[3]) for row in rows),
+        notes=(f"The answers are in {out}.", reused),
+        answers=tuple(each.word for each in answers),
+        times=tuple(each.seconds for each in answers),
     )
 
 
@@ -177,32 +190,12 @@ def _instance(row: list[str], places: Sequence[int | None], where: str) -> Insta
     return Instance(onnx, vnnlib, timeout)
 
 
-def _rows(text: str, path: Path, delimiter: str = ",") -> list[tuple[int, list[str]]]:
+def _rows(text: str, path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         return [(reader.line_num, row) for row in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Is it a CSV file?") from None
-
-
-def _resume(out: Path, instances: list[Instance]) -> list[list[str]]:
-    """Gives the answers in `out`, and leaves it ready for more. A line cut short is dropped."""
-    text = read_text(out) if out.exists() else ""
-    header, *rows = [row for _, row in _rows(text, out) if row] or [_HEADER]
-    if rows and not text.endswith("\n") and not _is_answer(rows[-1]):
-        rows.pop()
-    wanted = [list(map(_as_text, each[:2])) for each in instances[: len(rows)]]
-    if header != _HEADER or [row[:2] for row in rows] != wanted or not all(map(_is_answer, rows)):
-        raise InputError(
-            f"{out} holds something other than the first answers to this list, and would be lost. "
-            "Name another file with --out, or remove it."
-        )
-    write_atomically(out, _as_csv([_HEADER, *rows]))
-    return rows
-
-
-def _is_answer(row: list[str]) -> bool:
-    return len(row) == 4 and row[2] in _ANSWERS and row[3].replace(".", "", 1).isdecimal()
 
 
 def _as_text(name: str) -> str:
@@ -222,12 +215,14 @@ class _Models:
     def __init__(self, load_fn: Callable[[Path], Network]) -> None:
         self._load_fn = load_fn
         self._kept: collections.OrderedDict[Path, Network] = collections.OrderedDict()
+        self._hashes: dict[Path, str] = {}
 
-    def get(self, path: Path) -> Network:
-        """Gives the model in a file."""
+    def get(self, path: Path) -> tuple[Network, str]:
+        """Gives the model in a file, and its fingerprint."""
         if path not in self._kept:
             while sum(w.size for m in self._kept.values() for w in m.weights) > _MOST_KEPT_WEIGHTS:
                 self._kept.popitem(last=False)
             self._kept[path] = self._load_fn(path)
+            self._hashes[path] = self._kept[path].fingerprint()
         self._kept.move_to_end(path)
-        return self._kept[path]
+        return self._kept[path], self._hashes[path]

@@ -29,6 +29,8 @@ class Objective:
     """
 
     model: Network
+    _declarations: tuple[str, ...] = ()
+    """Of the input and the output, if it comes from VNN-LIB 2.0."""
 
     def __init__(self, model: Any, input_bounds: Any, *, logits: bool = False) -> None:
         try:

@@ -138,7 +138,7 @@ def _confirm(objective: Objective, case: Case, x: np.ndarray) -> Witness | None:
             return None
     inputs = x.astype(np.float64)
     # The shortest digits of a float may lie a hair outside a box that ends exactly at it.
-    at_an_end = (inputs == box.nearest).any(axis=0) if box.ends else np.zeros(len(x), bool)
+    at_an_end = (inputs[None] == box.nearest).any(axis=0) & (box.exact is not None)
     decimals = [
         format(Decimal(each), "f") if is_end else repr(each)
         for each, is_end in zip(inputs.tolist(), at_an_end, strict=True)

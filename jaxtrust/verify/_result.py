@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +23,7 @@ _WORDS = {
 _MOST_SHOWN = 10
 
 
-@internal("decimals")
+@internal("decimals", "declarations", "vnnlib_version")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class VerificationResult(Result):
     """Whether a network keeps a property. Only `SAFE` is a guarantee.
@@ -40,6 +42,8 @@ class VerificationResult(Result):
         max_depth: The most splits that led to one of them.
         seconds: The time taken, compilation included.
         ran_out_of_memory: Whether the memory cap ended the search.
+        vnnlib_version: 2 for a property in VNN-LIB 2.0, whose result file has another form.
+        declarations: That property's input and output, as the file names them.
     """
 
     kind = "verification"
@@ -54,6 +58,8 @@ class VerificationResult(Result):
     max_depth: int = 0
     seconds: float = 0.0
     ran_out_of_memory: bool = False
+    vnnlib_version: int = 1
+    declarations: tuple[str, ...] = ()
 
     @property
     def safe(self) -> bool:
@@ -76,7 +82,9 @@ class VerificationResult(Result):
         return "unknown" if self.undecided and self.ran_out_of_memory else _WORDS[self.status]
 
     def competition_text(self) -> str:
-        """Gives the competition's result file: the answer, then any counterexample."""
+        """Gives the result file of the property's VNN-LIB: the answer, and any counterexample."""
+        if self.vnnlib_version == 2:
+            return self._version_2_text()
         pairs = [f"(X_{index} {text})" for index, text in enumerate(self.decimals)]
         outputs = [] if self.outputs is None else self.outputs.tolist()
         pairs += (f"(Y_{index} {value!r})" for index, value in enumerate(outputs))
@@ -95,6 +103,14 @@ class VerificationResult(Result):
             ax.set(xlabel="Output", ylabel="Value on the counterexample")
         return ax
 
+    def _version_2_text(self) -> str:
+        lines = ["timed-out" if self.answer == "timeout" else self.answer]
+        if self.outputs is not None:
+            tensors = self.decimals, map(repr, self.outputs.tolist())
+            for declaration, values in zip(self.declarations, tensors, strict=True):
+                lines += [declaration, *(format(Decimal(each), "f") for each in values)]
+        return "\n".join([*lines, ""])
+
     def _details(self) -> dict[str, object]:
         return {"status": self.status, "answer": self.answer}
 
@@ -108,7 +124,9 @@ class VerificationResult(Result):
         }[self.status]
         lines = [verdict]
         if self.counterexample is not None and self.outputs is not None:
-            lines += (f"Input: {_listed(self.counterexample)}", f"Output: {_listed(self.outputs)}")
+            # With fewer digits, the input might no longer break the property.
+            lines.append(f"Input: {_listed(self.decimals or self.counterexample.ravel().tolist())}")
+            lines.append(f"Output: {_listed([f'{each:.8g}' for each in self.outputs])}")
         if self.bound is not None and math.isfinite(self.bound):
             lines.append(f"No input breaks a constraint by more than {abs(self.bound):.3g}.")
         branches = "branch" if self.branches_explored == 1 else "branches"
@@ -116,6 +134,6 @@ class VerificationResult(Result):
         return "\n".join([*lines, f"Explored {effort}, in {self.seconds:.2f} s."])
 
 
-def _listed(array: np.ndarray) -> str:
-    shown = ", ".join(f"{value:.8g}" for value in array.ravel()[:_MOST_SHOWN])
-    return f"{shown}, ... ({array.size:,} values)" if array.size > _MOST_SHOWN else shown
+def _listed(values: Sequence[object]) -> str:
+    shown = ", ".join(map(str, values[:_MOST_SHOWN]))
+    return f"{shown}, ... ({len(values):,} values)" if len(values) > _MOST_SHOWN else shown

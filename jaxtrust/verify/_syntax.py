@@ -1,18 +1,34 @@
 """The brackets and words of a VNN-LIB file, with the place of each for messages."""
 
-import itertools
 import re
 from typing import NamedTuple
 
-from jaxtrust.core import InputError
+from jaxtrust.core import InputError, check_time
 
 MOST_DEPTH = 100
+STEPS_BETWEEN_CHECKS = 4096
+"""Of the time limit. A small file is never cut short."""
+_LONGEST_RUN = 256
+"""In commands. A run with one that is not plain, such as a bound on an output, is read slowly."""
 
-_TOKEN = re.compile(r';[^\n\r]*|[()]|"[^"\n]*"|(?:[^\s();\["]+[ \t]*)?\[[^\]()\n]*\]|[^\s();]+')
+COMMENT = re.compile(r";[^\n\r]*+")
+_VARIABLE = r"[A-Za-z]\w*+(?:\[[\d, ]*+\])?"
+_NUMBER = r"[-+]?\d{1,30}(?:\.\d{0,60})?(?:[eE][-+]?\d\d?)?"
+DECLARATION = re.compile(r"\(declare-const\s+([XY])_(0|[1-9]\d{0,9})\s+Real\s*\)", re.ASCII)
+BOUND = re.compile(rf"\(assert\s*\(([<>])=\s+({_VARIABLE})\s+({_NUMBER})\s*\)\s*\)", re.ASCII)
+_TOKEN = re.compile(r""";[^\n\r]*|[()]|"[^"\n]*"|(?:[^\s();\["]+[ \t]*)?\[[^\]()\n]*\]|[^\s();]+""")
+
+
+def _many(command: re.Pattern[str]) -> str:
+    uncaptured = re.sub(r"(?<!\\)\((?!\?)", "(?:", command.pattern)
+    return rf"(?a:{uncaptured}(?:\s++|{COMMENT.pattern})*+){{8,{_LONGEST_RUN}}}"
+
+
+_RUN_OR_TOKEN = re.compile(f"(?P<run>{_many(DECLARATION)}|{_many(BOUND)})|{_TOKEN.pattern}")
 
 
 class Group(list["Group | Word"]):
-    """What stands between two brackets. `place` counts the tokens before the first."""
+    """What stands between two brackets. `place` is the offset of the first in the text."""
 
     __slots__ = ("place",)
     place: int
@@ -25,18 +41,33 @@ class Word(NamedTuple):
     place: int
 
 
+class Run(Word):
+    """Many declarations or many bounds on one variable each, which are read in bulk."""
+
+
 class Document:
     """A parsed file.
 
     Attributes:
-        commands: Its top-level groups.
+        commands: Its top-level groups, and runs of the plainest ones.
     """
 
     def __init__(self, text: str, name: str) -> None:
         self._text, self._name = text, name
-        self.commands = Group()
-        open_groups = [self.commands]
-        for place, token in enumerate(_TOKEN.findall(text)):
+        self.commands = self._parse(_RUN_OR_TOKEN, 0, len(text))
+
+    def commands_in(self, run: Run) -> Group:
+        """Parses a run one command at a time."""
+        return self._parse(_TOKEN, run.place, run.place + len(run.text))
+
+    def _parse(self, tokens: re.Pattern[str], start: int, stop: int) -> Group:
+        commands, next_check = Group(), start + 16 * STEPS_BETWEEN_CHECKS
+        open_groups = [commands]
+        for match in tokens.finditer(self._text, start, stop):
+            token, place = match[0], match.start()
+            if place > next_check:
+                check_time()
+                next_check = place + 16 * STEPS_BETWEEN_CHECKS
             if token == "(":
                 group = Group()
                 group.place = place
@@ -45,17 +76,17 @@ class Document:
                 if len(open_groups) > MOST_DEPTH + 1:
                     raise self.error(group, f"brackets are nested over {MOST_DEPTH} deep")
             elif token == ")":
-                if open_groups.pop() is self.commands:
+                if open_groups.pop() is commands:
                     raise self.error(Word(token, place), "this `)` closes nothing; remove it")
             elif token[0] != ";":
-                open_groups[-1].append(Word(token, place))
+                open_groups[-1].append((Run if match.lastgroup else Word)(token, place))
         if len(open_groups) > 1:
             raise self.error(open_groups[1], "this `(` is never closed; is the file cut short?")
+        return commands
 
     def error(self, where: "Group | Word", problem: str) -> InputError:
         """Gives an error that names the line and column."""
-        start = next(itertools.islice(_TOKEN.finditer(self._text), where.place, None)).start()
-        *earlier, line = re.split(r"\r\n|\r|\n", self._text[:start])
+        *earlier, line = re.split(r"\r\n|\r|\n", self._text[: where.place])
         end = "" if problem.endswith(("?", ".")) else "."
         return InputError(
             f"{self._name}, line {len(earlier) + 1}, column {len(line) + 1}: {problem}{end}"

@@ -2,15 +2,28 @@
 
 import dataclasses
 import time
+from pathlib import Path
 
 from jaxtrust.bounds import check_supported
-from jaxtrust.core import InputError, Status, digest, progress, provenance
+from jaxtrust.core import (
+    InputError,
+    OutOfTime,
+    Provenance,
+    Status,
+    check_time,
+    digest,
+    progress,
+    provenance,
+    time_limit,
+)
+from jaxtrust.models import Network, as_network
 from jaxtrust.verify._deciding import decide
 from jaxtrust.verify._objective import Objective, advice_on
 from jaxtrust.verify._outcomes import Outcome
 from jaxtrust.verify._problem import Problem, problem_of
 from jaxtrust.verify._result import VerificationResult
 from jaxtrust.verify._settings import Settings
+from jaxtrust.verify._vnnlib import read_vnnlib, vnnlib_version
 
 
 def verify(
@@ -70,6 +83,25 @@ def verify(
     return verify_by(objective, settings, time.monotonic())
 
 
+def verify_file(
+    path: Path, model: Network, settings: Settings, started: float, *, logits: bool
+) -> VerificationResult:
+    """Does as `verify_by` for a VNN-LIB file, whose reading is cut short by the timeout too."""
+    try:
+        with time_limit(started + settings.timeout):
+            objective = read_vnnlib(path, model, logits=logits)
+    except OutOfTime:
+        check_time()  # the limit may have been the caller's
+        return VerificationResult(
+            provenance=_provenance(as_network(model), None, settings, logits),
+            notes=("The time ran out while the property was being read.",),
+            status=Status.UNDECIDED,
+            seconds=time.monotonic() - started,
+            vnnlib_version=vnnlib_version(path),
+        )
+    return verify_by(objective, settings, started)
+
+
 def verify_by(objective: Objective, settings: Settings, started: float) -> VerificationResult:
     """Does as `verify`, with the time counted from `started` on the monotonic clock."""
     if not isinstance(objective, Objective):
@@ -91,15 +123,8 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
     else:
         notes += ("No input can meet the property's unsafe conditions, so it holds trivially.",)
     witness, is_open = outcome.witness, outcome.status in (Status.UNDECIDED, Status.UNDERFLOW)
-    recorded = dataclasses.asdict(settings) | {"logits": objective._logits}
-    del recorded["counts_compiling"], recorded["gives_up_early"]
     return VerificationResult(
-        provenance=provenance(
-            model_hash=model.fingerprint(),
-            data_hash=data_hash,
-            seed=recorded.pop("seed"),
-            settings=recorded,
-        ),
+        provenance=_provenance(model, data_hash, settings, objective._logits),
         notes=notes,
         status=outcome.status,
         counterexample=witness and witness.inputs.reshape(model.input_shape),
@@ -110,6 +135,18 @@ def verify_by(objective: Objective, settings: Settings, started: float) -> Verif
         max_depth=outcome.max_depth,
         seconds=time.monotonic() - started,
         ran_out_of_memory=outcome.ran_out_of_memory and is_open,
+        vnnlib_version=2 if objective._declarations else 1,
+        declarations=objective._declarations,
+    )
+
+
+def _provenance(
+    model: Network, data_hash: str | None, settings: Settings, logits: bool
+) -> Provenance:
+    recorded = dataclasses.asdict(settings) | {"logits": logits}
+    del recorded["counts_compiling"], recorded["gives_up_early"], recorded["seed"]
+    return provenance(
+        model_hash=model.fingerprint(), data_hash=data_hash, seed=settings.seed, settings=recorded
     )
 
 

@@ -4,23 +4,37 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from os import PathLike
 from typing import Any
 
-from jaxtrust.core import InputError, read_text, size_limit
-from jaxtrust.models import as_network
-from jaxtrust.verify._cases import normal_form
+import numpy as np
+
+from jaxtrust.core import InputError, check_time, read_text, size_limit
+from jaxtrust.models import Network, as_network
+from jaxtrust.verify._cases import Ranges, normal_form
 from jaxtrust.verify._formulas import Formula, Junction, Linear
 from jaxtrust.verify._objective import Objective, target_of
-from jaxtrust.verify._syntax import Document, Group, Word, quoted
+from jaxtrust.verify._syntax import (
+    BOUND,
+    COMMENT,
+    DECLARATION,
+    STEPS_BETWEEN_CHECKS,
+    Document,
+    Group,
+    Run,
+    Word,
+    quoted,
+)
 
 _NUMBER = re.compile(r"[-+]?(\d{1,400}\.?\d{0,1100}|\.\d{1,1100})([eE][-+]?0*\d{1,3})?", re.ASCII)
 _SCALAR = re.compile(r"([XY])_(0|[1-9]\d{0,9})", re.ASCII)
 _INDEXED = re.compile(r"(\w*)\s*\[\s*(\d{1,10}(?:\s*,\s*\d{1,10})*)?\s*\]", re.ASCII)
 _LARGEST = 10**300
-_IGNORED = {"check-sat", "exit", "get-model", "set-info", "set-logic", "set-option"}
+_IGNORED = {"get-model", "set-info", "set-logic", "set-option"}
+_ENDINGS = {"check-sat", "exit"}
+_WORDS = {"X": "input", "Y": "output"}
 _COMPARISONS: dict[str, Callable[[Linear, Linear], Formula]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -49,29 +63,45 @@ def read_vnnlib(
         max_size: The most that the file may unpack to, as for `jaxtrust.load`.
 
     Raises:
-        InputError: The file is malformed, with the line and column; does not fit the model; leaves
-            an input unbounded; is nested over 100 deep; or has over 100,000 alternatives.
+        InputError: The file is malformed, with the line and column; declares another size, shape
+            or type than the model's; leaves an input unbounded; is nested over 100 deep; or has
+            over 100,000 alternatives.
     """
     network = as_network(model)
-    sizes = {"X": network.graph.nodes[0].size}
-    sizes["Y"] = network.graph.nodes[target_of(network, logits)].size
     with size_limit(max_size):
-        unsafe = _Reader(Document(read_text(path), str(path)), sizes).read(str(path))
+        reader = _Reader(Document(read_text(path), str(path)), network, logits)
+        unsafe = reader.read(str(path))
         try:
-            boxes, cases = normal_form(unsafe, sizes["X"])
+            boxes, cases = normal_form(unsafe, reader.ranges)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-    return Objective._of(network, boxes, cases, logits)
+    objective = Objective._of(network, boxes, cases, logits)
+    objective._declarations = tuple(reader.declarations)
+    return objective
+
+
+def vnnlib_version(path: str | PathLike[str]) -> int:
+    """Gives 2 for a file that declares a network, and else 1, without parsing it."""
+    return 2 if re.search(r"\(\s*declare-network\b", COMMENT.sub("", read_text(path))) else 1
 
 
 class _Reader:
-    """Turns commands into a formula, keeping track of what has been declared."""
+    """Turns commands into a formula, keeping track of what has been declared.
 
-    def __init__(self, document: Document, sizes: dict[str, int]) -> None:
-        self._error, self._commands, self._sizes = document.error, document.commands, sizes
+    Attributes:
+        ranges: The bounds on inputs that were read in bulk, which the formula leaves out.
+        declarations: The input and output of version 2.0, as its results name them.
+    """
+
+    def __init__(self, document: Document, network: Network, logits: bool) -> None:
+        self._document, self._error, nodes = document, document.error, network.graph.nodes
+        self._nodes = {"X": nodes[0], "Y": nodes[target_of(network, logits)]}
         self._values: dict[str, Linear] = {}
         self._tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
-        self._counts = {"X": 0, "Y": 0}
+        self._declared = {key: np.zeros(node.size, bool) for key, node in self._nodes.items()}
+        self._num_formulas, self._has_ended = 0, False
+        self.ranges = Ranges.unbounded(nodes[0].size)
+        self.declarations: list[str] = []
 
     def read(self, name: str) -> Junction:
         """Gives the conjunction of the assertions."""
@@ -82,23 +112,73 @@ class _Reader:
             "vnnlib-version": self._check_version,
         }
         asserted = []
-        for command in self._commands:
+        for command in self._single_commands():
             head, group = self._head(command, "a command such as `(assert ...)`")
-            if head == "assert":
+            if head in _ENDINGS or head in _IGNORED:
+                self._has_ended |= head in _ENDINGS
+            elif self._has_ended:
+                raise self._error(group, "this comes after the query's end; move `check-sat` down")
+            elif head == "assert":
                 if len(group) != 2:
                     raise self._error(group, "`assert` takes one condition")
                 asserted.append(self._formula(group[1]))
             elif head in handlers:
                 handlers[head](group)
-            elif head not in _IGNORED:
+            else:
                 raise self._error(group[0], f"{quoted(group[0])} is no command of VNN-LIB")
-        for kind, word in {"X": "inputs", "Y": "outputs"}.items():
-            if self._counts[kind] != self._sizes[kind]:
+        for letter, declared in self._declared.items():
+            if not declared.all():
                 raise InputError(
-                    f"{name} declares {self._counts[kind]:,} {word}, and the model has "
-                    f"{self._sizes[kind]:,}. Is it the property of another model?"
+                    f"{name} declares {declared.sum():,} {_WORDS[letter]}s, and the model has "
+                    f"{len(declared):,}. Is it the property of another model?"
                 )
         return Junction.of(True, asserted)
+
+    def _single_commands(self) -> Iterator[Group | Word]:
+        """Takes in the runs of plain commands. One with anything amiss comes out one by one."""
+        for command in self._document.commands:
+            if not isinstance(command, Run):
+                yield command
+                continue
+            if command.place > 16 * STEPS_BETWEEN_CHECKS:
+                check_time()
+            text = COMMENT.sub("", command.text)
+            take_fn = self._take_bounds if text.startswith("(assert") else self._take_declarations
+            if self._has_ended or not take_fn(text):
+                yield from self._document.commands_in(command)
+
+    def _take_declarations(self, text: str) -> bool:
+        letters, numbers = zip(*DECLARATION.findall(text), strict=True)
+        indices, declared = np.array(list(map(int, numbers))), self._declared[letters[0]]
+        is_regular = len(set(letters)) == 1 and len(set(numbers)) == len(numbers)
+        if not is_regular or indices.max() >= len(declared) or declared[indices].any():
+            return False
+        declared[indices] = True
+        return True
+
+    def _take_bounds(self, text: str) -> bool:
+        signs, names, decimals = zip(*BOUND.findall(text), strict=True)
+        indices = self._input_indices("\n".join(names) + "\n", len(names))
+        if indices is not None:
+            self.ranges.narrow_all((np.array(signs) == "<").astype(int), indices, decimals)
+        return indices is not None
+
+    def _input_indices(self, lines: str, count: int) -> np.ndarray | None:
+        """Gives the flat index of the variable on each line, if all are declared inputs."""
+        declared, number = self._declared["X"], r"(?:0|[1-9]\d{0,9})"
+        stem, form = "X", f"_{number}"
+        shape: tuple[int, ...] = declared.shape
+        if self._tensors:
+            stem, (_, shape) = next(iter(self._tensors.items()))
+            form = rf"\[{number}(?:, ?{number}){{{max(len(shape) - 1, 0)}}}\]"
+        if not shape or not re.fullmatch(rf"(?:{stem}{form}\n)*+", lines):
+            return None
+        entries = re.findall(r"\d+", f"\n{lines}".replace(f"\n{stem}", " "))
+        places = np.array(list(map(int, entries))).reshape(count, len(shape))
+        if (places >= np.array([shape])).any():
+            return None
+        indices = np.ravel_multi_index(tuple(places.T), shape)
+        return indices if declared[indices].all() else None
 
     def _head(self, item: Group | Word, wanted: str) -> tuple[str, Group]:
         if isinstance(item, Word) or not item or isinstance(item[0], Group):
@@ -106,45 +186,81 @@ class _Reader:
         return item[0].text, item
 
     def _words(self, group: Group) -> str:
-        return " ".join(item.text if isinstance(item, Word) else "" for item in group[1:])
+        """Gives what follows the head, with a bracket as `()` if it is empty and else `(...)`."""
+        return " ".join(
+            item.text if isinstance(item, Word) else "(...)" if item else "()" for item in group[1:]
+        )
 
     def _check_version(self, group: Group) -> None:
-        if not re.fullmatch(r"<?2(\.\d+)*>?", self._words(group)):
+        if not re.fullmatch(r"<?2(\.0(\.\d+)?)?>?", self._words(group)):
             raise self._error(group, "only version `<2.0>` of VNN-LIB is known")
 
     def _declare_scalar(self, group: Group) -> None:
         name, *kind = self._words(group).split() or [""]
-        if not (match := _SCALAR.fullmatch(name)) or kind != ["Real"]:
+        if not (match := _SCALAR.fullmatch(name)) or kind not in (["Real"], ["()", "Real"]):
             raise self._error(group, "expected `(declare-const X_0 Real)`, or the same for a `Y_0`")
-        letter, index = match[1], int(match[2])
-        if name in self._values or self._tensors:
-            raise self._error(group, f"`{name}` is declared twice; remove one")
-        if index >= self._sizes[letter]:
+        declared, index = self._declared[match[1]], int(match[2])
+        if index >= len(declared):
             raise self._error(
                 group,
-                f"`{name}` is beyond the model's {self._sizes[letter]:,}. Is this the property of "
+                f"`{name}` is beyond the model's {len(declared):,}. Is this the property of "
                 "another model?",
             )
-        self._counts[letter] += 1
-        self._values[name] = _variable(letter, index)
+        if declared[index]:
+            raise self._error(group, f"`{name}` is declared twice; remove one")
+        declared[index] = True
 
     def _declare_network(self, group: Group) -> None:
-        if any(self._counts.values()):
+        if any(each.any() for each in self._declared.values()):
             raise self._error(group, "only properties of a single network are supported")
-        for item in group[2:]:
-            head, part = self._head(item, "`(declare-input ...)` or `(declare-output ...)`")
-            letter = {"declare-input": "X", "declare-output": "Y"}.get(head)
-            if letter is None or self._counts[letter]:
-                problem = "only one `declare-input` and one `declare-output` are supported"
-                raise self._error(part, problem)
-            match = re.fullmatch(r'(\w+) (\w+) ?(\[.*\])( ?".*")?', self._words(part), re.ASCII)
-            shape = match and _INDEXED.fullmatch(match[3])
-            if not match or not shape or match[1] in self._tensors:
-                raise self._error(part, f"expected a new name, as in `({head} X float32 [1,5])`")
-            self._tensors[match[1]] = letter, _integers(shape[2])
-            self._counts[letter] = math.prod(_integers(shape[2]))
+        if len(group) < 2 or isinstance(group[1], Group):
+            raise self._error(group, "expected a name, as in `(declare-network f ...)`")
+        parts = [self._head(each, "`(declare-input ...)`") for each in group[2:]]
+        expected = [f"declare-{word}" for word in _WORDS.values()]
+        if [head for head, _ in parts] != expected:
+            strays = (
+                part for at, (head, part) in enumerate(parts) if [head] != expected[at : at + 1]
+            )
+            problem = "only one `declare-input` and then one `declare-output` are supported"
+            raise self._error(next(strays, group), problem)
+        for letter, (_, part) in zip(_WORDS, parts, strict=True):
+            self._declare_tensor(letter, part)
+
+    def _declare_tensor(self, letter: str, part: Group) -> None:
+        word, node = _WORDS[letter], self._nodes[letter]
+        match = re.fullmatch(r'(\w+) (\w+) ?(\[[^\]]*\])( ?".*")?', self._words(part), re.ASCII)
+        sizes = match and _INDEXED.fullmatch(match[3])
+        if not match or not sizes or match[1] in self._tensors:
+            raise self._error(
+                part, f"expected a new name, as in `(declare-{word} X float32 [1,5])`"
+            )
+        name, kind, shape = match[1], match[2], _integers(sizes[2])
+        if match[4]:
+            raise self._error(
+                part,
+                f"a tensor's name in the model's file cannot be checked. Remove it, and choose "
+                f"among several {word}s with --{word}.",
+            )
+        if kind.lower() not in ("real", np.dtype(node.dtype).name):
+            raise self._error(
+                part,
+                f"`{name}` is declared as {kind}, and the model's {word} is "
+                f"{np.dtype(node.dtype).name}. Is this the property of another model?",
+            )
+        if shape not in (node.shape, (1, *node.shape)):
+            raise self._error(
+                part,
+                f"`{name}` is declared with the shape {list(shape)}, and the model's {word} has "
+                f"{[1, *node.shape]}. Is this the property of another model?",
+            )
+        self._tensors[name] = letter, shape
+        self._declared[letter][:] = True
+        self.declarations.append(f"{name} {kind} [{','.join(map(str, shape))}]")
 
     def _formula(self, item: Group | Word) -> Formula:
+        self._num_formulas += 1
+        if self._num_formulas % STEPS_BETWEEN_CHECKS == 0:
+            check_time()
         head, group = self._head(item, "a condition such as `(<= X_0 1)`")
         if head in ("and", "or") and len(group) > 1:
             return Junction.of(head == "and", map(self._formula, group[1:]))
@@ -187,6 +303,10 @@ class _Reader:
             if abs(number := Fraction(word.text)) > _LARGEST:
                 raise self._error(word, "this number is beyond 1e300")
             return Linear({}, number)
+        if not self._tensors and (scalar := _SCALAR.fullmatch(word.text)):
+            letter, at = scalar[1], int(scalar[2])
+            if self._declared[letter][at : at + 1].any():
+                return _variable(letter, at)
         match = _INDEXED.fullmatch(word.text)
         name, index = (match[1], _integers(match[2])) if match else (word.text, ())
         if name not in self._tensors:

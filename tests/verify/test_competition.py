@@ -1,6 +1,7 @@
 """Instances of the verification competition, against its verdicts and onnxruntime."""
 
 import csv
+import dataclasses
 import gzip
 import re
 import shutil
@@ -111,8 +112,22 @@ def test_a_list_is_answered_in_order_and_resumed(folder):
     header, *lines = out.read_text().splitlines()
     assert header == "onnx,vnnlib,result,seconds"
     assert lines[2].startswith("./=unsat.onnx,test_prop.vnnlib,unsat,")
-    out.write_text(f"{header}\n{lines[0].replace(',sat', ',timeout')}\n{lines[1]}\n{lines[2][:20]}")
-    assert task.run().answers == ("timeout", "error", "unsat")
+    with (folder / "results.csv.state").open("a") as state:
+        state.write('["cut sho')
+
+    def again(**changes):
+        with pytest.warns(jt.JaxtrustWarning, match="Instance 2: Cannot read"):
+            result = dataclasses.replace(task, **changes).run()
+        return result.answers[::2], result.notes[-1].split()[1]
+
+    assert again() == (("sat", "unsat"), "2")
+    assert out.read_text().splitlines()[1::2] == lines[::2]
+    assert again(timeout=30.0) == again(method="ssip") == (("sat", "unsat"), "0")
+    with (folder / "test_prop.vnnlib").open("a") as vnnlib:
+        vnnlib.write("\n(assert (<= 1 0))")
+    assert again() == (("unsat", "unsat"), "0")
+    out.unlink()
+    assert again() == (("unsat", "unsat"), "0")
     out.write_text("my,own,notes\n")
     with pytest.raises(jt.InputError, match="would be lost"):
         task.run()

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import operator
+import time
 from fractions import Fraction
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import jaxtrust as jt
 from jaxtrust.models import GraphBuilder
+from jaxtrust.verify import Settings, _vnnlib, verify_file
 
 NAMES = ["X_0", "X_1", "Y_0", "Y_1"]
 DECLARED = "".join(f"(declare-const {name} Real)" for name in NAMES)
@@ -176,6 +178,17 @@ def test_added_constraints_keep_to_the_files_inputs(read):
         ("(declare-const X_0 Real)", "declares 1 inputs, and the model has 2"),
         (DECLARED + "(declare-const X_2 Real)", "beyond the model's 2"),
         (VERSION_2 + NETWORK, "single network"),
+        (VERSION_2.replace("A float32 [1,2]", "A float32 [2,1]"), r"shape \[2, 1\], and the model"),
+        (VERSION_2.replace("[1, 2]", "[1,1,2]"), r"`B` is declared with the shape \[1, 1, 2\]"),
+        (VERSION_2.replace("A float32", "A float16"), "as float16, and the model's input is"),
+        (VERSION_2.replace("B float32", "B int32"), "as int32, and the model's output is"),
+        (VERSION_2.replace("[1, 2]", '[1, 2] "hidden"'), "name in the model's file"),
+        (VERSION_2.replace("[1, 2]", "[1, 2] (more)"), "expected a new name"),
+        (VERSION_2.replace(" f ", " (equal-to g) "), "expected a name"),
+        (VERSION_2.replace(" f ", ' f (declare-hidden H float32 [1] "h") '), "only one"),
+        (VERSION_2 + DECLARED, "declared twice"),
+        (BOXED.replace("const X_0", "fun X_0 (Real)"), "expected `.declare-const"),
+        (BOXED + "(check-sat)(assert (<= 1 0))", "after the query's end"),
         (VERSION_2 + "(assert (<= B[1,0] 1))", r"no entry of the shape \[1, 2\]"),
     ],
     ids=lambda value: value[-30:],
@@ -183,3 +196,75 @@ def test_added_constraints_keep_to_the_files_inputs(read):
 def test_a_malformed_property_is_refused_with_its_place(read, text, message):
     with pytest.raises(jt.InputError, match=message):
         read(text)
+
+
+def test_a_version_2_query_gets_a_version_2_result(read, tmp_path):
+    result = jt.verify.verify(read(f"{VERSION_2}(assert (>= B[0,0] 1.5))"))
+    text = jt.load_result(result.save(tmp_path / "result.json")).competition_text()
+    answer, a, x0, x1, b, y0, y1 = text.splitlines()
+    assert (answer, a, b) == ("sat", "A float32 [1,2]", "B float32 [1,2]")
+    x0, x1, y0, y1 = np.float32([x0, x1, y0, y1])
+    assert (y0, y1) == (x0 + x1, x0 - x1)
+    assert y0 >= 1.5
+
+
+def summing(*shape):
+    builder, size = GraphBuilder(shape), int(np.prod(shape))
+    flat = builder.reshape(builder.input, (size,))
+    return builder.build(builder.dense(flat, np.ones((size, 1), np.float32)))
+
+
+def plain_commands(version, shape):
+    """Gives the declarations of a property, and the name of each input."""
+    if version == 1:
+        names = [f"X_{at}" for at in range(np.prod(shape))]
+        return [f"(declare-const {name} Real)" for name in (*names, "Y_0")], names
+    tensors = f"(declare-input X1 real {[1, *shape]}) (declare-output Y real [1,1])"
+    return [f"(declare-network f {tensors})"], [f"X1{[0, *at]}" for at in np.ndindex(shape)]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_plain_commands_are_read_in_bulk_as_they_are_one_by_one(tmp_path, version):
+    rng, model, path = np.random.default_rng(version), summing(3, 4), tmp_path / "p.vnnlib"
+    lows = ["-0.0", "0.1", "-1e-3", "0.10000000000000000000001", "+0.25", "0.3", "-2."]
+    highs = ["0.3", "1", "0.5E0", "0.7", "0.30000000000000000000001"]
+    faults = ["(assert (<= X_12 1))", "(assert (>= X1[0,3,0] 0))", "(declare-const X_3 Real)"]
+    faults += ["(assert (<= X_01 1))", "(assert (<= Y_0 0.2))", "(assert (>= X_2 0.8))"]
+
+    def outcome(text):
+        path.write_text(text)
+        try:
+            objective = jt.verify.read_vnnlib(path, model)
+        except jt.InputError as error:
+            return str(error).partition("column")[0]
+        boxes = [
+            (box.outer(float).tolist(), box.inner(float).tolist(), box.pinned(np.float32))
+            for box in objective._boxes
+        ]
+        return boxes, [len(case.comparisons) for case in objective._cases]
+
+    for _ in range(60):
+        declared, names = plain_commands(version, (3, 4))
+        bounds = [
+            f"(assert ({sign} {name} {rng.choice(ends)}))"
+            for sign, ends in ((">=", lows), ("<=", highs))
+            for name in [*names, *rng.choice(names, 6)]
+        ]
+        bounds += [f"; (assert (>= {names[0]} 9))", *rng.choice(faults, rng.integers(2))]
+        text = "\n".join([*declared, *rng.permutation(bounds)])
+        assert outcome(text) == outcome(text.replace("(", "( "))
+
+
+@pytest.mark.parametrize(("version", "answer"), [(1, "timeout"), (2, "timed-out")])
+def test_a_large_file_is_read_in_bulk_and_within_the_timeout(
+    tmp_path, monkeypatch, version, answer
+):
+    model, path = summing(50, 100), tmp_path / "p.vnnlib"
+    declared, names = plain_commands(version, (50, 100))
+    bounds = (f"(assert (>= {name} 0.25))\n(assert (<= {name} 0.5))" for name in names)
+    path.write_text("\n".join([*declared, *bounds]))
+    late = verify_file(path, model, Settings(timeout=1), time.monotonic() - 1, logits=False)
+    assert (late.competition_text(), late.branches_explored) == (f"{answer}\n", 0)
+    monkeypatch.setattr(_vnnlib._Reader, "_formula", None)
+    (box,) = jt.verify.read_vnnlib(path, model)._boxes
+    assert box.nearest.sum(axis=1).tolist() == [1250, 2500]
