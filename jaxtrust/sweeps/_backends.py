@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -21,6 +22,14 @@ from jaxtrust.tasks import REFERENCE
 
 _USUAL_ON_A_CLUSTER = 32
 _SECONDS_TO_CONNECT = 30
+_SECONDS_BETWEEN_COUNTS = 2.0
+_NEWS = {
+    (None, False): "Waiting for the Dask cluster to get workers.",
+    (True, False): "The Dask cluster has lost all its workers. Waiting for new ones; Ctrl-C keeps "
+    "the finished jobs.",
+    (False, True): "The Dask cluster has workers, and the sweep goes on.",
+}
+"""By whether it had workers at the last count, and whether it has now."""
 
 
 class Backend(NamedTuple):
@@ -30,11 +39,13 @@ class Backend(NamedTuple):
         submit_fn: Starts `run_batch` on each batch, and gives futures with `done` and `result`.
         num_workers: About how many batches run at once.
         sharing: As `Run` has it.
+        look_fn: Called again and again while batches are awaited.
     """
 
     submit_fn: Callable[[Run, Sequence[Sequence[Job]]], Sequence[Any]]
     num_workers: int
     sharing: Mapping[str, int]
+    look_fn: Callable[[], None] = lambda: None
 
 
 class Choice(NamedTuple):
@@ -115,8 +126,7 @@ def _executor(choice: Choice) -> Iterator[Backend]:
 
 def _dask(choice: Choice) -> Iterator[Backend]:
     with _dask_client(choice) as client:
-        if not client.nthreads():
-            print("Waiting for the Dask cluster to get workers.", file=sys.stderr, flush=True)
+        (census := _Census(client)).look()
         threads, sharing = client.nthreads(), collections.Counter[str]()
         for address, place in client.run(_hardware.place, on_error="ignore").items():
             sharing[place] += threads.get(address, 0)
@@ -125,7 +135,26 @@ def _dask(choice: Choice) -> Iterator[Backend]:
             return [client.submit(run_batch, run, _Opaque(batch), pure=False) for batch in batches]
 
         count = choice.workers or sharing.total() or _USUAL_ON_A_CLUSTER
-        yield Backend(submit, count, {"": max(sharing.values(), default=1), **sharing})
+        yield Backend(submit, count, {"": max(sharing.values(), default=1), **sharing}, census.look)
+
+
+class _Census:
+    """Says when a Dask cluster has no workers, since its futures then wait in silence."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._next_look = client, 0.0
+        self._had_workers: bool | None = None
+
+    def look(self) -> None:
+        """Counts the workers, unless it has just done so."""
+        if time.monotonic() < self._next_look:
+            return
+        with contextlib.suppress(OSError, RuntimeError):  # the futures tell of a lost scheduler
+            has_workers = bool(self._client.nthreads())
+            if news := _NEWS.get((self._had_workers, has_workers)):
+                print(news, file=sys.stderr, flush=True)
+            self._had_workers = has_workers
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_COUNTS
 
 
 class _Opaque(collections.UserList[Job]):

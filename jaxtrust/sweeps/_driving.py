@@ -105,6 +105,8 @@ def _run_round(run: Run, jobs: list[Job], backend: Backend, watch: "_Watch") -> 
             futures = [future for future, flag in zip(futures, is_done, strict=True) if not flag]
             failure = next(filter(None, map(_failure_of, ended)), None) or failure
             watch.look()
+            if futures:
+                backend.look_fn()
     finally:
         for future in futures:
             with contextlib.suppress(Exception):

@@ -11,8 +11,18 @@ from typing import Any
 
 import filelock
 
-from jaxtrust.core import InputError, check_version, decode, encode, write_atomically
-from jaxtrust.sweeps._job import Job
+from jaxtrust.core import (
+    InputError,
+    check_version,
+    decode,
+    encode,
+    output_kind,
+    set_aside_as,
+    write_atomically,
+)
+from jaxtrust.sweeps._inputs import Hasher
+from jaxtrust.sweeps._job import Call, Job
+from jaxtrust.sweeps._reads import have_changed
 from jaxtrust.sweeps._result import JobReport
 
 _FORMAT, _JOB_FORMAT = "jaxtrust-sweep", "jaxtrust-job"
@@ -34,6 +44,11 @@ class Entry:
     settings: dict[str, Any]
     source: str
     version: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reads:
+    read: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +77,8 @@ class Folder:
         """Refuses a place that is no sweep's folder and cannot become one without loss."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"{self.root} is a file. Name a folder for the sweep.")
-        is_ours = (self.root / "sweep.json").exists() or self.work("").exists()
-        for name in () if is_ours else (TABLE, PAGE):
-            if (self.root / name).exists():
+        for name in (TABLE, PAGE):
+            if (self.root / name).exists() and output_kind(self.root / name) != "sweep":
                 raise InputError(f"{self.root / name} is no sweep's and would be lost. Move it.")
 
     def enlist(self, jobs: Sequence[Job], source: str, *, replace: bool) -> None:
@@ -104,24 +118,50 @@ class Folder:
             "again: finished jobs are kept."
         )
 
-    def write(self, job: Job, body: Mapping[str, Any], **outcome: Any) -> None:
-        """Stores a job's outcome. Its first line says all that tables need."""
+    def write(
+        self,
+        job: Job,
+        body: Mapping[str, Any],
+        read: Mapping[str, str] | None = None,
+        **outcome: Any,
+    ) -> None:
+        """Stores a job's outcome. Its first line says all that tables need.
+
+        `read` has the hashes of the files that it read, beyond those in its ID.
+        """
         rest = f",\n{json.dumps(body, allow_nan=False)[1:]}\n" if body else "}\n"
         outcome |= {"attempts": job.attempt, "host": platform.node()}
         report = encode(JobReport(id=job.id, task=job.task, settings=job.settings, **outcome))
         header = {"format": _JOB_FORMAT, "version": _VERSION, **report, "size": len(rest)}
+        header |= {"read": read} if read else {}
         with self.storing():
             write_atomically(self.record(job.name), _OPENING + json.dumps(header) + rest)
 
     def read(self, name: str) -> JobReport | None:
         """Gives a job's outcome, or None if it has none that is whole."""
+        report = self._decoded(name, JobReport)
+        return report if report and report.id == name.partition("-")[0] else None
+
+    def outdated(self, jobs: Sequence[Job]) -> list[Job]:
+        """Gives those that are done, but read a file that has changed since."""
+        hasher = Hasher()
+        pairs = (
+            (job, self._decoded(job.name, _Reads)) for job in jobs if isinstance(job.work, Call)
+        )
+        return [job for job, reads in pairs if reads and have_changed(reads.read, hasher)]
+
+    def reopen(self, job: Job) -> None:
+        """Sets a job's record aside, so that it runs again."""
+        with self.storing(), contextlib.suppress(FileNotFoundError):
+            self.record(job.name).replace(set_aside_as(self.record(job.name)))
+
+    def _decoded(self, name: str, cls: Any) -> Any:
         path = self.record(name)
         try:
             with path.open("rb") as file:
                 header = _leading_header(file) or json.loads(path.read_bytes())["job"]
             _check_version(path, header, _JOB_FORMAT)
-            report = decode(JobReport, header)
-            return report if report.id == name.partition("-")[0] else None
+            return decode(cls, header)
         except InputError:
             raise
         except (OSError, LookupError, TypeError, ValueError, RecursionError):

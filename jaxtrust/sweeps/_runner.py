@@ -35,6 +35,7 @@ from jaxtrust.core import (
 from jaxtrust.sweeps._folder import Folder, StorageError
 from jaxtrust.sweeps._inputs import stamp
 from jaxtrust.sweeps._job import Call, Job
+from jaxtrust.sweeps._reads import reads_noted
 
 _LONGEST_FIGURE, _MOST_WARNINGS = 200, 10
 
@@ -87,10 +88,14 @@ def _logged(folder: Folder, job: Job) -> Iterator[None]:
 
 def _run(folder: Folder, job: Job) -> bool:
     started, home = time.perf_counter(), Path.cwd()
+    read: dict[str, str] = {}
+    noting = (
+        reads_noted(read, folder.root) if isinstance(job.work, Call) else contextlib.nullcontext()
+    )
     try:
         _check_inputs(job)
         role, earlier, said = _role(folder, job)
-        with _watched(folder, job), _warnings_kept(said):
+        with _watched(folder, job), _warnings_kept(said), noting:
             body, figures = _outcome(job, role)
     except BaseException as error:
         is_expected = isinstance(error, InputError)
@@ -109,7 +114,9 @@ def _run(folder: Folder, job: Job) -> bool:
         os.chdir(home)
     seconds = earlier + time.perf_counter() - started
     told = tuple(dict.fromkeys(said))[:_MOST_WARNINGS]
-    folder.write(job, body, status="done", figures=figures, warnings=told, seconds=seconds)
+    folder.write(
+        job, body, read=read, status="done", figures=figures, warnings=told, seconds=seconds
+    )
     for part in job.parts():
         folder.record(part.name).unlink(missing_ok=True)
     return True

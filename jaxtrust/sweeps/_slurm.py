@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 
 from jaxtrust.core import InputError, check_count, import_extra, parse_size
 from jaxtrust.sweeps._batches import run_batch
+from jaxtrust.sweeps._inputs import Hasher
 from jaxtrust.sweeps._job import Job
 from jaxtrust.sweeps._options import by_key
 from jaxtrust.sweeps._processes import Run
 
 _LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize
 _LONGEST_PAUSE = 60.0
+_LONGEST_NOTICE = 90
+"""The seconds before its time limit at which a task is told to stop."""
+_SLACK = 120
+"""Slurm may give that notice a minute early, and a task takes a while to start."""
 _ALIASES = {"mem": "memory", "cpus_per_task": "cpus", "gpus_per_node": "gpus", "gpu": "gpus"}
 _CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?")
 _UNIT = re.compile(r"(\d{1,6}(?:\.\d+)?) *(m|min|h|d)")
@@ -48,17 +53,33 @@ class SlurmOptions:
         given = by_key(table, (field.name for field in dataclasses.fields(cls)), _ALIASES)
         return cls(**{key: _READERS.get(key, _word)(key, raw) for key, raw in given.items()})
 
+    @property
+    def notice(self) -> int:
+        """The seconds before its time limit at which a task is told to stop."""
+        return min(_LONGEST_NOTICE, 10 * self.time)
+
+    @property
+    def requeues(self) -> bool:
+        """Whether a task may go back into the queue."""
+        return self.options.get("requeue") is not False and not self.options.get("no-requeue")
+
     def parameters(self) -> dict[str, Any]:
         """Gives them as submitit takes them."""
         given = {
             name: getattr(self, name) for name in ("partition", "account", "qos", "constraint")
         }
+        # sbatch's switches take no value, and only this one has an opposite.
+        others = {key: each for key, each in self.options.items() if each is not False}
+        others |= {"no-requeue": True} if self.options.get("requeue") is False else {}
+        # Since Slurm 22.05, srun does not inherit this from sbatch.
+        cpus = others.get("cpus-per-task", self.cpus)
         given |= {
             "gres": None if self.gpus in (None, "0") else f"gpu:{self.gpus}",
             "cpus_per_task": self.cpus,
             "mem": self.memory and f"{math.ceil(self.memory / 2**20)}M",
             "setup": list(self.setup),
-            "additional_parameters": dict(self.options),
+            "additional_parameters": others,
+            "srun_args": [f"--cpus-per-task={cpus}"] if cpus else [],
         }
         return {"time": self.time, **{name: value for name, value in given.items() if value}}
 
@@ -77,13 +98,13 @@ def submit_arrays(options: SlurmOptions, count: int) -> Iterator[Callable[..., l
         folder = run.folder.root / "slurm" / run.token  # job numbers can come round again
         if options.local:
             executor = submitit.LocalExecutor(folder)
-            executor.update_parameters(timeout_min=options.time)
+            executor.update_parameters(timeout_min=options.time, signal_delay_s=options.notice)
             batches = [[job for each in batches[at::count] for job in each] for at in range(count)]
         else:
             executor = submitit.SlurmExecutor(folder)
-            parameters = options.parameters()
+            parameters = options.parameters() | {"signal_delay_s": options.notice}
             executor.update_parameters(job_name="jaxtrust", array_parallelism=count, **parameters)
-        work, tasks = [_Requeued(run, batch) for batch in batches if batch], []
+        work, tasks = [_Requeued(run, batch, options) for batch in batches if batch], []
         for start in range(0, len(work), _LONGEST_ARRAY):
             try:
                 tasks += executor.submit_array(work[start : start + _LONGEST_ARRAY])
@@ -95,22 +116,46 @@ def submit_arrays(options: SlurmOptions, count: int) -> Iterator[Callable[..., l
     yield submit
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Requeued:
-    """A batch that goes back into Slurm's queue when it is pre-empted or runs out of time."""
+    """A batch that goes back into Slurm's queue when it is pre-empted or runs out of time.
+
+    A job that had a task's whole time, and saved no progress in it, would never end. It fails.
+    """
 
     run: Run
     jobs: Sequence[Job]
+    options: SlurmOptions
+    first: Job | None = None
+    saved: str = ""
+    started: float = 0.0
 
     def __call__(self) -> str | None:
         try:
+            self.started = time.monotonic()
+            self.first = next((e for e in self.jobs if not self.run.folder.is_settled(e)), None)
+            self.saved = self._saved_by(self.first) if self.first else ""
             run_batch(self.run, self.jobs)
         except InputError as error:  # submitit would pass on only its traceback
             return str(error)
         return None
 
     def checkpoint(self) -> Any:
-        return import_extra("submitit", "cluster").helpers.DelayedSubmission(self)
+        """Gives what submitit is to requeue, when Slurm tells the task to stop."""
+        folder, job = self.run.folder, self.first
+        seconds, limit = time.monotonic() - self.started, 60 * self.options.time
+        is_time_up = seconds >= min(0.8 * limit, limit - self.options.notice - _SLACK)
+        if job and is_time_up and not folder.is_settled(job) and self._saved_by(job) == self.saved:
+            error = f"It outlasted Slurm's time limit of {self.options.time:,} min. Raise `time`?"
+            folder.write(job, {}, status="failed", error=error, seconds=seconds)
+        if not self.options.requeues or all(map(folder.is_settled, self.jobs)):
+            return None
+        again = _Requeued(self.run, self.jobs, self.options)
+        return import_extra("submitit", "cluster").helpers.DelayedSubmission(again)
+
+    def _saved_by(self, job: Job) -> str:
+        """Gives a hash of the files from which a job would resume."""
+        return Hasher().hashes([self.run.folder.root / "files" / job.id])[0]
 
 
 class _Queue:
@@ -189,7 +234,7 @@ def _lines(key: str, raw: Any) -> tuple[str, ...]:
 def _table(key: str, raw: Any) -> dict[str, Any]:
     if not (isinstance(raw, Mapping) and all(type(e) in (str, int, bool) for e in raw.values())):
         raise InputError(f"`{key}` must hold sbatch's options, as in {{nice = 100}}; got {raw!r}.")
-    return dict(raw)
+    return {name.lstrip("-").replace("_", "-"): each for name, each in raw.items()}
 
 
 def _flag(key: str, raw: Any) -> bool:

@@ -78,9 +78,17 @@ def sweep(
     choice = Choice.checked(backend, workers, scheduler, options)
     jobs, ledger = list({job.id: job for job in plan.jobs}.values()), _Ledger(folder)
     _check_apart(folder, jobs)
+    outdated = folder.outdated(jobs)
     if dry_run:
-        return dataclasses.replace(ledger.result(jobs), dry_run=True)
+        listed, again = (
+            ledger.result(jobs),
+            {job.id: _open_report(job, "pending") for job in outdated},
+        )
+        reports = tuple(again.get(each.id, each) for each in listed.jobs)
+        return dataclasses.replace(listed, jobs=reports, dry_run=True)
     folder.check()
+    for job in outdated:
+        folder.reopen(job)
     if callable(work):
         folder.enlist(jobs, jobs[0].task, replace=False)
     else:
@@ -88,6 +96,8 @@ def sweep(
         folder.enlist(jobs, source, replace=True)
     try:
         if waiting := open_jobs(folder, jobs):
+            with folder.storing():  # it would show the earlier jobs if this run were stopped
+                (folder.root / PAGE).unlink(missing_ok=True)
             ledger.write(TABLE)
             drive(folder, waiting, choice, plan.modules, lambda: ledger.write(TABLE))
     except BaseException:
@@ -146,6 +156,10 @@ def _told_apart(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
+def _open_report(job: Job | Entry, status: str) -> JobReport:
+    return JobReport(id=job.id, task=job.task, settings=job.settings, status=status)
+
+
 class _Ledger:
     """Reads the jobs' records. That of a job which is done never changes, so it is read once."""
 
@@ -175,8 +189,7 @@ class _Ledger:
         if report and report.status == "done":
             self._done[job.id] = report
         elif is_running or not report:
-            state = "running" if is_running else "pending"
-            return JobReport(id=job.id, task=job.task, settings=job.settings, status=state)
+            return _open_report(job, "running" if is_running else "pending")
         same = report.settings == job.settings  # a default may be spelt out in only one of them
         return report if same else dataclasses.replace(report, settings=job.settings)
 

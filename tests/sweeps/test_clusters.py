@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -216,3 +217,45 @@ def test_a_full_disk_stops_the_sweep_and_keeps_what_is_done(tmp_path):
         assert (resumed.num_done, resumed.jobs[:3]) == (6, stopped.jobs[:3])
     finally:
         subprocess.run(["umount", "-l", disk], check=True)
+
+
+def test_a_job_that_outlasts_slurms_time_fails_and_the_rest_go_on(tmp_path, grid, slurm):
+    slurm |= {"time": 1, "cpus": 2, "options": {"requeue": False}}
+    result = jt.sweep(
+        square, grid | {"x": [2, 3]}, out=tmp_path / "out", backend="slurm", slurm=slurm, workers=2
+    )
+    assert [job.status for job in result.jobs] == ["failed", "done"]
+    assert "time limit of 1 min" in result.jobs[0].error
+    assert sorted(x for x, _ in starts(grid["marks"])) == [2, 3]
+
+
+def test_a_dask_sweep_says_that_it_has_lost_all_workers(tmp_path, grid, capsys):
+    distributed, said = pytest.importorskip("distributed"), []
+    options = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1", "n_workers": 0}
+    options |= {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with (
+        distributed.LocalCluster(**options, dashboard_address=None) as cluster,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        command = [sys.executable, "-m", "dask", "worker", cluster.scheduler_address]
+        command += ["--nthreads=1", "--no-nanny", "--host=127.0.0.1", "--no-dashboard"]
+        command += ["--dashboard-address=127.0.0.1:0"]
+        arguments = {"out": tmp_path / "out", "scheduler": cluster.scheduler_address}
+
+        def has_said(words):
+            said.append(capsys.readouterr().err)
+            return words in "".join(said)
+
+        with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as worker:
+            future = pool.submit(jt.sweep, square, grid | {"x": [2]}, **arguments)
+            try:
+                stuck_process(grid)
+                time.sleep(3)  # for a count of the workers
+            finally:
+                worker.kill()
+        try:
+            wait_for(lambda: has_said("has lost all its workers"))
+        finally:
+            Path(grid["gate"]).touch()
+            cluster.scale(1)
+        assert future.result().num_done == 1
