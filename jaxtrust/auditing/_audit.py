@@ -8,10 +8,12 @@ from jaxtyping import Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.auditing import _inference
+from jaxtrust.auditing._bracket import count_by_class
 from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._inputs import example_of, on_preprocessing, place_fn_of, take_data
-from jaxtrust.auditing._plan import Gap, choose_rows, sample_rows, seconds_a_query
-from jaxtrust.auditing._privacy import attack_membership
+from jaxtrust.auditing._plan import Gap, choose_rows
+from jaxtrust.auditing._privacy import attack_membership, sample_groups
+from jaxtrust.auditing._redaction import redacted
 from jaxtrust.auditing._result import AuditResult
 from jaxtrust.auditing._robustness import plan_search
 from jaxtrust.auditing._search import answered_correctly
@@ -51,9 +53,11 @@ def audit(
     one_hot: Mapping[str, Iterable[str | int]] | None = None,
     free: Iterable[str | int] | Mapping[str | int, Iterable[Any] | None] | None = None,
     sensitive: Any = None,
-    num_examples: int = 100,
+    num_examples: int | None = 100,
     recipe: Recipe | None = None,
     budget: float = 90.0,
+    speed: float | None = None,
+    include_records: bool = False,
     seed: int = 0,
 ) -> AuditResult:
     """Asks of a classifier whether it is accurate, robust and discreet about its training data.
@@ -78,10 +82,16 @@ def audit(
         sensitive: Columns to test by attribute inference, each a name, an index or the list of a
             one-hot code. By default those with names like sex, race or religion.
         num_examples: How many test records are attacked and certified: the first ones, or a
-            random sample if the data is grouped by class.
+            random sample if the data is grouped by class. None leaves it to the device, as the
+            command does: 100 on a CPU, and up to 1,000 on an accelerator.
         recipe: How the model was trained, which strengthens the privacy attacks.
         budget: The most seconds to spend, conversion and the drawing of the report included.
-        seed: The same seed gives the same result, unless time runs out.
+        speed: The multiply-adds a second that the work is sized for; by default the device's. Give
+            that of an earlier run's `provenance.settings` to repeat its plan on another machine.
+        include_records: Whether the page, the JSON and the summary show counterexamples, rebuilt
+            pictures, the records most at risk and each record's scores. Without it they hold
+            aggregates only, and can be sent to someone who may not see the data.
+        seed: The same seed and speed give the same result, unless time runs out.
 
     Returns:
         The findings. `save("report.html")` writes them as one self-contained page. A test that
@@ -98,8 +108,10 @@ def audit(
     >>> result.certified_accuracy, result.robust_accuracy
     (0.5, 0.5)
     """
-    num_examples, seed = check_count("num_examples", num_examples), check_seed(seed)
-    clock = Budget(check_number("budget", budget, positive=True))
+    num_examples = None if num_examples is None else check_count("num_examples", num_examples)
+    seed = check_seed(seed)
+    speed = None if speed is None else check_number("speed", speed, positive=True)
+    clock = Budget(check_number("budget", budget, positive=True), speed)
     recipe = None if recipe is None else as_recipe(recipe)
     if eps is not None and not hasattr(eps, "items"):
         eps = check_number("eps", eps, positive=True)
@@ -108,6 +120,7 @@ def audit(
     unseen = take_data(test, converted, "test")
     check_same_columns({"test": unseen} | ({"train": members} if members else {}))
     hidden = _inference.sensitive_columns(sensitive, unseen)
+    num_examples = num_examples or clock.pace.num_examples(converted, clock.seconds)
     subject, tested = _classify(converted, unseen, num_examples, clock, seed)
     rows = choose_rows(subject.data.y, num_examples, seed)
     examples, holding = subject.take(rows), Holding(frozen, one_hot, free)
@@ -116,29 +129,33 @@ def audit(
         subject, examples, norm=norm, eps=eps, clip=clip, holding=holding, **shared
     )
     correct = answered_correctly(subject)
-    notes = [*subject.notes, *(members.notes if members else ()), *clock.share_out_the_rest()]
+    clock.plan["examples"] = len(rows)
+    groups = sample_groups(converted, members, unseen, **shared)
+    notes = [*subject.notes, *(members.notes if members else ()), *groups.notes]
+    notes += clock.share_out_the_rest()
     if num_tied := int((subject.correct & ~correct).sum()):
         notes += [f"On {num_tied:,} test examples the true label only ties, which is not correct."]
 
-    groups = converted, members, unseen
     with progress("Auditing", 4) as advance:
         if search:
             search.begin()
         clock.has_spare = search is None or search.is_settled
         advance(1)
-        membership = attack_membership(*groups, recipe=recipe, **shared)
+        membership = attack_membership(converted, groups, recipe=recipe, **shared)
         advance(1)
         threats = attack_threats(examples, clip=clip, **shared)
-        attributes = _inference.infer_attributes(*groups, hidden, **shared)
+        attributes = _inference.infer_attributes(converted, groups, hidden, **shared)
         inversion = _inference.invert(converted, members or unseen, clip=clip, budget=clock)
-        class_share = _inference.infer_class_share(*groups, recipe=recipe, **shared)
+        class_share = _inference.infer_class_share(
+            converted, members, unseen, recipe=recipe, **shared
+        )
         advance(1)
         if search:
             search.finish()
     bracket = search.bracket(tested[rows], place_fn_of(unseen)) if search else None
     member_rows, member_places = None, tuple[str, ...]()
-    if members and membership:
-        member_rows = sample_rows(converted, members, unseen, seconds=clock.seconds, seed=seed)[0]
+    if members and membership and groups.member_rows is not None:
+        member_rows = groups.member_rows
         member_places = tuple(map(place_fn_of(members), member_rows.tolist()))
     accuracy = max(correct.mean(), membership.train_accuracy if membership else 0)
     notes += on_preprocessing(converted, subject.data.x, accuracy)
@@ -155,8 +172,10 @@ def audit(
         "recipe": recipe and recipe_settings(recipe),
         "sensitive": [each.column for each in attributes],
         "budget": clock.seconds,
+        "speed": clock.pace.speed,
+        "plan": clock.plan,
     }
-    return AuditResult(
+    result = AuditResult(
         provenance=provenance(
             model_hash=converted.fingerprint(),
             data_hash=digest(*(data.digest() for data in (members, unseen) if data)),
@@ -177,14 +196,18 @@ def audit(
         class_share=class_share,
         inversion=inversion,
         not_checked=(*clock.gaps, _OUT_OF_SCOPE),
+        by_class=count_by_class(subject.data, np.ones_like(correct), correct),
     )
+    sources = {"the training data": train, "the test data": test, "the model's file": model}
+    return result if include_records else redacted(result, sources)
 
 
 def _classify(
     model: Network | Forest, test: Dataset, fewest: int, budget: Budget, seed: int
 ) -> tuple[Subject, Int[np.ndarray, " rows"]]:
     """Gives the model's answers on as many test records as fit the budget, and their rows."""
-    affordable = min(_SHARE_FOR_ACCURACY * budget.seconds / seconds_a_query(model), len(test))
+    seconds = _SHARE_FOR_ACCURACY * budget.seconds
+    affordable = min(seconds / budget.pace.seconds_a_query(model), len(test))
     rows = choose_rows(test.y, max(int(affordable), fewest, _FEWEST_CLASSIFIED), seed)
     if len(rows) < len(test):
         subject = f"Accuracy on {len(test) - len(rows):,} of the {len(test):,} test examples"

@@ -1,56 +1,41 @@
 """The bracket: at each radius, which examples are proved stable and which are broken."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxtrust.attacks import Subject
+from jaxtrust.auditing._exhibits import ColumnChange, Exhibit
 from jaxtrust.core import COLOURS, Ball, clopper_pearson, internal, new_axes
-from jaxtrust.models import Forest
+from jaxtrust.core.data import Dataset
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NUM_EXHIBITS = 4
 
+@dataclasses.dataclass(frozen=True)
+class ClassCount:
+    """Of one class's examples, how many were tried and how many passed."""
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Exhibit:
-    """One example, and the allowed change that fools the model."""
-
-    place: str
-    original: Float[np.ndarray, " *shape"]
-    adversarial: Float[np.ndarray, " *shape"]
     label: str
-    adversarial_label: str
+    total: int
+    passed: int
 
 
-def exhibits(
-    subject: Subject,
-    points: Float[np.ndarray, " examples *shape"],
-    broken: Bool[np.ndarray, " examples"],
-    rows: Int[np.ndarray, " examples"],
-    place_fn: Callable[[int], str],
-) -> tuple[Exhibit, ...]:
-    """Gives the first few `broken` examples, which are the test data's `rows`."""
-    data, model, shown = subject.data, subject.model, np.flatnonzero(broken)[:_NUM_EXHIBITS]
-    if not len(shown):
-        return ()
-    names = [str(label) for label in data.classes or range(model.num_classes)]
-    scores_fn = model.top_classes if isinstance(model, Forest) else model.host_scores
-    # Of labels that tie, the one that is news.
-    is_own = np.arange(model.num_classes) == data.y[shown, None]
-    answers = np.where(is_own, -np.inf, scores_fn(points[shown])).argmax(axis=1)
+def count_by_class(
+    data: Dataset, tried: Bool[np.ndarray, " rows"], passed: Bool[np.ndarray, " rows"]
+) -> tuple[ClassCount, ...]:
+    """Counts the rows of each class that has any among those `tried`."""
+    labels, totals = np.unique(data.y[tried], return_counts=True)
+    passes = np.bincount(data.y[tried & passed], minlength=data.y.max() + 1)[labels]
     return tuple(
-        Exhibit(place_fn(int(rows[i])), data.x[i], points[i], names[data.y[i]], names[answer])
-        for i, answer in zip(shown, answers, strict=True)
+        ClassCount(str(data.classes[label] if data.classes else label), int(total), int(count))
+        for label, total, count in zip(labels, totals, passes, strict=True)
     )
 
 
-@internal("exhibits", "feature_names", "is_attacked")
+@internal("by_class", "changes", "exhibits", "feature_names", "is_attacked", "without_records")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bracket:
     """Accuracy against radius. The truth lies between what is proved and what is unbroken.
@@ -67,6 +52,8 @@ class Bracket:
         feature_names: The name of each input value, if known.
         fully_attacked: False if the attack at the main radius failed or ran out of time, and some
             examples are undecided.
+        changes: For a table, the columns that the counterexamples at the main radius change.
+        by_class: Each class's correct examples, and how many of them are unbroken there.
     """
 
     ball: Ball
@@ -78,6 +65,8 @@ class Bracket:
     exhibits: tuple[Exhibit, ...]
     feature_names: tuple[str, ...] | None
     fully_attacked: bool = True
+    changes: tuple[ColumnChange, ...] = ()
+    by_class: tuple[ClassCount, ...] = ()
 
     @property
     def num_proved(self) -> int:
@@ -93,6 +82,19 @@ class Bracket:
     def is_attacked(self) -> bool:
         """Whether the attack finished or at least broke something, so that surviving it counts."""
         return self.fully_attacked or self.num_unbroken < int(self.correct.sum())
+
+    def without_records(self) -> "Bracket":
+        """Gives the same without the exhibits, and without the values that categories take."""
+        schema = self.ball.schema
+        if schema is not None:
+            columns = (
+                dataclasses.replace(each, categories=each.categories and ())
+                for each in schema.columns
+            )
+            schema = dataclasses.replace(schema, columns=tuple(columns))
+        free = tuple(dataclasses.replace(each, values=()) for each in self.ball.free)
+        ball = dataclasses.replace(self.ball, schema=schema, free=free)
+        return dataclasses.replace(self, ball=ball, exhibits=())
 
     def curve(self) -> list[dict[str, float]]:
         """Gives both ends of the bracket at each radius, and the 95% interval around them."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from jaxtrust.auditing._plan import Gap, Turn
+from jaxtrust.auditing._plan import Gap, Pace, Turn, device_speed
 from jaxtrust.core import InputError, OutOfTime, SoundnessError, time_limit, warn
 
 _SECONDS_FOR_REPORT, _SHARE_FOR_REPORT = 5.0, 0.2
@@ -31,14 +31,18 @@ class Budget:
 
     Attributes:
         seconds: All of it, from which sizes are planned.
+        pace: What work costs on the device.
+        plan: The size that each test was given, for the record.
         end: When all engines must have stopped, on the monotonic clock.
         has_spare: Whether no time need be kept for branch and bound at the main radius.
         gaps: What has been left unchecked so far.
     """
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, speed: float | None = None) -> None:
         self._started = self._ready = _job_started.get() or time.monotonic()
         self.seconds = seconds
+        self.pace = Pace(speed or device_speed())
+        self.plan: dict[str, int | str] = {}
         self.end = self._started + seconds - min(_SECONDS_FOR_REPORT, _SHARE_FOR_REPORT * seconds)
         self.has_spare = False
         self.gaps: list[Gap] = []
@@ -95,9 +99,8 @@ class Budget:
         except MemoryError:
             self.leave_out(subject, "Memory ran out. Use fewer rows, or a machine with more.")
         except Exception as error:
+            # The message may quote a record, so it goes to the warning and not to the report.
+            reason = "The test failed ({}). That may be a fault in jaxtrust: please report it."
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-            reason = (
-                f"The test failed ({cause}). That may be a fault in jaxtrust: please report it."
-            )
-            self.leave_out(subject, reason)
-            warn(f"Not checked: {subject}. {reason}")
+            self.leave_out(subject, reason.format(type(error).__name__))
+            warn(f"Not checked: {subject}. {reason.format(cause)}")

@@ -50,7 +50,14 @@ def demo(*, seed: int = 0) -> AuditResult:
     train, test = (x[:_NUM_TRAIN], y[:_NUM_TRAIN]), (x[_NUM_TRAIN:], y[_NUM_TRAIN:])
     model = fit(_untrained(x.shape[1:]), *train, recipe=_RECIPE, seed=seed)
     result = audit(
-        model, train=train, test=test, eps=0.05, recipe=_RECIPE, budget=_BUDGET, seed=seed
+        model,
+        train=train,
+        test=test,
+        eps=0.05,
+        recipe=_RECIPE,
+        budget=_BUDGET,
+        include_records=True,
+        seed=seed,
     )
     zero = _verify_zero(model, x[y == 0].mean(axis=0), seed)
     certified, inferred = _test_forest(seed)

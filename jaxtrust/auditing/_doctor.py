@@ -1,6 +1,8 @@
 """`doctor`: what this machine offers, and whether the engines give right answers on it."""
 
 import dataclasses
+import subprocess
+import sys
 import time
 import warnings
 from importlib import metadata
@@ -13,6 +15,7 @@ from jaxtrust.auditing._self_checks import CHECKS, Check, WrongAnswerError
 from jaxtrust.core import (
     COLOURS,
     Result,
+    Workers,
     new_axes,
     num_cores,
     on_accelerator,
@@ -37,6 +40,18 @@ _EXTRAS = {
     "cuda": "jax-cuda12-plugin/jax-cuda13-plugin",
     "tpu": "libtpu",
 }
+# What each must be able to import. JAX itself loads the plugins of accelerators.
+_MODULES = {
+    "torch": "torch, safetensors",
+    "tensorflow": "tensorflow, keras, tf2onnx",
+    "flax": "flax.linen, flax.nnx",
+    "trees": "xgboost, lightgbm, catboost",
+    "art": "art",
+    "hub": "huggingface_hub, safetensors",
+    "xpress": "xpress",
+    "cluster": "distributed, submitit",
+}
+_SECONDS_TO_IMPORT = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +69,9 @@ class DoctorResult(Result):
 
     Attributes:
         devices: A line for each.
-        extras: The version of each extra's main package, or None if some of it is missing.
-        checks: In the order run.
+        extras: The version of each extra's main package, or None if some of it is missing or
+            cannot be imported.
+        checks: In the order run. An extra that is installed and cannot be imported is a failed one.
         compared: Whether the answers were also held against those of one CPU device.
     """
 
@@ -89,12 +105,14 @@ class DoctorResult(Result):
             "Devices:",
             *(f"  {device}" for device in self.devices),
             f"Extras found: {found or 'none'}",
-            f"Extras not installed: {missing or 'none'}",
+            f"Extras missing: {missing or 'none'}",
             f"Checks against {against}:",
             *(f"  {e.name:22}{f'FAILED. {e.fault}' if e.fault else 'ok'}" for e in self.checks),
         ]
         count = self.num_failed_checks
-        failed = f"{count} failed. Please report this; JAX_PLATFORMS=cpu uses the CPU."
+        failed = (
+            f"{count} failed. Please report an engine that does; JAX_PLATFORMS=cpu uses the CPU."
+        )
         return "\n".join([*lines, failed if count else "All checks passed."])
 
 
@@ -107,6 +125,13 @@ def doctor() -> DoctorResult:
             outcomes.append(Outcome(name, _fault_of(check, compared), time.monotonic() - started))
             advance(1)
     extras = {name: _version_of(needs) for name, needs in _EXTRAS.items()}
+    installed = [name for name in _MODULES if extras[name]]
+    for name, outcome in zip(
+        installed, Workers(on_host=True).map(_imported, installed), strict=True
+    ):
+        if outcome.fault:
+            extras[name] = None
+            outcomes.append(outcome)
     is_idle = (extras["cuda"] or extras["tpu"]) and jax.default_backend() == "cpu"
     return DoctorResult(
         provenance=provenance(model_hash=None, data_hash=None, settings={}, seed=0),
@@ -133,6 +158,19 @@ def _fault_of(check: Check, compared: bool) -> str | None:
     return (
         None if difference <= check.tolerance else f"It is {difference:.3g} off the CPU's answer."
     )
+
+
+def _imported(extra: str) -> Outcome:
+    """Imports an extra in a process of its own, which a broken library may crash."""
+    started, command = time.monotonic(), [sys.executable, "-Pc", f"import {_MODULES[extra]}"]
+    try:
+        subprocess.run(command, capture_output=True, check=True, timeout=_SECONDS_TO_IMPORT)
+        fault = None
+    except subprocess.SubprocessError as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        cause = said.splitlines()[-1][:300] if said else str(error)
+        fault = f"It is installed, but cannot be imported ({cause}). Install it again."
+    return Outcome(f"extra {extra}", fault, time.monotonic() - started)
 
 
 def _described(device: jax.Device) -> str:

@@ -1,11 +1,16 @@
 """Turns figures into verdicts in plain words, for the page, the JSON and the terminal."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal
 
-from jaxtrust.auditing._bracket import Bracket
+import numpy as np
+from scipy import stats
+
+from jaxtrust.auditing._bracket import Bracket, ClassCount
 from jaxtrust.auditing._threats import CHANGES
 from jaxtrust.core import clopper_pearson, describe_share
+from jaxtrust.core.data import quote
 from jaxtrust.privacy import MembershipResult
 from jaxtrust.robustness import MultiRobustResult
 
@@ -15,6 +20,7 @@ Level = Literal["good", "open", "caution", "problem"]
 # As shares of the examples that the model answers correctly as given.
 _MOST = 0.9
 _HALF = 0.5
+_ERROR_RATE = 0.05
 _MOST_NAMED = 5
 _STRONG_AUC = 0.6
 _STRONG_TPR = 0.05
@@ -39,23 +45,55 @@ class Finding:
     advice: str
 
 
-def on_accuracy(num_correct: int, total: int, commonest_share: float) -> Finding:
-    """Compares the model with always naming the commonest class."""
-    beats_guessing = clopper_pearson(num_correct, total)[0] > commonest_share
+def _level_of(count: ClassCount) -> Level:
+    return "problem" if count.passed < _HALF * count.total else "caution"
+
+
+def _weakest(counts: Sequence[ClassCount], *, unless: Level) -> ClassCount | None:
+    """Gives the class that passes least, of those that are below 90% by more than luck.
+
+    It is None if there is none, or if it earns no worse a level than `unless`.
+    """
+    weak = [
+        each
+        for each in counts
+        if stats.binom.cdf(each.passed, each.total, _MOST) * len(counts) <= _ERROR_RATE
+    ]
+    weakest = min(weak, key=lambda each: each.passed / each.total, default=None)
+    return None if weakest is None or unless in ("problem", _level_of(weakest)) else weakest
+
+
+def _beats_guessing_in_each_class(counts: Sequence[ClassCount]) -> bool:
+    """Whether the mean recall is clearly above what any guess gets, as for a weighted model."""
+    lows = [clopper_pearson(each.passed, each.total)[0] for each in counts]
+    return len(counts) > 1 and bool(np.mean(lows) > 1 / len(counts))
+
+
+def on_accuracy(
+    num_correct: int, total: int, commonest_share: float, by_class: Sequence[ClassCount]
+) -> Finding:
+    """Compares the model with always naming the commonest class, and looks for a weak class."""
+    beats_commonest = clopper_pearson(num_correct, total)[0] > commonest_share
+    beats_guessing = beats_commonest or _beats_guessing_in_each_class(by_class)
     share = num_correct / total
     level: Level = "problem" if not beats_guessing else "good" if share >= _MOST else "caution"
-    verdict = f"It is right on {share:.1%} of the test examples"
+    caveat = "" if beats_guessing else ": not clearly better than guessing"
+    if weak := _weakest(by_class, unless=level):
+        level = _level_of(weak)
+        caveat = f", but on only {weak.passed / weak.total:.1%} of class {quote(weak.label)}"
+    evidence = [
+        f"Correct: {describe_share(num_correct, total)}.",
+        f"Always naming the commonest class would get {commonest_share:.1%}.",
+    ]
+    if weak := _weakest(by_class, unless="good"):
+        recall = describe_share(weak.passed, weak.total)
+        evidence.append(f"Correct in its weakest class, {quote(weak.label)}: {recall}.")
     return Finding(
         topic="accuracy",
         question="Does it give the right answers?",
         level=level,
-        verdict=f"{verdict}."
-        if beats_guessing
-        else f"{verdict}: not clearly better than guessing.",
-        evidence=(
-            f"Correct: {describe_share(num_correct, total)}.",
-            f"Always naming the commonest class would get {commonest_share:.1%}.",
-        ),
+        verdict=f"It is right on {share:.1%} of the test examples{caveat}.",
+        evidence=tuple(evidence),
         meaning=(
             "This is how the model does when nobody tampers with its input. It carries over only "
             "to new data from the same source as the test data."
@@ -76,6 +114,13 @@ def on_robustness(bracket: Bracket) -> Finding:
     total, correct = len(bracket.rows), int(bracket.correct.sum())
     proved, unbroken = bracket.num_proved, bracket.num_unbroken
     level, verdict = judge_robustness(correct, unbroken, proved)
+    if weak := _weakest(bracket.by_class, unless=level):
+        level = _level_of(weak)
+        verdict = (
+            f"Not for class {quote(weak.label)}. A small change fools it on "
+            f"{weak.total - weak.passed:,} of the {weak.total:,} examples of that class that it "
+            f"gets right, and on {correct - unbroken:,} of {correct:,} in all."
+        )
     survived = f"Still correct under attack: {describe_share(unbroken, total)}."
     if not bracket.is_attacked:
         survived = "The attack did not get under way."
@@ -195,10 +240,10 @@ def _most_at_risk(result: MembershipResult, places: tuple[str, ...]) -> str:
 
 
 def on_membership(result: MembershipResult, places: tuple[str, ...]) -> Finding:
-    """Words a membership test, whose members lie at `places` in the training data."""
-    evidence = result._sentences()
-    if result.leak_found and places:  # its last sentence counts within the sample
-        evidence[-1] = _most_at_risk(result, places)
+    """Words a membership test. Given the members' `places`, it names those most at risk."""
+    evidence = [line for line in result._sentences() if "most at risk" not in line]
+    if result.leak_found and places:
+        evidence.append(_most_at_risk(result, places))
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR
     level: Level = "open" if not result.leak_found else "problem" if strong else "caution"
     doubtful = level != "problem" and (result.groups_differ or result.groups_reversed)

@@ -10,14 +10,8 @@ import numpy as np
 
 from jaxtrust import privacy
 from jaxtrust.auditing._budget import Budget
-from jaxtrust.auditing._plan import (
-    ATTRIBUTES_END,
-    INVERSION,
-    PROPERTY,
-    sample_groups,
-    seconds_a_gradient,
-    too_slow,
-)
+from jaxtrust.auditing._plan import ATTRIBUTES_END, INVERSION, PROPERTY, too_slow
+from jaxtrust.auditing._privacy import Groups
 from jaxtrust.core import Clip, JaxtrustWarning, UnsupportedError, check_time
 from jaxtrust.core.data import Dataset, image_layout, quote, quote_all
 from jaxtrust.models import Forest, Network, has_gradients
@@ -53,22 +47,23 @@ def sensitive_columns(given: Any, data: Dataset) -> list[Any]:
 
 def infer_attributes(
     model: Network | Forest,
-    train: Dataset | None,
-    test: Dataset,
+    groups: Groups,
     columns: Sequence[Any],
     *,
     budget: Budget,
     seed: int,
 ) -> tuple[privacy.AttributeResult, ...]:
     """Hides each of `columns` in random samples of both groups."""
-    if train is None or not columns:
+    if groups.obstacle or not columns:
         if columns or len(model.input_shape) == 1:
             budget.leave_out(
                 "Whether the model reveals a sensitive column",
-                "It needs records from training (--train), and the column's name (--sensitive).",
+                groups.obstacle
+                if columns and groups.obstacle
+                else "It needs records from training (--train), and the column's name "
+                "(--sensitive).",
             )
         return ()
-    groups: Any = sample_groups(model, train, test, seconds=budget.seconds, seed=seed)
     results = []
     for column in columns:
         names = np.ravel(column).tolist()
@@ -78,7 +73,7 @@ def infer_attributes(
         quietly = warnings.catch_warnings(action="ignore", category=JaxtrustWarning)
         with budget.turn(subject, ATTRIBUTES_END), quietly:
             check_time()
-            result = privacy.attribute_inference(model, **groups, column=column, seed=seed)
+            result = privacy.attribute_inference(model, **groups.samples, column=column, seed=seed)
             results.append(dataclasses.replace(result, column=stem or result.column))
     return tuple(results)
 
@@ -103,11 +98,13 @@ def invert(
             raise UnsupportedError("That needs gradients.")
         counts = np.bincount(data.y, minlength=model.num_classes)
         labels = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CLASSES])
-        steps = budget.for_pictures(INVERSION) / (len(labels) * seconds_a_gradient(model))
+        seconds = len(labels) * budget.pace.seconds_a_gradient(model)
+        steps = budget.for_pictures(INVERSION) / seconds
         if steps < _FEWEST_STEPS:
             raise UnsupportedError(too_slow("inversion"))
         names = data.classes or model.classes or range(model.num_classes)
         classes, steps = [names[at] for at in labels], int(min(steps, _MOST_STEPS))
+        budget.plan["inversion_steps"] = steps
         return privacy.inversion(model, data=data, of_class=classes, num_steps=steps, clip=clip)
     return None
 
@@ -129,7 +126,7 @@ def infer_class_share(
             raise UnsupportedError(
                 f"It needs {_FEWEST_RECORDS} records each from training (--train) and testing."
             )
-        training = _affordable_training(model, len(train), recipe, budget.for_training(PROPERTY))
+        training = _affordable_training(model, len(train), recipe, budget)
         label = int(np.bincount(train.y).argmax())
         share = float((train.y == label).mean())
         name = (train.classes or model.classes or range(model.num_classes))[label]
@@ -152,13 +149,16 @@ def infer_class_share(
 
 
 def _affordable_training(
-    model: Network, size: int, recipe: Recipe | None, seconds: float
+    model: Network, size: int, recipe: Recipe | None, budget: Budget
 ) -> dict[str, Any]:
     size = (recipe and recipe.train_size) or size
     known = recipe or (recorded_recipe(model, size) or [None])[0]
-    epoch = size * (seconds_a_gradient(model) + _SECONDS_A_STEP / (known or Recipe()).batch_size)
-    epochs = seconds / (epoch * (_NUM_SHADOWS + _CANDIDATES))
+    overhead = _SECONDS_A_STEP / (known or Recipe()).batch_size / budget.pace.growth(model)
+    epoch = size * (budget.pace.seconds_a_gradient(model) + overhead)
+    epochs = budget.for_training(PROPERTY) / (epoch * (_NUM_SHADOWS + _CANDIDATES))
     if epochs < (known.epochs if known else _FEWEST_EPOCHS):
         raise UnsupportedError(too_slow("property"))
     most = None if known else int(min(epochs, _MOST_EPOCHS))
+    budget.plan["property_shadows"] = _NUM_SHADOWS
+    budget.plan["property_epochs"] = most or "as the recipe"
     return {"recipe": recipe, "train_size": size, "max_epochs": most}

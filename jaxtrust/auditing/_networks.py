@@ -10,15 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.attacks import Plan, adapt, quick, search
-from jaxtrust.auditing._plan import (
-    ATTACK_ENDS,
-    BOUNDS_END,
-    MAIN,
-    MULTIPLY_ADDS_A_SECOND,
-    OUTWARDS,
-)
+from jaxtrust.auditing._plan import ATTACK_ENDS, BOUNDS_END, MAIN, OUTWARDS
 from jaxtrust.auditing._search import BracketSearch, Mask
-from jaxtrust.bounds import check_supported, crown_multiply_adds, is_tiny, suits_unrolling
+from jaxtrust.bounds import check_supported, is_tiny, suits_unrolling
 from jaxtrust.certification import branch, prove, recheck_near_misses
 from jaxtrust.core import OutOfTime, UnsupportedError, on_accelerator, time_limit
 from jaxtrust.models import as_network
@@ -42,6 +36,7 @@ class NetworkSearch(BracketSearch):
     def begin(self) -> None:
         self._proved[0], self._late = True, set[str]()
         self._margins = np.full(self._proved.shape, -np.inf)
+        self._budget.plan["bounds"] = self._method or "none"
         self._is_attacked = self._attack(MAIN, adapt, self._correct, self._budget.at(ATTACK_ENDS))
         with self._noting_compilation() if self._is_unrolled else contextlib.nullcontext():
             self._bound(MAIN, self._correct, self._budget.at(BOUNDS_END))
@@ -82,13 +77,13 @@ class NetworkSearch(BracketSearch):
 
     @functools.cached_property
     def _method(self) -> str | None:
-        graph = as_network(self._subject.model).graph
+        model = as_network(self._subject.model)
         try:
-            check_supported(graph)
+            check_supported(model.graph)
         except UnsupportedError as error:
             self._budget.leave_out(_SIDES["proof"][0], str(error))
             return None
-        seconds = crown_multiply_adds(graph) / MULTIPLY_ADDS_A_SECOND
+        seconds = self._budget.pace.seconds_a_proof(model)
         fewest = min(_FEWEST_WORTH_PROVING, len(self._correct))
         if self._is_unrolled or fewest * seconds <= self._budget.seconds:
             return "crown"

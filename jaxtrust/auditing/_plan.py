@@ -1,20 +1,29 @@
 """How an audit shares out its time, and how it records what it leaves out.
 
-Sizes are planned from the model's arithmetic and not from a clock, so that runs repeat. The clock
-only ends work that has overrun its turn.
+Sizes are planned from the model's arithmetic and the device's size, and not from a clock, so that
+runs repeat. The clock only ends work that has overrun its turn.
 """
 
+import contextlib
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxtrust.bounds import check_supported, crown_multiply_adds
+from jaxtrust.core import UnsupportedError, num_cores
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Classifier, Network
 
-MULTIPLY_ADDS_A_SECOND = 2e10
-"""About two CPU cores."""
+_SPEED_OF_A_CORE = 1e10
+_SPEED_OF_A_MULTIPROCESSOR = 2e10
+"""An estimate, and no measurement: a tenth of what a GPU's 128 lanes do at 1.5 GHz."""
+_USUAL_MULTIPROCESSORS = 50
+"""For an accelerator that does not say how many it has."""
+_SPEED_FOR_GROWTH, _MOST_GROWTH = 2.5e11, 10
 _FORWARD_PASSES_A_STEP = 6
+_USUAL_EXAMPLES, _GRADIENTS_AN_EXAMPLE = 100, 500
 _MOST_RECORDS, _FEWEST_RECORDS = 1000, 100
 _SHARE_FOR_QUERIES = 0.05
 
@@ -50,33 +59,61 @@ class Gap:
     reason: str
 
 
-def seconds_a_query(model: Classifier) -> float:
-    """Guesses the time of one example's forward pass."""
-    work = model.graph.multiply_adds if isinstance(model, Network) else 0
-    return max(work, 1) / MULTIPLY_ADDS_A_SECOND
+def device_speed() -> float:
+    """Guesses the multiply-adds a second of all the devices that the engines will use."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    devices = [chosen] if chosen else jax.local_devices()
+    platform = getattr(devices[0], "platform", chosen)  # the default may be a platform's name
+    if platform == "cpu":
+        return _SPEED_OF_A_CORE * num_cores()
+    sizes = (getattr(each, "core_count", 0) if platform == "gpu" else 0 for each in devices)
+    return _SPEED_OF_A_MULTIPROCESSOR * sum(size or _USUAL_MULTIPROCESSORS for size in sizes)
 
 
-def seconds_a_gradient(model: Classifier) -> float:
-    """Guesses the time of one step of an attack, or of training, on one example."""
-    return _FORWARD_PASSES_A_STEP * seconds_a_query(model)
+class Pace(NamedTuple):
+    """What work costs at a `speed`, in multiply-adds a second."""
+
+    speed: float
+
+    def growth(self, model: Classifier) -> int:
+        """Gives how many times the usual examples, records and shadows to take, if they fit."""
+        most = _MOST_GROWTH if isinstance(model, Network) else 1  # forests stay on the host
+        return int(np.clip(self.speed // _SPEED_FOR_GROWTH, 1, most))
+
+    def seconds_a_query(self, model: Classifier) -> float:
+        """Guesses the time of one example's forward pass."""
+        work = model.graph.multiply_adds if isinstance(model, Network) else 0
+        return max(work, 1) / self.speed
+
+    def seconds_a_gradient(self, model: Classifier) -> float:
+        """Guesses the time of one step of an attack, or of training, on one example."""
+        return _FORWARD_PASSES_A_STEP * self.seconds_a_query(model)
+
+    def seconds_a_proof(self, model: Network) -> float:
+        """Guesses the time of CROWN on one example."""
+        return crown_multiply_adds(model.graph) / self.speed
+
+    def num_examples(self, model: Classifier, seconds: float) -> int:
+        """Gives how many examples to attack and certify in a budget of `seconds`."""
+        if self.growth(model) == 1 or not isinstance(model, Network):
+            return _USUAL_EXAMPLES
+        cost = _GRADIENTS_AN_EXAMPLE * self.seconds_a_gradient(model)
+        with contextlib.suppress(UnsupportedError):
+            check_supported(model.graph)
+            cost += self.seconds_a_proof(model)
+        most = _USUAL_EXAMPLES * self.growth(model)
+        return int(np.clip(ATTACK_ENDS * seconds / cost, _USUAL_EXAMPLES, most))
+
+    def num_records(self, model: Classifier, seconds: float) -> int:
+        """Gives how many records of each group the privacy tests take in such a budget."""
+        affordable = _SHARE_FOR_QUERIES * seconds / (2 * self.seconds_a_query(model))
+        return int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS * self.growth(model)))
 
 
-def sample_rows(
-    model: Classifier, train: Dataset, test: Dataset, *, seconds: float, seed: int
-) -> list[np.ndarray]:
-    """Gives random rows of `train` and of `test`, as many as a budget of `seconds` can query."""
-    affordable = _SHARE_FOR_QUERIES * seconds / (2 * seconds_a_query(model))
-    count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
+def sample_rows(train: Dataset, test: Dataset, count: int, seed: int) -> list[np.ndarray]:
+    """Gives up to `count` random rows of `train` and of `test`."""
     rng = np.random.default_rng(seed)
     return [np.sort(rng.permutation(len(data))[:count]) for data in (train, test)]
-
-
-def sample_groups(
-    model: Classifier, train: Dataset, test: Dataset, *, seconds: float, seed: int
-) -> dict[str, Dataset]:
-    """Gives those rows as `members` and `non_members`."""
-    seen, unseen = sample_rows(model, train, test, seconds=seconds, seed=seed)
-    return {"members": train.take(seen), "non_members": test.take(unseen)}
 
 
 def choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -1,12 +1,12 @@
 """The audit's membership test, sized to its share of the budget."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrust.auditing._budget import Budget
-from jaxtrust.auditing._plan import MEMBERSHIP_ENDS, SHADOWS, sample_groups, seconds_a_gradient
+from jaxtrust.auditing._plan import MEMBERSHIP_ENDS, SHADOWS, sample_rows
 from jaxtrust.core import UnsupportedError, check_time
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Forest, Network
@@ -21,58 +21,126 @@ _FEWEST_EPOCHS = 3
 _MOST_EPOCHS = 30
 _CANDIDATES = 4
 _LARGER = 1.1
+_MUCH_OVERLAP, _FULL_OVERLAP = 0.1, 0.9
+_MOST_SHADOWS = 64
+
+
+class Groups(NamedTuple):
+    """The records of the privacy tests.
+
+    Attributes:
+        samples: Random `members` and `non_members`.
+        member_rows: Where those members are in the training data.
+        num_train: The size of that data.
+        overlap: The share of all test records that are training records too.
+        obstacle: Why there are no samples, if so.
+    """
+
+    samples: dict[str, Any]
+    member_rows: np.ndarray | None = None
+    num_train: int = 0
+    overlap: float = 0.0
+    obstacle: str | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the reader must know of the overlap."""
+        note = (
+            f"{self.overlap:.0%} of the test records are training records too, so accuracy and "
+            "robustness may be lower on new data."
+        )
+        return [note] if self.overlap >= _MUCH_OVERLAP else []
+
+
+def sample_groups(
+    model: Network | Forest, train: Dataset | None, test: Dataset, *, budget: Budget, seed: int
+) -> Groups:
+    """Samples as many records as the budget can query.
+
+    The overlap is that of the whole sets, since two samples of one large set share few records.
+    """
+    if train is None or min(len(train), len(test)) < 2:
+        obstacle = "It needs two or more records both from training (--train) and from testing."
+        return Groups({}, obstacle=obstacle)
+    trained_on = set(_record_hashes(train))
+    overlap = float(np.mean([each in trained_on for each in _record_hashes(test)]))
+    if overlap >= _FULL_OVERLAP:
+        obstacle = (
+            f"{overlap:.0%} of the test records are training records too, so there is nothing to "
+            "compare those with. Give --test records that the model never saw."
+        )
+        return Groups({}, overlap=overlap, obstacle=obstacle)
+    count = budget.pace.num_records(model, budget.seconds)
+    seen, unseen = sample_rows(train, test, count, seed)
+    budget.plan |= {"members": len(seen), "non_members": len(unseen)}
+    samples = {"members": train.take(seen), "non_members": test.take(unseen)}
+    return Groups(samples, seen, len(train), overlap)
+
+
+def _record_hashes(data: Dataset) -> list[int]:
+    return [hash((row.tobytes(), int(label))) for row, label in zip(data.x, data.y, strict=True)]
 
 
 def attack_membership(
     model: Network | Forest,
-    train: Dataset | None,
-    test: Dataset,
+    groups: Groups,
     *,
     recipe: Recipe | None,
     budget: Budget,
     seed: int,
 ) -> MembershipResult | None:
-    """Attacks random samples of both groups: with shadow models, or failing that without."""
-    if train is None or min(len(train), len(test)) < 2:
-        reason = "It needs two or more records both from training (--train) and from testing."
-        budget.leave_out(_ANY, reason)
+    """Attacks the samples of both groups: with shadow models, or failing that without."""
+    if groups.obstacle:
+        budget.leave_out(_ANY, groups.obstacle)
         return None
-    groups: Any = sample_groups(model, train, test, seconds=budget.seconds, seed=seed)
     with budget.turn(_STRONGEST, SHADOWS.ends):
-        size = len(groups["members"])
-        training = _affordable_training(model, size, recipe, budget.for_training(SHADOWS))
-        result = membership(model, **groups, shadows=_NUM_SHADOWS, **training, seed=seed)
+        size = len(groups.samples["members"])
+        training = _affordable_training(model, size, recipe, budget)
+        result = _with_overlap(membership(model, **groups.samples, **training, seed=seed), groups)
         if not result.num_shadows:
             budget.leave_out(
                 _STRONGEST, f"{_COPIES}, and none could be trained. The notes say why."
             )
-        elif len(train) > _LARGER * size and not (recipe and recipe.train_size):
+        elif groups.num_train > _LARGER * size and not (recipe and recipe.train_size):
             note = (
                 f"Each shadow model was trained on about {size:,} records and the model on "
-                f"{len(train):,}, which weakens the attacks that use them. `jaxtrust privacy` "
-                "uses all."
+                f"{groups.num_train:,}, which weakens the attacks that use them. "
+                "`jaxtrust privacy` uses all."
             )
             return dataclasses.replace(result, notes=(*result.notes, note))
         return result
     with budget.turn(_ANY, MEMBERSHIP_ENDS):
         check_time()
-        return membership(model, **groups, shadows=0, seed=seed)
+        return _with_overlap(membership(model, **groups.samples, shadows=0, seed=seed), groups)
     return None
 
 
+def _with_overlap(result: MembershipResult, groups: Groups) -> MembershipResult:
+    """Counts the non-members that are training records, though not in the sample of those."""
+    count = round(groups.overlap * result.num_non_members)
+    return dataclasses.replace(result, num_in_both=max(count, result.num_in_both))
+
+
 def _affordable_training(
-    model: Network | Forest, size: int, recipe: Recipe | None, seconds: float
+    model: Network | Forest, size: int, recipe: Recipe | None, budget: Budget
 ) -> dict[str, Any]:
     if isinstance(model, Forest):
         raise UnsupportedError(f"{_COPIES}, and jaxtrust does not train forests.")
-    num_models = _NUM_SHADOWS + (0 if recipe else _CANDIDATES)
-    epochs = seconds / (num_models * size * seconds_a_gradient(model))
+    num_candidates = 0 if recipe else _CANDIDATES
+    all_epochs = budget.for_training(SHADOWS) / (size * budget.pace.seconds_a_gradient(model))
+    recorded = None if recipe else recorded_recipe(model, size)
+    known = recipe or (recorded[0] if recorded else None)
+    # More shadows come only after enough epochs for each, and in pairs.
+    affordable = all_epochs / (known.epochs if known else _MOST_EPOCHS) - num_candidates
+    most_shadows = min(_NUM_SHADOWS * budget.pace.growth(model), _MOST_SHADOWS)
+    num_shadows = int(np.clip(affordable // 2 * 2, _NUM_SHADOWS, most_shadows))
+    epochs = all_epochs / (num_shadows + num_candidates)
     if epochs < (recipe.epochs if recipe else _FEWEST_EPOCHS):
         raise UnsupportedError(
             f"{_COPIES}, which would not fit the time budget. Raise --budget, or run "
             "`jaxtrust privacy`."
         )
-    recorded = None if recipe else recorded_recipe(model, size)
     is_recorded = recorded is not None and epochs >= recorded[0].epochs
     most = None if is_recorded else int(np.clip(epochs, 1, _MOST_EPOCHS))
-    return {"recipe": recipe, "max_epochs": most}
+    budget.plan |= {"shadows": num_shadows, "shadow_epochs": most or "as the recipe"}
+    return {"shadows": num_shadows, "recipe": recipe, "max_epochs": most}

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +13,13 @@ from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxtrust.auditing._bracket import Bracket, Exhibit
+from jaxtrust.auditing._bracket import Bracket
+from jaxtrust.auditing._exhibits import Exhibit, black_and_white, to_bytes
 from jaxtrust.core import page_templates
 from jaxtrust.core.data import image_layout
 
 if TYPE_CHECKING:
     from jaxtrust.auditing._result import AuditResult
-
-_MOST_FEATURES = 8
 
 
 def render(result: "AuditResult") -> str:
@@ -30,21 +30,21 @@ def render(result: "AuditResult") -> str:
         item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
     )
     environment.filters["coded"] = _with_code
-    attributes = *result.attributes, *result.other_attributes.values()
-    plotters: dict[str, Any] = {"robustness": result.robustness, "privacy": result.membership}
+    aggregates, bracket = result._aggregates, result.robustness
+    plotters: dict[str, Any] = {
+        "robustness": bracket,
+        "property": result.class_share,
+        "inversion": result.inversion,
+    }
     plotters |= {f"mechanism {name}": each for name, each in result.mechanisms.items()}
-    plotters |= {f"attribute {each.column}": each for each in attributes}
-    plotters |= {"property": result.class_share, "inversion": result.inversion}
+    plotters |= {f"attribute {each.column}": each for each in result.other_attributes.values()}
     plotters |= {f"certification {name}": each for name, each in result.certifications.items()}
-    plotters |= {"threats": result.threats}
-    charts = {topic: _chart(each.plot) for topic, each in plotters.items() if each}
-    bracket, membership = result.robustness, result.membership
-    if membership and membership.leak_found:
-        charts["risk"] = _chart(membership.plot_risk_scores)
+    for topic, aggregate in aggregates.items():
+        plotters |= {"risk" if each.kind == "risk" else topic: each for each in aggregate.charts}
     return environment.get_template("report.html").render(
         result=result,
-        charts=charts,
-        privacy_tables=membership._tables() if membership else [],
+        charts={topic: _chart(each.plot) for topic, each in plotters.items() if each},
+        privacy_tables=aggregates["privacy"].tables if "privacy" in aggregates else [],
         exhibits=[_show(exhibit, bracket) for exhibit in bracket.exhibits] if bracket else [],
     )
 
@@ -57,29 +57,20 @@ def _with_code(text: str) -> Markup:
 def _chart(plot_fn: Callable[[Any], Any]) -> str:
     figure, buffer = Figure(figsize=(5.4, 4.2), layout="constrained"), io.BytesIO()
     plot_fn(figure.add_subplot())
-    figure.savefig(
-        buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # glyphs that it lacks
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(buffer, format="svg", metadata=metadata)
     return _data_address("image/svg+xml", buffer)
 
 
 def _show(exhibit: Exhibit, bracket: Bracket) -> dict[str, Any]:
     before, after = exhibit.original, exhibit.adversarial
     if image_layout(before.shape) is None:
-        change = np.nan_to_num(np.abs(after - before)).ravel()
-        if bracket.ball.scales:
-            change = (change / [scale or 1 for scale in bracket.ball.scales]).round(9)
-        moved = np.argsort(-change, kind="stable")[: np.count_nonzero(change)]
+        moved = np.flatnonzero(np.nan_to_num(after - before)).tolist()
         names = bracket.feature_names or [f"value {index}" for index in range(before.size)]
-        rows = [
-            (names[i], *_cells(bracket, i, before.flat[i], after.flat[i]))
-            for i in moved[:_MOST_FEATURES]
-        ]
-        return {"of": exhibit, "features": rows, "num_changed": len(moved), "pictures": []}
-    low, high = bracket.ball.clip or (
-        min(before.min(), after.min()),
-        max(before.max(), after.max()),
-    )
+        rows = [(names[i], *_cells(bracket, i, before.flat[i], after.flat[i])) for i in moved]
+        return {"of": exhibit, "features": rows, "pictures": []}
+    low, high = black_and_white(before, after, bracket.ball)
     reach = float(np.abs(after - before).max())
     pictures = [
         _picture(before, low, high),
@@ -93,14 +84,8 @@ def _cells(bracket: Bracket, at: int, before: float, after: float) -> tuple[str,
     schema = bracket.ball.schema
     if schema and schema.columns[at].coded:
         return tuple(str(schema.columns[at].shown(each)) for each in (before, after))
-    return _told_apart(before, after)
-
-
-def _told_apart(before: float, after: float) -> tuple[str, str]:
-    """Words two numbers with enough digits to show their difference."""
-    lost = np.log10(max(abs(before), abs(after)) / abs(after - before))
-    digits = int(np.clip(lost + 4, 6, 17))
-    return f"{before:.{digits}g}", f"{after:.{digits}g}"
+    # A counterexample may lie one float past a threshold, so no digit of it can be left out.
+    return str(before).removesuffix(".0"), repr(float(after)).removesuffix(".0")
 
 
 def _picture(values: np.ndarray, low: float, high: float) -> str:
@@ -108,8 +93,7 @@ def _picture(values: np.ndarray, low: float, high: float) -> str:
     pixels = np.atleast_3d(pixels)
     pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
     buffer = io.BytesIO()
-    brightness = np.round(255 * (pixels - low) / (high - low or 1)).clip(0, 255)
-    Image.fromarray(brightness.astype(np.uint8)).save(buffer, "PNG")
+    Image.fromarray(to_bytes(pixels, low, high)).save(buffer, "PNG")
     return _data_address("image/png", buffer)
 
 

@@ -1,20 +1,22 @@
 """What `audit` returns."""
 
 import dataclasses
+import functools
 import html
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxtrust.auditing import _demo_findings, _findings, _inference_findings
-from jaxtrust.auditing._bracket import Bracket
+from jaxtrust.auditing import _aggregates, _demo_findings, _findings, _inference_findings
+from jaxtrust.auditing._aggregates import Aggregate
+from jaxtrust.auditing._bracket import Bracket, ClassCount
 from jaxtrust.auditing._findings import Finding
 from jaxtrust.auditing._plan import Gap
 from jaxtrust.certification import CertificationResult
-from jaxtrust.core import Result, internal, plot_counts, write_atomically
+from jaxtrust.core import Result, decode_number, internal, plot_counts, write_atomically
 from jaxtrust.dp import DPResult
 from jaxtrust.privacy import AttributeResult, InversionResult, MembershipResult, PropertyResult
 from jaxtrust.robustness import MultiRobustResult
@@ -24,7 +26,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+_TOPICS = ("accuracy", "robustness", "threats", "privacy", "attribute", "property", "inversion")
+
+
 @internal(
+    "aggregates",
+    "by_class",
     "commonest_share",
     "member_places",
     "certifications",
@@ -35,6 +42,10 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AuditResult(Result):
     """Everything that an audit found, and what it left out.
+
+    Unless `include_records` is set, all that it writes or prints holds aggregates only. `threats`,
+    `membership`, `member_rows`, `attributes` and `inversion` have an entry for each record, so they
+    are then in memory alone, and empty in a result that was loaded.
 
     Attributes:
         model: The model, in a few words.
@@ -56,6 +67,9 @@ class AuditResult(Result):
         mechanisms: Likewise, tests of differential-privacy claims.
         not_checked: Each `subject` that was left out, with the `reason`.
         command: The command line that made this result, if one did.
+        include_records: Whether its page, JSON and summary show records.
+        by_class: Each class's test examples, and how many of them are classified correctly.
+        aggregates: What is stored in place of the tests that have an entry for each record.
     """
 
     kind = "audit"
@@ -87,6 +101,9 @@ class AuditResult(Result):
     mechanisms: dict[str, DPResult] = dataclasses.field(default_factory=dict)
     not_checked: tuple[Gap, ...]
     command: str | None = None
+    include_records: bool = True
+    by_class: tuple[ClassCount, ...] = ()
+    aggregates: tuple[Aggregate, ...] = ()
 
     @property
     def clean_accuracy(self) -> float:
@@ -107,38 +124,35 @@ class AuditResult(Result):
     @property
     def auc(self) -> float | None:
         """The best membership attack's AUC; None without training data."""
-        return self.membership.auc if self.membership else None
+        return self._membership_figure("auc")
 
     @property
     def advantage(self) -> float | None:
         """That attack's advantage; None without training data."""
-        return self.membership.advantage if self.membership else None
+        return self._membership_figure("advantage")
 
     @property
     def epsilon(self) -> float | None:
         """That attack's empirical epsilon, an estimate from below; None without training data."""
-        return self.membership.epsilon if self.membership else None
+        return self._membership_figure("epsilon")
 
     @property
     def leak_found(self) -> bool | None:
         """Whether any membership attack beat guessing; None without training data."""
-        return self.membership.leak_found if self.membership else None
+        return self._membership_figure("leak_found")
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Each `question` with its `level`, `verdict`, `evidence`, `meaning` and `advice`."""
-        return (
-            _findings.on_accuracy(self.num_correct, self.num_test, self.commonest_share),
+        accuracy = self.num_correct, self.num_test, self.commonest_share, self.by_class
+        own = [
+            _findings.on_accuracy(*accuracy),
             *([_findings.on_robustness(self.robustness)] if self.robustness else []),
-            *([_findings.on_threats(self.threats)] if self.threats else []),
-            *(
-                [_findings.on_membership(self.membership, self.member_places)]
-                if self.membership
-                else []
-            ),
-            *map(_inference_findings.on_attribute, self.attributes),
             *([_inference_findings.on_property(self.class_share)] if self.class_share else []),
-            *([_inference_findings.on_inversion(self.inversion)] if self.inversion else []),
+            *(each.finding for each in self._aggregates.values()),
+        ]
+        return (
+            *sorted(own, key=lambda finding: _TOPICS.index(finding.topic.split()[0])),
             *(_demo_findings.on_verification(*pair) for pair in self.verifications.items()),
             *(_demo_findings.on_certification(*pair) for pair in self.certifications.items()),
             *(
@@ -163,10 +177,51 @@ class AuditResult(Result):
             return super().save(path)
         return write_atomically(path, self._page())
 
+    @functools.cached_property
+    def _aggregates(self) -> dict[str, Aggregate]:
+        """Those of each test that has an entry for each record, by its finding's topic."""
+        places = self.member_places if self.include_records else ()
+        found = [
+            *self.aggregates,
+            self.threats and _aggregates.of_threats(self.threats),
+            self.membership and _aggregates.of_membership(self.membership, places),
+            *(
+                _aggregates.of_attribute(each, names_values=self.include_records)
+                for each in self.attributes
+            ),
+            self.inversion and _aggregates.of_inversion(self.inversion),
+        ]
+        return {each.finding.topic: each for each in found if each}
+
+    def _membership_figure(self, name: str) -> Any:
+        if self.membership:
+            return getattr(self.membership, name)
+        stored = self._aggregates.get("privacy")
+        return stored and decode_number(stored.figures[name])
+
+    def _as_stored(self) -> "AuditResult":
+        """Gives what may be written: everything if `include_records`, and else no record."""
+        if self.include_records:
+            return self
+        return dataclasses.replace(
+            self,
+            robustness=self.robustness and self.robustness.without_records(),
+            aggregates=tuple(self._aggregates.values()),
+            threats=None,
+            membership=None,
+            member_rows=None,
+            member_places=(),
+            attributes=(),
+            inversion=None,
+            certifications={},
+            other_attributes={},
+            verifications={},
+        )
+
     def _page(self) -> str:
         from jaxtrust.auditing._report import render
 
-        return render(self)
+        return render(self._as_stored())
 
     def _repr_html_(self) -> str:
         page = html.escape(self._page())

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxtrust.attacks import Subject
-from jaxtrust.auditing._bracket import Bracket, exhibits
+from jaxtrust.auditing._bracket import Bracket, count_by_class
 from jaxtrust.auditing._budget import Budget
+from jaxtrust.auditing._exhibits import column_changes, exhibits
 from jaxtrust.auditing._plan import MAIN, MULTIPLES
 from jaxtrust.certification import check_agreement
 from jaxtrust.core import Ball
@@ -61,16 +62,19 @@ class BracketSearch(abc.ABC):
         for ball, proved, broken in zip(self._balls, self._proved, self._broken, strict=True):
             check_agreement(ball, proved, broken)
         data, shown = self._subject.data, self._broken[MAIN] & self._correct
+        ball, names = self._balls[MAIN], data.schema.names if data.schema else data.feature_names
         return Bracket(
-            ball=self._balls[MAIN],
+            ball=ball,
             radii=np.array([ball.eps for ball in self._balls]),
             rows=rows,
             correct=self._correct,
             proved=self._proved & self._correct,
             unbroken=~self._broken & self._correct,
-            exhibits=exhibits(self._subject, self._points, shown, rows, place_fn),
-            feature_names=data.schema.names if data.schema else data.feature_names,
+            exhibits=exhibits(self._subject, ball, self._points, shown, rows, place_fn),
+            feature_names=names,
             fully_attacked=self._is_attacked or self.is_settled,
+            changes=column_changes(data.x[shown], self._points[shown], names, ball),
+            by_class=count_by_class(data, self._correct, ~shown),
         )
 
     def _noting_compilation(self) -> contextlib.AbstractContextManager[object]:

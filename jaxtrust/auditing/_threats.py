@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from jaxtrust.attacks import Subject
 from jaxtrust.attacks.threats import Attacker, Canvas
 from jaxtrust.auditing._budget import Budget
-from jaxtrust.auditing._plan import THREATS, seconds_a_gradient, too_slow
+from jaxtrust.auditing._plan import THREATS, too_slow
 from jaxtrust.core import Clip, UnsupportedError, check_time
 from jaxtrust.core.data import image_layout
 from jaxtrust.models import Forest
@@ -46,11 +46,12 @@ def attack_threats(
         is_grey = canvas.shape[-1] < 3
         changes = {name: each for name, each in CHANGES.items() if not is_grey * each.needs_colour}
         gradients = sum(each.num_gradients for each in changes.values())
-        seconds = gradients * seconds_a_gradient(subject.model)
+        seconds = gradients * budget.pace.seconds_a_gradient(subject.model)
         count = int(min(budget.for_pictures(THREATS) / seconds, len(subject.data)))
         if count < min(_FEWEST_IMAGES, len(subject.data)):
             raise UnsupportedError(too_slow("multirobust"))
         subject = subject.take(slice(count))
+        budget.plan["pictures_under_threats"] = count
         for name, change in changes.items():
             if not found:
                 check_time()

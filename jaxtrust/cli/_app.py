@@ -79,13 +79,20 @@ def _root(
 
 
 def _command(task_type: type[Task]) -> Callable[..., None]:
-    def command(*, as_json: bool, fail_if: list[str] | None, **options: Any) -> None:
+    def command(
+        *, context: typer.Context, as_json: bool, fail_if: list[str] | None, **options: Any
+    ) -> None:
         from jaxtrust.cli._running import run
 
+        # A task tells an output that the user named from its own default.
+        source = context.get_parameter_source("out")
+        if source and source.name == "DEFAULT":
+            del options["out"]
         raise typer.Exit(run(task_type(**options), as_json=as_json, gates=fail_if or []))
 
     parameters = [
         *map(_parameter, _fields(task_type)),
+        _keyword("context", typer.Context, None),
         _keyword("as_json", Annotated[bool, _JSON], False),
         _keyword("fail_if", Annotated[list[str] | None, _FAIL_IF], None),
     ]

@@ -23,9 +23,10 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
 
 def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     os.environ.update(compile_cache_variables())  # before any engine imports JAX
-    checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
-    result = _compute(task)
-    _deliver(result, task.outputs(), as_json=as_json)
+    with task.superseding():
+        checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
+        result = _compute(task)
+        _deliver(result, task.outputs(), as_json=as_json)
     figures = result.figures()
     failures = [failure for gate in checked if (failure := gate.failure(figures))]
     for failure in failures:
@@ -38,7 +39,8 @@ def _compute(task: Task) -> Result:
     with warnings_told():
         result = task.run()
     if hasattr(result, "command"):
-        return dataclasses.replace(result, command=shlex.join(["jaxtrust", *sys.argv[1:]]))  # type: ignore[call-arg]
+        command = shlex.join(["jaxtrust", *task.shown_command(sys.argv[1:])])
+        return dataclasses.replace(result, command=command)  # type: ignore[call-arg]
     return result
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrust import forests
 from jaxtrust.cli._console import outcome_of, show, tell, warnings_told
 from jaxtrust.cli._silva_options import Options, parse
-from jaxtrust.core import InputError, check_writable, write_atomically
+from jaxtrust.core import InputError, check_writable, earlier_outputs, superseding, write_atomically
 from jaxtrust.tasks import silva_files
 
 _RESULTS = np.array([["NO-INFO"] * 2, ["VULNERABLE", "ROBUST"], ["BROKEN", "FRAGILE"]])
@@ -23,9 +23,15 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _run(options: Options) -> int:
-    if options.counterexamples is not None:
-        inputs = (options.classifier, options.dataset, options.boxes_file)
-        check_writable(options.counterexamples, [Path(each) for each in inputs if each])
+    outputs = [] if options.counterexamples is None else [Path(options.counterexamples)]
+    inputs = [Path(e) for e in (options.classifier, options.dataset, options.boxes_file) if e]
+    for path in outputs:
+        check_writable(path, inputs)
+    with superseding(earlier_outputs(outputs, inputs)):
+        return _run_job(options)
+
+
+def _run_job(options: Options) -> int:
     with warnings_told():
         job = silva_files.read_job(options.classifier, options.dataset, options.voting)
         regions = silva_files.regions_of(

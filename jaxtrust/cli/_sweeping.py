@@ -45,6 +45,11 @@ class Sweep(Task):
     def _targets(self) -> list[Path]:
         return []  # a sweep checks its own folder
 
+    def _verdict_files(self) -> list[Path]:
+        if self.out is None or self.file is None or self.dry_run:
+            return []
+        return [self.out / "results.csv", self.out / "results.html"]
+
     def _run(self) -> "Result":
         if self.status is not None and self.file is None:
             return jt.sweeps.status(self.status)

@@ -2,6 +2,7 @@
 
 from jaxtrust.privacy._attributes._inference import attribute_inference
 from jaxtrust.privacy._attributes._result import AttributeResult
+from jaxtrust.privacy._attributes._result import attribute_title as attribute_title
 from jaxtrust.privacy._columns import find_column as find_column
 from jaxtrust.privacy._files import read_output_arrays as read_output_arrays
 from jaxtrust.privacy._files import read_output_files as read_output_files
@@ -15,6 +16,7 @@ from jaxtrust.privacy._membership import membership
 from jaxtrust.privacy._methods import check_name as check_name
 from jaxtrust.privacy._methods import check_names as check_names
 from jaxtrust.privacy._outputs import membership_from_outputs
+from jaxtrust.privacy._plots import leading_rocs as leading_rocs
 from jaxtrust.privacy._plots import save_plots as save_plots
 from jaxtrust.privacy._properties._inference import property_inference
 from jaxtrust.privacy._properties._result import PropertyResult

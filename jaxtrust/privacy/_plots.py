@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxtrust.core import COLOURS, check_choice, new_axes, render_plot, write_atomically
+from jaxtrust.core import COLOURS, check_choice, new_axes, render_plot, spare_name, write_atomically
 from jaxtrust.privacy._methods import METHODS, title_of
 from jaxtrust.privacy._roc import log_auc
 from jaxtrust.privacy._wording import shown_slices
@@ -16,6 +16,7 @@ from jaxtrust.privacy._wording import shown_slices
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from jaxtrust.privacy._attack import MembershipAttack
     from jaxtrust.privacy._result import MembershipResult
 
 _LINES = [("attack", "-"), ("proof", "-."), ("unknown", "-"), ("chance", "-"), ("other", ":")]
@@ -31,7 +32,7 @@ def plot_rocs(result: "MembershipResult", ax: "Axes | None", names: Iterable[str
     given = _leading(result) if names is None else [names] if isinstance(names, str) else names
     lowest = 10.0 ** -np.ceil(np.log10(min(max(result.num_members, result.num_non_members), 1e5)))
     for place, name in enumerate(check_choice("attacks", each, attacks) for each in given):
-        label = f"{title_of(name)} (AUC {attacks[name].auc:.2f})"
+        label = _label(attacks[name])
         fpr, tpr = (np.maximum(rate, lowest / 10) for rate in attacks[name].roc)
         if name == "rule":  # a yes-or-no attack has one threshold
             ax.plot(fpr[1], tpr[1], "o", color=COLOURS["other"], label=label, zorder=3)
@@ -50,6 +51,16 @@ def plot_rocs(result: "MembershipResult", ax: "Axes | None", names: Iterable[str
     ax.set_ylabel("Members found (TPR)", fontsize=12)
     ax.legend(loc="lower right", fontsize=10, edgecolor="none", labelspacing=0.25)
     return ax
+
+
+def leading_rocs(result: "MembershipResult") -> dict[str, "MembershipAttack"]:
+    """Gives the strongest attack of each kind that has a curve, by its label in a legend."""
+    names = [name for name in _leading(result) if name != "rule"]
+    return {_label(result.attacks[name]): result.attacks[name] for name in names}
+
+
+def _label(attack: "MembershipAttack") -> str:
+    return f"{title_of(attack.name)} (AUC {attack.auc:.2f})"
 
 
 def plot_risk_scores(result: "MembershipResult", ax: "Axes | None") -> "Axes":
@@ -129,7 +140,8 @@ def save_plots(result: "MembershipResult", folder: Path) -> None:
         "slice-risks": (result.plot_slice_risks, rows),
     }
     for name, (plot_fn, height) in plots.items():
-        write_atomically(folder / f"{name}.png", render_plot(plot_fn, "png", height=height))
+        path = spare_name(folder / f"{name}.png", "plot")
+        write_atomically(path, render_plot(plot_fn, "png", height=height))
 
 
 def _leading(result: "MembershipResult") -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,14 @@ from jaxtrust.tasks._verifying import Verify
 if TYPE_CHECKING:
     from jaxtrust.core import Result
 
+_STAND_INS = {
+    "example": "example",
+    "train_labels_file": "training-labels",
+    "labels_file": "labels",
+    "train": "training-data",
+    "test": "data",
+}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Demo(Task):
@@ -28,7 +37,9 @@ class Demo(Task):
     ] = Path("jaxtrust-demo")
 
     def outputs(self) -> list[Path]:
-        return [self.out / "report.json", self.out / "report.html"]
+        from jaxtrust.core import spare_name
+
+        return [spare_name(self.out / name, self.kind) for name in ("report.json", "report.html")]
 
     def _run(self) -> "Result":
         from jaxtrust.auditing import demo
@@ -78,6 +89,9 @@ class Convert(ModelTask):
         Path, Option("The file to write.", "DESTINATION", positional=True, writes=True)
     ]
 
+    def _verdict_files(self) -> list[Path]:
+        return []
+
     def _run(self) -> "Result":
         from jaxtrust.auditing import inspect_model
 
@@ -91,7 +105,7 @@ class Convert(ModelTask):
 class Audit(HoldingTask):
     """Test accuracy, robustness and privacy, and write a report in plain words.
 
-    Robustness is tested on 100 test examples, or on --limit of them.
+    Robustness is tested on 100 test examples, on more with an accelerator, or on --limit of them.
     """
 
     kind = "audit"
@@ -112,25 +126,59 @@ class Audit(HoldingTask):
         list[str] | None,
         Option("A column that the model should not give away. Can be repeated.", "COLUMN"),
     ] = None
+    speed: Annotated[
+        float | None,
+        Option("The multiply-adds a second to plan for; by default the device's.", "RATE"),
+    ] = None
+    include_records: Annotated[
+        bool, Option("Show examples and each record's scores. Share that as you would the data.")
+    ] = False
 
     def outputs(self) -> list[Path]:
-        if self.out.suffix.lower() == ".json" or not self.out.name:
-            return [self.out]
-        return [self.out.with_suffix(".json"), self.out]
+        from jaxtrust.core import spare_name
+
+        out = self._out_or_spare()
+        if out.suffix.lower() == ".json" or not out.name:
+            return [out]
+        return [spare_name(out.with_suffix(".json"), self.kind), out]
+
+    def shown_command(self, arguments: Sequence[str]) -> list[str]:
+        """Leaves out every folder, and the names of the data, unless records are included."""
+        if self.include_records:
+            return list(arguments)
+        names = {path: path.name or "folder" for path in (*self.inputs(), self.out)}
+        for field, stem in _STAND_INS.items():
+            if path := getattr(self, field):
+                names[path] = stem + ("" if path.is_dir() else path.suffix)
+
+        def shown(argument: str) -> str:
+            start = argument.find("=") + 1 if argument.startswith("--") else 0
+            return argument[:start] + names.get(Path(argument[start:]), argument[start:])
+
+        return [shown(each) for each in arguments]
 
     def _run(self) -> "Result":
         started = time.monotonic()
-        from jaxtrust.auditing import counted_from
+        from jaxtrust.auditing import counted_from, redacted
 
         ball, model = self._ball(self.eps), self._load_for(self.test)
         test = self._read(self.test, model, "test", self.labels_file)
         train = self.train and self._read(self.train, model, "train", self.train_labels_file)
-        if self.limit is not None:
-            ball["num_examples"] = self.limit
+        ball["num_examples"] = self.limit
         ball["sensitive"] = self.sensitive or None
-        ball |= {"budget": self.budget, "seed": self.seed}
+        ball |= {name: getattr(self, name) for name in ("budget", "speed", "seed")}
         with counted_from(started):
-            result = jt.audit(model, train=train, test=test, **ball)
+            result = jt.audit(model, train=train, test=test, include_records=True, **ball)
+        if not self.include_records:  # only here are the paths known
+            sources = {
+                "the training data": self.train,
+                "the test data": self.test,
+                "the training labels": self.train_labels_file,
+                "the test labels": self.labels_file,
+                "the model's file": self.model,
+                "the model's weights": self.weights,
+            }
+            result = redacted(result, sources)
         return dataclasses.replace(result, model=f"{result.model} ({self.model.name})")
 
 

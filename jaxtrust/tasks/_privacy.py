@@ -1,6 +1,7 @@
 """The tasks that measure what a model gives away."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from jaxtrust.core import Result
     from jaxtrust.privacy import MembershipResult
 
+_PLOTS = re.compile(r"(roc|risk-scores|riskiest(-relative)?|slices|slice-risks)(-\d+)?")
 _LABEL_ONLY_OPTIONS = ("alteration", "strength", "num_copies", "norm", "num_rounds", "num_probes")
 
 
@@ -53,6 +55,13 @@ class _MembershipTask(Task):
 
     def _targets(self) -> list[Path]:
         return [each / "roc.png" if each == self.plots else each for each in super()._targets()]
+
+    def _verdict_files(self) -> list[Path]:
+        from jaxtrust.core import output_kind
+
+        pictures = self.plots.glob("*.png") if self.plots else ()
+        plots = (each for each in pictures if _PLOTS.fullmatch(each.stem) and output_kind(each))
+        return list(dict.fromkeys([*super()._verdict_files(), *plots]))
 
     def _with_plots(self, result: "MembershipResult") -> "MembershipResult":
         from jaxtrust.privacy import save_plots

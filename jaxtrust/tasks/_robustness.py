@@ -1,7 +1,9 @@
 """The tasks of the multi-attack benchmark."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,6 +63,17 @@ class MultiRobust(DataTask):
     def outputs(self) -> list[Path]:
         return [Path(f"{self.out}_result.json")]
 
+    @contextlib.contextmanager
+    def superseding(self) -> Iterator[None]:
+        from jaxtrust.core import superseding
+
+        # The benchmark's own code writes files of these names too. Ours lie beside a state.
+        is_ours = Path(f"{self.out}_state.json").exists()
+        tables = [Path(f"{self.out}_accs.{ending}") for ending in ("json", "yml") if is_ours]
+        read = {each.resolve() for each in self.inputs()}
+        with super().superseding(), superseding(e for e in tables if e.resolve() not in read):
+            yield
+
     def check(self) -> None:
         super().check()
         self._config.check()
@@ -99,6 +112,9 @@ class Leaderboard(Task):
     out: Annotated[Path, Option("The page, or a .json for the figures.", "FILE", writes=True)] = (
         Path("leaderboard.html")
     )
+
+    def outputs(self) -> list[Path]:
+        return [self._out_or_spare()]
 
     def inputs(self) -> list[Path]:
         read = (path for each in self.results or () for path in jt.robustness.files_of(each))

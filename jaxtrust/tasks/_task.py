@@ -1,8 +1,10 @@
 """What all tasks share."""
 
 import abc
+import contextlib
 import dataclasses
 import typing
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -65,6 +67,29 @@ class Task(abc.ABC):
         """Lists the files that the result is saved to."""
         out = getattr(self, "out", None)
         return [] if out is None else [out]
+
+    @contextlib.contextmanager
+    def superseding(self) -> Iterator[None]:
+        """Sets earlier results aside, for a scope that runs the job and saves the new one."""
+        from jaxtrust.core import earlier_outputs, superseding
+
+        with superseding(earlier_outputs(self._verdict_files(), self.inputs())):
+            yield
+
+    def shown_command(self, arguments: Sequence[str]) -> list[str]:
+        """Gives the command's arguments as its result may record them."""
+        return list(arguments)
+
+    def _verdict_files(self) -> list[Path]:
+        """Lists the files in which an earlier run's finding would pass for this one's."""
+        return self._targets()
+
+    def _out_or_spare(self) -> Path:
+        """Gives `out`. If the user did not name it, it never is someone else's file."""
+        from jaxtrust.core import spare_name
+
+        out = self.out  # type: ignore[attr-defined]
+        return spare_name(out, self.kind) if out is type(self).out else out  # type: ignore[attr-defined]
 
     def listed_inputs(self) -> list[Path]:
         """Lists the files that the job reads because one of its `inputs` names them."""

@@ -70,6 +70,7 @@ def test_the_json_opens_whole_and_gives_the_same_page(result, tmp_path):
 def test_the_page_is_self_contained_and_keeps_text_as_text(result):
     bracket = dataclasses.replace(result.robustness, feature_names=(MARKUP,) * 3)
     hostile = {"model": MARKUP, "notes": (f"`{MARKUP}`",), "command": MARKUP, "robustness": bracket}
+    hostile["include_records"] = True
     page = dataclasses.replace(result, **hostile)._page()
     assert "<script" not in page
     assert "<li><code>&lt;script&gt;" in page
@@ -163,7 +164,13 @@ def test_the_records_at_risk_are_named_by_their_rows_in_the_training_data():
 
     x, y = sample(0, 3000)[0], np.random.default_rng(0).integers(20, size=3000)
     model = DecisionTreeClassifier(random_state=0).fit(x[:2500], y[:2500])
-    found = jt.audit(model, train=(x[:2500], y[:2500]), test=(x[2500:], y[2500:]), num_examples=1)
+    found = jt.audit(
+        model,
+        train=(x[:2500], y[:2500]),
+        test=(x[2500:], y[2500:]),
+        num_examples=1,
+        include_records=True,
+    )
     named = re.findall(r"(\d+) \(class (\d+)", found.findings[2].evidence[-1])
     assert len(named) == 5
     assert all(y[int(row)] == int(label) for row, label in named)

@@ -170,7 +170,11 @@ def test_the_audit_speaks_in_columns_and_keeps_their_text_as_text(tmp_path):
     steps.transformers.append(("numbers", encoder().transformers[0][1], [name, "pay"]))
     source = fitted(steps, MLPClassifier((8,), learning_rate_init=0.02, max_iter=30), x=train)
     y = labels(people(200, seed=2)[1])
-    result = quietly(lambda: jt.audit(source, train=(train, labels(TRAIN_SCORE)), test=(x, y)))
+    result = quietly(
+        lambda: jt.audit(
+            source, train=(train, labels(TRAIN_SCORE)), test=(x, y), include_records=True
+        )
+    )
     assert result.clean_accuracy == source.score(x, y)
     assert result.robustness.ball.radii == {name: 2, "pay": 900}
     assert result.membership.num_shadows == 8

@@ -55,9 +55,10 @@ if __name__ == "__main__":
     from jaxtrust.core import _devices, _shrinking
 
     jax.jit = recording_jit
-    from jaxtrust.auditing import doctor
+    from jaxtrust.auditing import _doctor, doctor
     from tests.devices.workload import run_the_rest
 
+    _doctor._MODULES.clear()
     result = doctor()
     _shrinking._attempt.set(_shrinking._Attempt(halvings=6))  # the same steps, on fewer lanes
     with jax.default_device(jax.devices()[0]), warnings.catch_warnings(action="ignore"):

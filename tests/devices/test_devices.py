@@ -57,9 +57,22 @@ def test_the_doctor_catches_a_device_that_rounds_its_products(monkeypatch):
 
     monkeypatch.setattr(jt.bounds, "crown", coarse)
     monkeypatch.setattr(_doctor, "CHECKS", {"bounds": _self_checks.CHECKS["bounds"]})
+    monkeypatch.setattr(_doctor, "_MODULES", {})
     result = _doctor.doctor()
     assert result.num_failed_checks == 1
     assert "FAILED. Bounds cut off true outputs" in result.summary()
+
+
+def test_the_doctor_imports_the_extras_that_it_lists(monkeypatch, tmp_path):
+    (tmp_path / "faulty.py").write_text("raise OSError('libgomp.so.1 is missing')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(_doctor, "CHECKS", {})
+    monkeypatch.setattr(_doctor, "_version_of", lambda needs: "1.0")
+    monkeypatch.setattr(_doctor, "_MODULES", {"trees": "json, faulty", "hub": "json"})
+    result = _doctor.doctor()
+    assert (result.extras["trees"], result.extras["hub"]) == (None, "1.0")
+    assert result.num_failed_checks == 1
+    assert "libgomp.so.1 is missing" in result.summary()
 
 
 def test_float64_stays_off_a_tpu(monkeypatch):

@@ -1,6 +1,7 @@
 """What `attribute_inference` returns."""
 
 import dataclasses
+import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -106,9 +107,9 @@ class AttributeResult(Result):
         ax.barh(places + 0.19, others, 0.36, color=COLOURS["proof"], label="non-members")
         ax.axvline(1 / len(self.values), ls="--", color="black", lw=1, label="guessing")
         ax.axvline(self.baseline_accuracy, ls=":", color="black", lw=1, label="baseline")
-        ax.set_yticks(places, [_title(each.name) for each in shown], fontsize=9)
+        ax.set_yticks(places, [attribute_title(each.name) for each in shown], fontsize=9)
         ax.set(xlim=(0, 1), ylim=(len(shown) - 0.5, -0.5))
-        ax.set_xlabel(f"Balanced accuracy on {self.column}", parse_math=False, wrap=True)
+        ax.set_xlabel(textwrap.fill(f"Balanced accuracy on {self.column}", 40), parse_math=False)
         ax.legend(loc="lower center", bbox_to_anchor=(0.4, 1), ncols=2, frameon=False, fontsize=9)
         return ax
 
@@ -161,11 +162,13 @@ class AttributeResult(Result):
 
     def _describe(self) -> str:
         rows = [
-            f"  {_title(each.name):<30}{each.accuracy:>7.1%}{each.non_member_accuracy:>13.1%}"
+            f"  {attribute_title(each.name):<30}"
+            f"{each.accuracy:>7.1%}{each.non_member_accuracy:>13.1%}"
             for each in (self.baseline, *self.attacks.values())
         ]
         return "\n".join([*self._sentences(), f"  {'Attack':<30}Members  Non-members", *rows])
 
 
-def _title(name: str) -> str:
+def attribute_title(name: str) -> str:
+    """Words the name of an attack, or of the baseline."""
     return METHODS[name].title if name in METHODS else "Baseline, without the model"

@@ -1,6 +1,7 @@
 """What `property_inference` returns."""
 
 import dataclasses
+import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -177,7 +178,7 @@ class PropertyResult(Result):
             ylim=(0, 1),
             ylabel="Probability",
         )
-        ax.set_xlabel(f"Share of {self.subject}", parse_math=False, wrap=True)
+        ax.set_xlabel(textwrap.fill(f"Share of {self.subject}", 55), parse_math=False)
         verdict = (
             "No confident verdict" if self.ratio is None else f"Likeliest: {_percent(self.ratio)}"
         )

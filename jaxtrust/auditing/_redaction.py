@@ -1,0 +1,49 @@
+"""Takes file names and cells out of the notes that the readers of data write for the user."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxtrust.auditing._result import AuditResult
+
+_ABSOLUTE_PATH = re.compile(
+    r"""(?<![^\s(\["'`=])(?:~?/[^\s/"'`]+/|[A-Za-z]:\\)[^\s"'`]*[^\s"'`.,:;)]"""
+)
+_CATEGORIES = re.compile(r"gave all zeros to .*?, which have no column")
+
+
+def redacted(result: "AuditResult", sources: Mapping[str, object]) -> "AuditResult":
+    """Gives the result that shows no records, with its key in place of each path in `sources`."""
+    paths = {
+        str(form(each)): words
+        for words, each in sources.items()
+        if isinstance(each, str | PathLike)
+        for form in (fspath, Path)
+    }
+
+    def redact(text: str) -> str:
+        for path in sorted(paths, key=len, reverse=True):
+            # A folder called `test` is only known for one where a reader's note begins with it.
+            is_word = len(Path(path).parts) < 2 and not Path(path).suffix
+            before = r"(?<=\bIn )" if is_word else r"(?<![\w./])"
+            text = re.sub(rf"{before}{re.escape(path)}(/[^\s:,]+)?(?!\w)", paths[path], text)
+        text = _CATEGORIES.sub("gave all zeros to the categories that have no column", text)
+        return _ABSOLUTE_PATH.sub("a file", text)
+
+    share, settings = result.class_share, dict(result.provenance.settings)
+    if "free" in settings:  # which maps columns to their categories
+        settings["free"] = list(settings["free"])
+    return dataclasses.replace(
+        result,
+        include_records=False,
+        provenance=dataclasses.replace(result.provenance, settings=settings),
+        notes=tuple(dict.fromkeys(map(redact, result.notes))),
+        not_checked=tuple(
+            dataclasses.replace(gap, reason=redact(gap.reason)) for gap in result.not_checked
+        ),
+        class_share=share and dataclasses.replace(share, notes=tuple(map(redact, share.notes))),
+    )
