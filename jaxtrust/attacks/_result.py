@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxtrust.core import Ball, Examples, Result, describe_share, plot_counts
-from jaxtrust.core.data import Label
+from jaxtrust.core.data import Label, without_unread
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,6 +22,7 @@ class Attacked(Result):
     figure_names = ("clean_accuracy", "robust_accuracy")
 
     classes: tuple[Label, ...] | None = None
+    rows: Int[np.ndarray, " rows"] | None = None
     labels: Int[np.ndarray, " rows"]
     predictions: Int[np.ndarray, " rows"]
     adversarial: Examples
@@ -76,6 +78,7 @@ class AttackResult(Attacked):
     Attributes:
         ball: The changes that were allowed: `norm`, `eps` and `clip`.
         classes: The label that each class index stands for, if known.
+        rows: Each example's position in its file, from 0, if `--limit` took a sample of that.
         labels: The index of each example's true class.
         predictions: The model's class for each example as given.
         adversarial: The inputs in the model's layout, changed only where the attack succeeded. A
@@ -89,6 +92,11 @@ class AttackResult(Attacked):
 
     ball: Ball
     num_queries: int = 0
+
+    def to_dict(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """Gives strict JSON values, or only these `keys`, without the columns that go unread."""
+        kept = without_unread(self.adversarial, self.ball.schema)
+        return Result.to_dict(dataclasses.replace(self, adversarial=kept), keys)
 
     def _describe_attack(self) -> str:
         held = f"\n{self.ball.held}" if self.ball.held else ""

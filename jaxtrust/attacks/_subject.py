@@ -17,7 +17,7 @@ from jaxtrust.core import (
     warn,
 )
 from jaxtrust.core.data import Dataset, Schema, as_dataset, warn_if_near_chance
-from jaxtrust.models import Classifier, Forest, Hosted, Network, check_attackable, own_range
+from jaxtrust.models import Classifier, Forest, Hosted, Judge, Network, check_attackable, own_range
 
 _FEWEST_TELLING_ROWS = 3
 _FIX = "Give a model that returns logits."
@@ -31,11 +31,17 @@ class Subject:
     data: Dataset
     scores: Float[np.ndarray, "rows classes"]
     notes: tuple[str, ...]
+    judge: Judge
 
     @classmethod
     def checked(cls, model: Classifier, x: Any, y: Any, *, name: str = "x") -> "Subject":
-        """Adapts the user's data to `model`, and warns if the model does no better than chance."""
+        """Adapts the user's data to `model`, and compares the model with its source on that.
+
+        It warns if the model does no better than chance.
+        """
         data = as_dataset(x, y, model, name=name)
+        judge = Judge.of(model, data.form)
+        model = judge.model
         scores = model.host_scores(data.x)
         broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))
         if len(broken):
@@ -43,9 +49,10 @@ class Subject:
                 f"The model's output is NaN or infinite on example {broken[0]}, so it has no label "
                 "there. Check the model's weights and the scale of the data."
             )
+        judge.compare(data, scores)
         warnings = warn_if_near_chance(data, scores.argmax(axis=1), model.num_classes)
         warnings += _warn_if_probabilities(model, data.x, scores)
-        return cls(model, data, scores, (*model.notes, *data.notes, *warnings))
+        return cls(model, data, scores, (*model.notes, *judge.notes, *data.notes, *warnings), judge)
 
     @property
     def predictions(self) -> Int[np.ndarray, " rows"]:
@@ -66,6 +73,23 @@ class Subject:
         """Gives the same with some of the examples."""
         return dataclasses.replace(self, data=self.data.take(rows), scores=self.scores[rows])
 
+    def replay(
+        self, points: Float[np.ndarray, " count *shape"], scores: np.ndarray | None = None
+    ) -> Int[np.ndarray, " count"]:
+        """Gives the source model's class of each counterexample, or without a source the model's.
+
+        Pass the model's `host_scores` of the points if they are at hand.
+
+        Raises:
+            UnsupportedError: The source and the model differ by more than a rounding tie.
+        """
+        return self.judge.labels(points, scores)
+
+    def is_undisputed(self, rows: Int[np.ndarray, " count"]) -> Bool[np.ndarray, " count"]:
+        """Says whether the source gives each of `rows` the model's label, as a proof needs."""
+        theirs = self.judge.labels_of(self.data.take(rows), self.scores[rows])
+        return theirs == self.predictions[rows]
+
     def ball(self, norm: str, eps: Any, clip: Clip, holding: Holding | None = None) -> Ball:
         """Gives the checked set of allowed changes, if gradients and bounds can cover it."""
         check_attackable(self.model)
@@ -81,6 +105,8 @@ class Subject:
     def any_ball(self, norm: str, eps: Any, clip: Clip, holding: Holding | None) -> Ball:
         """Does as `ball` for a search that needs no gradients."""
         x, schema = self.data.x, self.data.schema
+        if holding and isinstance(self.model, Forest) and self.model.conventions:
+            holding = dataclasses.replace(holding, partly_named=self.model.conventions.partly_named)
         if (
             schema is None
             and (holding or any(hasattr(each, "items") for each in (eps, clip)))

@@ -9,9 +9,9 @@ from jaxtyping import Float, Int
 
 from jaxtrust.attacks import Subject
 from jaxtrust.bounds import suits_unrolling
-from jaxtrust.certification._proofs import head_margin, label_against_others
+from jaxtrust.certification._proofs import label_against_others, least_leads
 from jaxtrust.core import Ball, Status, Workers, progress
-from jaxtrust.models import Network, as_class_scores, as_network, original_outputs
+from jaxtrust.models import as_network
 from jaxtrust.verify import Problem, Settings, decide, prepare
 
 
@@ -49,7 +49,8 @@ def branch(
         outcome = decide(problem, settings, time.monotonic() + seconds[row], should_stop)
         advance(1)
         if outcome.status == Status.SAFE:
-            return float(np.finfo(np.float32).tiny), None
+            is_proved = subject.is_undisputed(np.array([row]))[0]
+            return is_proved * float(np.finfo(np.float32).tiny), None
         return (min(outcome.bound, 0) if outcome.witness is None else -np.inf), outcome.witness
 
     with progress("Branching", len(rows)) as advance:
@@ -62,12 +63,11 @@ def _problem(subject: Subject, ball: Ball) -> Problem:
     *outer, radius = ball.outer(x, x.dtype)
     inner = ball.inner(x, subject.data.unrounded)[:2]
     rows = label_against_others(subject)[0, :, None].astype(np.float64)
-    limits = np.full((len(rows), 1), head_margin(model))
+    limits = np.full((len(rows), 1), least_leads(subject, outer[0], outer[1])[0])
 
     def confirm_fn(_: int, flat: np.ndarray) -> np.ndarray | None:
-        point = flat.astype(x.dtype).reshape(x.shape)
-        is_broken = ball.contains(x, point)[0] and _differs(model, point, subject.predictions[0])
-        return np.where(np.isnan(x), x, point)[0] if is_broken else None
+        point = np.where(np.isnan(x), x, flat.astype(x.dtype).reshape(x.shape))
+        return point[0] if ball.contains(x, point)[0] and _differs(subject, point) else None
 
     boxes: Any = (np.stack(ends, axis=1).reshape(1, 2, -1) for ends in (outer, inner))
     return Problem(
@@ -83,8 +83,9 @@ def _problem(subject: Subject, ball: Ball) -> Problem:
     )
 
 
-def _differs(model: Network, point: np.ndarray, label: int) -> bool:
-    """Whether both the network and the file that it came from give another label."""
-    replayed = as_class_scores(original_outputs(model, point, logits=True))  # type: ignore[arg-type]
-    scores = np.concatenate([model.host_scores(point), np.asarray(replayed, point.dtype)])
-    return bool((scores.argmax(axis=1) != label).all() and not np.isnan(scores).any())
+def _differs(subject: Subject, point: np.ndarray) -> bool:
+    """Whether both the network and its source give the one example's `point` another label."""
+    scores, label = subject.model.host_scores(point), subject.predictions[0]
+    if np.isnan(scores).any() or scores[0].argmax() == label:
+        return False
+    return bool(subject.replay(point, scores)[0] != label)

@@ -95,10 +95,9 @@ def certify(
     converted, holding = as_model(model, lambda: example_batch(x)), Holding(frozen, one_hot, free)
     settings: dict[str, Any] = {"timeout": timeout, "method": method, "find_radii": find_radii}
     if isinstance(converted, Forest):
-        converted.check_precision(x)
         subject, settings["find_labels"] = Subject.checked(converted, x, y), find_labels
         ball = subject.any_ball(norm, eps, clip, holding)
-        findings = forest_findings(subject, converted, ball, **settings)
+        findings = forest_findings(subject, ball, **settings)
     else:
         if find_labels:
             raise InputError("Reachable labels are found for forests only. Leave that option out.")
@@ -110,6 +109,7 @@ def certify(
         provenance=subject.provenance({**ball.settings(), **settings}, seed),
         ball=ball,
         classes=subject.data.classes,
+        rows=subject.data.rows,
         labels=subject.data.y,
         predictions=subject.predictions,
         seconds=time.monotonic() - started,

@@ -1,17 +1,17 @@
 """Decides a forest's examples by the exact search, and replays what that finds."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxtrust import forests
 from jaxtrust.attacks import Subject
 from jaxtrust.certification._result import Change
 from jaxtrust.core import Ball, InputError, SoundnessError, UnsupportedError
-from jaxtrust.core.data import Schema
-from jaxtrust.models import Forest
+from jaxtrust.core.data import Form, Schema
+from jaxtrust.models import Forest, Judge
 
 Rows = Float[np.ndarray, "rows columns"]
 
@@ -36,17 +36,37 @@ def check_searchable(ball: Ball) -> None:
 def decide_forest(
     forest: Forest, x: Rows, ball: Ball, *, timeout: float, labels: bool = False
 ) -> forests.Verdicts:
-    """Gives verdicts whose counterexamples the model's own prediction has confirmed."""
+    """Gives verdicts that the model's own prediction, and its source's, have confirmed."""
     regions = _regions(x, ball, np.arange(len(x)), np.full(len(x), ball.eps))
     verdicts = forests.decide(forest.trees, regions, timeout=timeout, labels=labels)
     assert verdicts.points is not None
-    _replay(forest, regions.take(verdicts.unstable), verdicts.points[verdicts.unstable])
-    return verdicts
+    judge, rows = Judge.of(forest, Form()), np.flatnonzero(verdicts.unstable)
+    points = _replayed(judge, regions.take(rows), verdicts.points[rows])
+    verdicts.points[rows] = points
+    refuted = rows[_is_disputed(judge, points)]
+    verdicts.unstable[refuted], verdicts.doubtful[refuted] = False, True
+    return _undisputed(judge, x, verdicts)
+
+
+def _undisputed(judge: Judge, x: Rows, verdicts: forests.Verdicts) -> forests.Verdicts:
+    """Leaves to rounding the rows that the source itself labels otherwise."""
+    is_disputed = _is_disputed(judge, x)
+    return verdicts._replace(
+        stable=verdicts.stable & ~is_disputed,
+        unstable=verdicts.unstable & ~is_disputed,
+        doubtful=verdicts.doubtful | is_disputed,
+    )
+
+
+def _is_disputed(judge: Judge, x: Rows) -> Bool[np.ndarray, " rows"]:
+    if judge.original is None or not len(x):
+        return np.zeros(len(x), bool)
+    scores = judge.model.host_scores(x)
+    return judge.labels(x, scores) != scores.argmax(axis=1)
 
 
 def forest_findings(
     subject: Subject,
-    forest: Forest,
     ball: Ball,
     *,
     method: str,
@@ -56,7 +76,7 @@ def forest_findings(
 ) -> dict[str, Any]:
     """Gives the fields of a `CertificationResult` that say what was found."""
     check_searchable(ball)
-    data = subject.data
+    data, forest = subject.data, cast(Forest, subject.model)
     if method != "interval":
         verdicts = decide_forest(forest, data.x, ball, timeout=timeout, labels=find_labels)
     elif find_radii or find_labels or ball.free:
@@ -64,6 +84,7 @@ def forest_findings(
     else:
         everyone, radii = np.arange(len(data)), np.full(len(data), ball.eps)
         verdicts = forests.bound(forest.trees, _regions(data.x, ball, everyone, radii))
+        verdicts = _undisputed(subject.judge, data.x, verdicts)
     points = data.x
     if verdicts.points is not None:
         points = np.where(verdicts.unstable[:, None], verdicts.points, data.x)
@@ -74,7 +95,7 @@ def forest_findings(
         found["reachable"] = verdicts.reached | verdicts.unsettled
         counts[_UNSETTLED] = verdicts.unsettled.any(axis=1).sum()
     if find_radii:
-        found["certified_radii"], found["breaking_radii"] = _radii(forest, data.x, ball, timeout)
+        found["certified_radii"], found["breaking_radii"] = _radii(subject, ball, timeout)
     return found | {
         "notes": subject.notes + tuple(note.format(n) for note, n in counts.items() if n),
         "margins": np.full(len(data), np.nan),
@@ -86,7 +107,8 @@ def forest_findings(
     }
 
 
-def _radii(forest: Forest, x: Rows, ball: Ball, timeout: float) -> tuple[np.ndarray, np.ndarray]:
+def _radii(subject: Subject, ball: Ball, timeout: float) -> tuple[np.ndarray, np.ndarray]:
+    forest, x = cast(Forest, subject.model), subject.data.x
     regions_fn = functools.partial(_regions, x, ball)
     cuts = forest.trees.cuts[np.abs(forest.trees.cuts) < 1e38]
     start = ball.eps or float(np.std(cuts) if len(cuts) else 0) / 100 or 1.0
@@ -94,7 +116,9 @@ def _radii(forest: Forest, x: Rows, ball: Ball, timeout: float) -> tuple[np.ndar
         forest.trees, regions_fn, num_rows=len(x), start=start, timeout=timeout
     )
     rows = np.flatnonzero(np.isfinite(found.breaking))
-    _replay(forest, regions_fn(rows, found.breaking[rows]), found.points[rows])
+    points = _replayed(subject.judge, regions_fn(rows, found.breaking[rows]), found.points[rows])
+    found.breaking[rows[_is_disputed(subject.judge, points)]] = np.inf
+    found.certified[_is_disputed(subject.judge, x)] = 0
     return found.certified, found.breaking
 
 
@@ -116,17 +140,29 @@ def _regions(x: Rows, ball: Ball, rows: np.ndarray, radii: np.ndarray) -> forest
     )
 
 
-def _replay(forest: Forest, regions: forests.Regions, points: Rows) -> None:
+def _replayed(judge: Judge, regions: forests.Regions, points: Rows) -> Rows:
+    """Checks counterexamples, and gives them in the dtypes of the rows if those round."""
+    forest, form = cast(Forest, judge.model), judge.form
+    if not _are_counterexamples(forest, regions, points).all():
+        raise SoundnessError(
+            "A counterexample lies outside the allowed changes, or does not change the label. "
+            "This is a bug in jaxtrust: please report it."
+        )
+    if not (form.rounds and form.is_of_integers):
+        return form.rounded(points) if form.rounds else points
+    whole = np.where(points > regions.x, np.ceil(points), np.floor(points))
+    return np.where(_are_counterexamples(forest, regions, whole)[:, None], whole, points)
+
+
+def _are_counterexamples(
+    forest: Forest, regions: forests.Regions, points: Rows
+) -> Bool[np.ndarray, " rows"]:
     lower, upper = regions.ends()
     inside = ((lower <= points) & (points <= upper)) | (np.isnan(points) & np.isnan(regions.x))
     for column, values in regions.categories.items():
         inside[:, column] = np.isin(points[:, column], values) | inside[:, column]
     before, after = (forest.trees.rule.top(forest.sums(each)) for each in (regions.x, points))
-    if not (inside.all() and (before != after).any(axis=1).all()):
-        raise SoundnessError(
-            "A counterexample lies outside the allowed changes, or does not change the label. "
-            "This is a bug in jaxtrust: please report it."
-        )
+    return inside.all(axis=1) & (before != after).any(axis=1)
 
 
 def _changes(row: np.ndarray, point: np.ndarray, schema: Schema) -> tuple[Change, ...]:

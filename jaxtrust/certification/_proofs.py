@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jaxtrust.attacks import Subject
 from jaxtrust.bounds import Box, Region, bounder_for
 from jaxtrust.core import Ball, SoundnessError, Workers, progress, shrinks_batches
-from jaxtrust.models import Network, as_network
+from jaxtrust.models import as_network, narrow_error
 
 # The worst case of float32 rounding takes about 1% of the logits' spread off a margin.
 _NEAR_MISS = 0.03
@@ -72,6 +72,9 @@ def prove(
     size = bounder.batch_size
     with progress("Proving", len(rows)) as advance:
         workers.map(bound, (rows[start : start + size] for start in range(0, len(rows), size)))
+    proved = np.flatnonzero(margins > 0)
+    disputed = proved[~subject.is_undisputed(proved)]
+    margins[disputed], seconds[disputed] = 0, 0
     return Proofs(margins, seconds)
 
 
@@ -120,13 +123,17 @@ def _margins(
     regions = Region(box) if ball.norm == "linf" else Region(box, centres, radius)
     rows = label_against_others(subject)
     bounds, seconds_left = bounder(regions, rows, timeout=timeouts, should_stop=should_stop)
-    return bounds.min(axis=1) - head_margin(as_network(subject.model)), seconds_left
+    return bounds.min(axis=1) - least_leads(subject, lower, upper), seconds_left
 
 
-def head_margin(model: Network) -> float:
-    """Gives the lead in logits that is sure to survive any final softmax or sigmoid."""
+def least_leads(
+    subject: Subject, lower: np.ndarray, upper: np.ndarray
+) -> Float[np.ndarray, " batch"]:
+    """Gives the lead in each box that survives a final softmax or sigmoid, and narrower rows."""
+    model = as_network(subject.model)
     has_head = model.graph.logits < len(model.graph.nodes) - 1
-    return has_head * _HEAD_ROUNDINGS * float(np.finfo(model.dtype).eps)
+    head = has_head * _HEAD_ROUNDINGS * float(np.finfo(model.dtype).eps)
+    return head + 2 * narrow_error(model, subject.data.form, lower, upper)
 
 
 def label_against_others(subject: Subject) -> Float[np.ndarray, "batch others outputs"]:

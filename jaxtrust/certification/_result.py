@@ -1,7 +1,8 @@
 """What `certify` returns."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -17,7 +18,7 @@ from jaxtrust.core import (
     internal,
     plot_counts,
 )
-from jaxtrust.core.data import Label, quote
+from jaxtrust.core.data import Label, quote, without_unread
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,6 +48,7 @@ class CertificationResult(Result):
     Attributes:
         ball: The changes that were allowed: `norm`, `eps` and `clip`.
         classes: The label that each class index stands for, if known.
+        rows: Each example's position in its file, from 0, if `--limit` took a sample of that.
         labels: The index of each example's true class.
         predictions: The model's class for each example as given.
         margins: A lower bound on that class's lead over all others. Above 0, it is the proof.
@@ -76,6 +78,7 @@ class CertificationResult(Result):
 
     ball: Ball
     classes: tuple[Label, ...] | None = None
+    rows: Int[np.ndarray, " rows"] | None = None
     labels: Int[np.ndarray, " rows"]
     predictions: Int[np.ndarray, " rows"]
     margins: Float[np.ndarray, " rows"]
@@ -151,6 +154,11 @@ class CertificationResult(Result):
         ]
         return plot_counts(ax, groups)
 
+    def to_dict(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """Gives strict JSON values, or only these `keys`, without the columns that go unread."""
+        kept = without_unread(self.counterexamples, self.ball.schema)
+        return Result.to_dict(dataclasses.replace(self, counterexamples=kept), keys)
+
     def _details(self) -> dict[str, object]:
         radii = {"certified_radii": self.certified_radii, "breaking_radii": self.breaking_radii}
         found = {name: each.tolist() for name, each in radii.items() if each is not None}
@@ -202,7 +210,8 @@ class CertificationResult(Result):
             cells = ", ".join(map(str, changes[row][:_MOST_SHOWN])) + f" and {rest:,} more" * (
                 rest > 0
             )
-            lines.append(f"\nExample {row} gets another answer by moving {cells}.")
+            place = row if self.rows is None else self.rows[row]
+            lines.append(f"\nExample {place} gets another answer by moving {cells}.")
         if self.reachable is not None:
             most = self.reachable.sum(axis=1).max()
             lines.append(f"\nNo example can be given more than {most} of the labels.")

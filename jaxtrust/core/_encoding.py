@@ -106,6 +106,7 @@ def _decode_array(data: dict[str, Any]) -> np.ndarray:
         raise ValueError(f"arrays hold numbers, not {dtype}")
     if "values" in data:
         values = list(map(decode_number, data["values"]))
-        return np.array(values, dtype).reshape(data["shape"])
+        with np.errstate(over="ignore"):
+            return np.array(values, dtype).reshape(data["shape"])
     raw = base64.b64decode(data["base64"], validate=True)
     return np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype).reshape(data["shape"])

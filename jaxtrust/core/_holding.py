@@ -26,11 +26,16 @@ class Freedom:
 
 @dataclasses.dataclass(frozen=True)
 class Holding:
-    """The user's `frozen`, `one_hot` and `free`, as they were given."""
+    """The user's `frozen`, `one_hot` and `free`, as they were given.
+
+    Attributes:
+        partly_named: The columns that have more categories than the schema lists.
+    """
 
     frozen: Any = None
     one_hot: Any = None
     free: Any = None
+    partly_named: tuple[int, ...] = ()
 
     def __bool__(self) -> bool:
         return any(_listed(each) for each in (self.frozen, self.one_hot, self.free))
@@ -41,7 +46,14 @@ class Holding:
         groups = self._groups(schema)
         wanted = self.free if hasattr(self.free, "items") else dict.fromkeys(_listed(self.free))
         free = tuple(_freedom(key, values, groups, schema) for key, values in wanted.items())
-        for each in free:
+        for each, values in zip(free, wanted.values(), strict=True):
+            if values is None and each.columns[0] in self.partly_named:
+                known = quote_all(schema.columns[each.columns[0]].categories or ())
+                raise InputError(
+                    f"The model knows more categories in {quote(each.name)} than {known}, but "
+                    "keeps only their hashes. Convert it with a DataFrame that holds them all as "
+                    f"`example`, or list those to cover, as in free={{{each.name!r}: [...]}}."
+                )
             if frozen.intersection(each.columns):
                 raise InputError(f"{quote(each.name)} is both frozen and free. Choose one.")
         return frozen.union(*groups.values()), free

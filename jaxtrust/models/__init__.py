@@ -16,10 +16,12 @@ from jaxtrust.models._converters import load as load
 from jaxtrust.models._descent import Tables as Tables
 from jaxtrust.models._descent import as_ordered as as_ordered
 from jaxtrust.models._descent import sum_leaves as sum_leaves
+from jaxtrust.models._forest import Conventions as Conventions
 from jaxtrust.models._forest import Forest
 from jaxtrust.models._forest_checking import as_table as as_table
 from jaxtrust.models._forest_checking import check_forest as check_forest
 from jaxtrust.models._forest_checking import explaining_damage as explaining_damage
+from jaxtrust.models._forest_checking import library_table as library_table
 from jaxtrust.models._graph import Graph as Graph
 from jaxtrust.models._graph import Node as Node
 from jaxtrust.models._graph import ancestors as ancestors
@@ -37,16 +39,25 @@ from jaxtrust.models._intake import check_changeable as check_changeable
 from jaxtrust.models._intake import has_gradients as has_gradients
 from jaxtrust.models._intake import is_traceable as is_traceable
 from jaxtrust.models._intake import with_example_from as with_example_from
+from jaxtrust.models._judge import Judge as Judge
+from jaxtrust.models._judge import judged as judged
+from jaxtrust.models._narrow_rows import narrow_error as narrow_error
 from jaxtrust.models._network import Network
 from jaxtrust.models._ops import OPS as OPS
+from jaxtrust.models._originals import Answer as Answer
+from jaxtrust.models._originals import Original as Original
+from jaxtrust.models._originals import in_batches as in_batches
+from jaxtrust.models._originals import original_of as original_of
 from jaxtrust.models._originals import original_outputs as original_outputs
 from jaxtrust.models._originals import remember_original as remember_original
 from jaxtrust.models._precision import search_precision as search_precision
 from jaxtrust.models._preprocessing import behind as behind
 from jaxtrust.models._preprocessing import leading_steps as leading_steps
 from jaxtrust.models._preprocessing import own_range as own_range
+from jaxtrust.models._readings import recoded as recoded
 from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
+from jaxtrust.models._request import TableNeededError as TableNeededError
 from jaxtrust.models._request import as_example as as_example
 from jaxtrust.models._request import held_inputs_note as held_inputs_note
 from jaxtrust.models._request import is_instance as is_instance

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models._network import Network
+from jaxtrust.models._originals import Answer, Original, in_batches, remember_original
 
 _TOLERANCE = {4: 5e-5, 8: 1e-10}
 """Of a row's largest output, by the bytes in a float."""
@@ -26,6 +27,7 @@ def check_conversion(
     """Refuses `network` unless it gives what its source gives, as far as rounding allows.
 
     The source gets all rows as one batch, so rows that influence each other are caught too.
+    `source_fn` is kept, to judge the user's own rows and each counterexample, in batches that size.
 
     Args:
         network: The converted model.
@@ -62,6 +64,8 @@ def check_conversion(
         row = np.argmax(errors - allowed)
         gap = f"outputs of size {sizes[row]:.3g} differ by {errors[row]:.3g}"
         raise _mismatch(source, f"{gap}, where rounding explains {allowed[row]:.3g}")
+    ask_fn = in_batches(lambda batch: Answer(source_fn(batch)), len(x))
+    remember_original(network, Original(source, ask_fn, probes=(x, Answer(expected))))
 
 
 def _check_small_probabilities(

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxtrust.core import (
     InputError,
+    Snapshot,
     batch_size_for,
     describe_error,
     internal,
@@ -22,7 +23,7 @@ from jaxtrust.core import (
 from jaxtrust.core.data import Label, Schema
 
 
-@internal("batch_size", "host_scores", "schema", "scores")
+@internal("batch_size", "host_scores", "learns_classes", "schema", "scores")
 class Classifier(abc.ABC):
     """A pytree that scores batches of inputs.
 
@@ -53,6 +54,11 @@ class Classifier(abc.ABC):
     def num_classes(self) -> int:
         """The number of outputs, or 2 for a model with a single one."""
 
+    @property
+    def learns_classes(self) -> bool:
+        """Whether its classes are those that training happened to meet, so data may hold more."""
+        return self.schema is not None
+
     @abc.abstractmethod
     def fingerprint(self) -> str | None:
         """Gives the SHA-256 of the structure and weights, where they are known."""
@@ -69,7 +75,10 @@ class Classifier(abc.ABC):
         return batch_size_for(2 * self._bytes_per_example(), cpu=cpu, accelerator=accelerator)
 
     def scores(self, x: Float[Array, " batch *shape"]) -> Float[Array, "batch classes"]:
-        """Traces one logit a class, for use inside an engine's compiled step."""
+        """Traces one logit a class, for use inside an engine's compiled step.
+
+        Products follow `jax.default_matmul_precision`, so a search may lower theirs.
+        """
         return as_class_scores(self._logits(x))
 
     @shrinks_batches
@@ -91,16 +100,17 @@ def as_class_scores(logits: Float[Array, "*batch outputs"]) -> Float[Array, "*ba
 
 @jax.jit
 def compiled_scores(model: Classifier, x: Array) -> Array:
-    """Gives `model.scores` of one batch, in the calling thread."""
-    return model.scores(x)
+    """Gives `model.scores` of one batch, in the calling thread and never in reduced precision."""
+    with jax.default_matmul_precision("highest"):
+        return model.scores(x)
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Function(Classifier):
-    """A JAX function from a batch to its logits. The same function shares its compilations."""
+    """A JAX function from a batch to its logits. It is compiled again only once it has changed."""
 
-    fn: Callable[[Array], Array]
+    fn: Snapshot
     example: jax.ShapeDtypeStruct
     num_outputs: int
 
@@ -109,8 +119,9 @@ class Function(Classifier):
         """Wraps `fn`, learning its shapes from the batch `example`."""
         double = example.dtype == np.float64 and jax.config.jax_enable_x64  # type: ignore[attr-defined]
         one = jax.ShapeDtypeStruct(example.shape[1:], np.float64 if double else np.float32)
+        batch = jax.ShapeDtypeStruct((2, *one.shape), one.dtype)
         try:
-            out = jax.eval_shape(fn, jax.ShapeDtypeStruct((2, *one.shape), one.dtype))
+            out = jax.eval_shape(lambda x: fn(x), batch)  # a new function has no cached trace
         except Exception as error:
             raise InputError(
                 f"The model must be a JAX function of a batch, but tracing it on examples of shape "
@@ -126,13 +137,7 @@ class Function(Classifier):
                 f"The model gives {out.dtype} values. Return its logits, or for labels alone use "
                 "`jaxtrust.attacks.hop_skip_jump`."
             )
-        return cls(fn, one, int(np.prod(shape[1:])))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Function) and (self.fn, self.example) == (other.fn, other.example)
-
-    def __hash__(self) -> int:
-        return hash(self.example)  # `fn` need not be hashable
+        return cls(Snapshot.of(fn, batch, differentiated=True), one, int(np.prod(shape[1:])))
 
     @property
     def input_shape(self) -> tuple[int, ...]:

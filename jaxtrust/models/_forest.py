@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import re
+import weakref
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from scipy import special
 
 from jaxtrust.core import InputError, UnsupportedError, digest, internal, write_atomically
-from jaxtrust.core.data import Label, Schema, encode_table, to_numpy
+from jaxtrust.core.data import Form, Label, Schema, encode_table, read_form, to_numpy
 from jaxtrust.core.trees import Trees, above, to_silva, with_voting
 from jaxtrust.models._classifier import Classifier
 from jaxtrust.models._descent import Tables, sum_leaves
@@ -29,9 +29,35 @@ LINKS: dict[str, Callable[[Scores], np.ndarray]] = {
 }
 
 _SMALLEST_SHARE = 1e-6
+_TABLES: "weakref.WeakKeyDictionary[Trees, Tables]" = weakref.WeakKeyDictionary()
 
 
-@internal("check_has_labels", "check_precision", "link", "link_scale", "scaled", "sums", "trees")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """How a forest's library reads rows other than an array of float64.
+
+    Attributes:
+        absent_is_missing: Whether a sparse matrix's absent cells are missing, and not 0.
+        rounds_integers: Whether it rounds an array of integers to float32.
+        framed: The columns that had pandas categories in training. An array holds their codes.
+        forgets_categories: Whether it takes a DataFrame's own codes, whatever training's were.
+        pairs_in_order: Whether it gives training's categories, in order, to whichever columns of
+            a DataFrame have that type.
+        partly_named: The columns that have more categories than the conversion could name.
+    """
+
+    absent_is_missing: bool = False
+    rounds_integers: bool = False
+    framed: tuple[int, ...] = ()
+    forgets_categories: bool = False
+    pairs_in_order: bool = False
+    partly_named: tuple[int, ...] = ()
+
+
+@internal(
+    *("check_form", "check_has_labels", "check_precision", "conventions", "for_form", "form"),
+    *("is_clear", "link", "link_scale", "scaled", "sums", "trees"),
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forest(Classifier):
     """A decision tree, random forest or boosted ensemble. Get one from `load` or `convert`.
@@ -48,6 +74,8 @@ class Forest(Classifier):
         notes: What results must say about how the model was converted.
         schema: The columns of its input, if the source knows them.
         scaled: Whether the source scales cells first, which it does in the precision of its rows.
+        conventions: How the source reads other forms of rows, if that is known.
+        form: If this came from `for_form`, the form that it reads. It then takes encoded rows.
     """
 
     trees: Trees
@@ -58,6 +86,8 @@ class Forest(Classifier):
     notes: tuple[str, ...] = ()
     schema: Schema | None = None
     scaled: bool = False
+    conventions: Conventions | None = None
+    form: Form | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -144,18 +174,47 @@ class Forest(Classifier):
                 "Give a classifier."
             )
 
-    def check_precision(self, x: Any) -> None:
-        """Refuses rows, alone or with labels, that the source would not scale in float64."""
-        if not self.scaled:
-            return
-        rows = x[0] if isinstance(x, tuple) and x else x
-        dtypes = [rows.dtype] if hasattr(rows, "dtype") else getattr(rows, "dtypes", ())
-        if any(re.search("float(16|32)", str(dtype), re.IGNORECASE) for dtype in dtypes):
+    def is_clear(self, x: Float[np.ndarray, "rows columns"]) -> Bool[np.ndarray, " rows"]:
+        """Marks the encoded rows whose label does not rest on the source's rounding."""
+        rule, (rival, best) = self.trees.rule, np.sort(self.sums(x))[:, -2:].T
+        is_clear = best - rival > rule.doubt / rule.divisor + rule.blur(best, rival)
+        return is_clear | ((best == rival) & rule.ordered)
+
+    def for_form(self, form: Form) -> "Forest":
+        """Gives the forest that answers on encoded rows as the source does on rows in `form`."""
+        from jaxtrust.models._readings import read_as
+
+        if self.form is not None:
+            return self
+        if form not in self._readings:
+            reading = self._readings[form] = read_as(self, form)
+            self._readings[reading.form or form] = reading
+        return self._readings[form]
+
+    def check_form(self, form: Form) -> None:
+        """Refuses a form of rows that only the source, which a saved file lacks, could explain."""
+        is_sparse = form.container == "sparse"
+        is_unknown = self.conventions is None and self.schema is not None
+        are_integers = form.container == "array" and form.is_of_integers
+        are_integers &= is_unknown and not self.scaled
+        has_large_cuts = (np.abs(self.trees.cuts[np.abs(self.trees.cuts) < 1e19]) >= 2**24).any()
+        causes = {
+            "scalers round floats narrower than float64": self.scaled and form.is_narrow,
+            "source reads a sparse matrix": is_sparse and (self.scaled or is_unknown),
+            "source rounds large integers": are_integers and has_large_cuts,
+        }
+        for cause in (cause for cause, applies in causes.items() if applies):
             raise InputError(
-                "The rows hold floats narrower than float64. The pipeline's scalers round those "
-                "otherwise, which can change labels, and verdicts hold for float64 only. Cast the "
-                'rows with `astype("float64")`, here and wherever the pipeline predicts.'
+                f"The saved model does not tell how its {cause}, which can change labels. Give the "
+                'model that it was converted from; or dense rows, cast with `astype("float64")`, '
+                "here and wherever the model predicts."
             )
+
+    def check_precision(self, x: Any) -> None:
+        """Refuses rows, alone or with labels, whose dtypes the forest cannot follow."""
+        rows = x[0] if isinstance(x, tuple) and x else x
+        if hasattr(rows, "shape"):
+            self.for_form(self._form_of(rows))
 
     def __repr__(self) -> str:
         sizes = f"{self.num_trees:,} trees, {self.num_leaves:,} leaves"
@@ -164,16 +223,30 @@ class Forest(Classifier):
     def _logits(self, x: Any) -> NoReturn:
         raise UnsupportedError("A forest cannot be traced. Call it on arrays.")
 
-    @functools.cached_property
+    @property
     def _tables(self) -> Tables:
-        return Tables.of(self.trees)
+        if self.trees not in _TABLES:
+            _TABLES[self.trees] = Tables.of(self.trees)
+        return _TABLES[self.trees]
+
+    @functools.cached_property
+    def _readings(self) -> dict[Form, "Forest"]:
+        return {}
 
     def sums(self, x: Float[np.ndarray, "rows columns"]) -> Scores:
         """Does as `logits` for rows that are encoded and checked already."""
         return sum_leaves(self._tables, np.asarray(x, np.float64)) / self.trees.rule.divisor
 
+    def _form_of(self, x: Any) -> Form:
+        if self.schema:
+            return read_form(x, self.schema)[1]
+        return Form.of(to_numpy(x), Schema.of_quantities(self.trees.num_features))
+
     def _apply(self, x: Any, finish_fn: Callable[[Scores], np.ndarray]) -> np.ndarray:
-        rows = encode_table(x, self.schema) if self.schema else to_numpy(x)
+        reader = self.for_form(self._form_of(x))
+        if reader.form and hasattr(x, "tocoo"):
+            x = reader.form.dense(x)
+        rows = encode_table(x, reader.schema) if reader.schema else to_numpy(x)
         if rows.ndim > 2 or rows.shape[-1:] != self.input_shape or rows.dtype.kind not in "biuf":
             raise InputError(
                 f"The model takes rows of {self.input_shape[0]:,} numbers, in a batch or singly, "
@@ -181,5 +254,5 @@ class Forest(Classifier):
             )
         if self.schema is None and not np.isfinite(rows).all():
             raise InputError("The model takes only finite numbers. Fill in the missing ones.")
-        outputs = finish_fn(self.sums(np.atleast_2d(rows)))
+        outputs = finish_fn(reader.sums(np.atleast_2d(rows)))
         return outputs[0] if rows.ndim == 1 else outputs

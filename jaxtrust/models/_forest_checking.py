@@ -1,17 +1,18 @@
 """What the converters of tree libraries share: errors for damage, and the check on the source."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxtrust.core import InputError, UnsupportedError, describe_error
-from jaxtrust.core.data import UNKNOWN, Column, Schema, to_numpy
+from jaxtrust.core.data import UNKNOWN, Column, Form, Schema
 from jaxtrust.core.trees import above
 from jaxtrust.models._forest import Forest
+from jaxtrust.models._originals import Original, remember_original
 
 Rows = Float[np.ndarray, "rows columns"]
 
@@ -37,54 +38,54 @@ def explaining_damage(name: str) -> Iterator[None]:
         ) from None
 
 
-def check_forest(
-    forest: Forest, ask_fn: Callable[[Rows], tuple[Any, Any]], *, source: str
-) -> Forest:
+def check_forest(forest: Forest, original: Original) -> Forest:
     """Gives `forest` if it answers as its source does, at and next to its thresholds.
 
-    Args:
-        forest: The conversion.
-        ask_fn: Gives the source's outputs for rows, and its labels or None.
-        source: The library, for messages.
+    The source is remembered, to judge the user's own rows and each counterexample.
     """
-    x = _probes(forest)
+    x, source, reader = _probes(forest), original.name, forest.for_form(Form())
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            outputs, labels = ask_fn(x.copy())
+        table = original.table_fn(reader, x)
+        answer = original.ask(table)
     except Exception as error:
         reason = describe_error(error)
         raise UnsupportedError(
             f"{source} fails on rows that this model should take ({reason}), so the conversion "
             "cannot be checked and is refused. If the model works on your data, please report this."
         ) from error
-    ours, theirs = forest(x).reshape(len(x), -1), to_numpy(outputs).reshape(len(x), -1)
+    ours, theirs = reader(x).reshape(len(x), -1), answer.outputs
     ours = ours[:, 1:] if ours.shape[1] == 2 and theirs.shape[1] == 1 else ours
     if ours.shape != theirs.shape:
         raise _mismatch(source, f"it has {ours.shape[1]} outputs, not {theirs.shape[1]}")
     if not np.allclose(ours, theirs, rtol=_TOLERANCE, atol=_TOLERANCE):
         raise _mismatch(source, f"its outputs differ by {np.abs(ours - theirs).max():.3g}")
-    if labels is not None:
-        rule, (rival, best) = forest.trees.rule, np.sort(forest.logits(x))[:, -2:].T
-        is_clear = best - rival > rule.doubt / rule.divisor + rule.blur(best, rival)
-        is_clear |= (best == rival) & rule.ordered
-        differ = forest.predict(x).astype(object) != to_numpy(labels).ravel().astype(object)
-        if (differ & is_clear).any():
+    if answer.labels is not None:
+        differ = reader.predict(x).astype(object) != answer.labels.ravel().astype(object)
+        if (differ & reader.is_clear(x)).any():
             raise _mismatch(source, f"it labels {differ.sum()} of {len(x)} rows otherwise")
+    remember_original(forest, dataclasses.replace(original, probes=(table, answer)))
     return forest
 
 
-def as_table(x: Rows, schema: Schema, *, categorical: bool = False) -> Any:
-    """Gives encoded rows as a DataFrame; if `categorical`, with pandas' type for categories."""
+def library_table(forest: Forest, x: Rows) -> Any:
+    """Gives encoded rows as a boosting library takes them, with any pandas categories."""
+    assert forest.schema is not None
+    assert forest.conventions is not None
+    framed = forest.conventions.framed
+    return as_table(x, forest.schema, categorical=framed) if framed else x
+
+
+def as_table(x: Rows, schema: Schema, *, categorical: Container[int] = ()) -> Any:
+    """Gives encoded rows as a DataFrame, with pandas categories in the columns `categorical`."""
     import pandas as pd
 
     series = {}
-    for column, cells in zip(schema.columns, x.T, strict=True):
+    for at, (column, cells) in enumerate(zip(schema.columns, x.T, strict=True)):
         values = dict(zip(column.numbers().tolist(), column.categories or (), strict=True))
         if column.coded:
             values[UNKNOWN] = "~" * max(len(str(category)) + 1 for category in values.values())
         own = pd.Series([values.get(cell, cell) for cell in cells.tolist()], dtype=object)
-        if categorical and column.categories is not None:
+        if at in categorical:
             series[column.name] = own.where(own.isin(column.categories)).astype(
                 pd.CategoricalDtype(column.categories)
             )

@@ -20,7 +20,7 @@ from jaxtrust.models._saving import read_description
 _DESCRIPTION = "jaxtrust-forest.json"
 _FORMAT = "jaxtrust-forest"
 _VERSION = 1
-_METADATA = [each.name for each in dataclasses.fields(Forest) if each.name != "trees"]
+_METADATA = [each.name for each in dataclasses.fields(Forest) if each.name not in ("form", "trees")]
 _ARRAYS = {
     "features": np.int64,
     "sizes": np.int64,
@@ -83,6 +83,12 @@ def _checked(forest: Forest) -> Forest:
         raise ValueError("it does not name each of its classes once")
     if forest.schema is not None and (len(forest.schema.columns),) != forest.input_shape:
         raise ValueError("it does not describe each of its columns")
+    places = forest.conventions and forest.conventions.framed + forest.conventions.partly_named
+    columns = forest.schema.columns if forest.schema else ()
+    if forest.form or (forest.conventions and not columns):
+        raise ValueError("it does not say how it reads rows")
+    if not all(at >= 0 and columns[at].categories is not None for at in places or ()):
+        raise ValueError("it lists a column of numbers as categories")
     return forest
 
 

@@ -1,22 +1,20 @@
 """How engines take an unconverted model: their data stands in for the example."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from jaxtrust.core import InputError, UnsupportedError, digest
-from jaxtrust.core.data import image_layout
+from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import FrameHead, image_layout
 from jaxtrust.models._black_box import black_box_of
 from jaxtrust.models._classifier import Classifier, Function
 from jaxtrust.models._converters import convert, converter_for
 from jaxtrust.models._forest import Forest
 from jaxtrust.models._hosted import Hosted
 from jaxtrust.models._network import Network
-from jaxtrust.models._request import ExampleNeededError
+from jaxtrust.models._request import ExampleNeededError, TableNeededError
 
 ExampleFn = Callable[[], np.ndarray]
 Model = TypeVar("Model")
@@ -61,8 +59,7 @@ def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
         return model
     converter = converter_for(model)
     if callable(model) and (converter is None or converter.fallback):
-        function = Function.traced(lambda x: model(x), example_fn())
-        return dataclasses.replace(function, fn=_Present.of(model, function.example))
+        return Function.traced(model, np.asarray(example_fn()))
     return as_model(model, example_fn)
 
 
@@ -75,7 +72,7 @@ def as_queryable(model: Any, example_fn: ExampleFn, labels: Any = None) -> Class
     is_bare = callable(model) and (converter is None or converter.fallback)
     if isinstance(model, Classifier) or not is_bare:
         return as_classifier(model, example_fn)
-    example = example_fn()
+    example = np.asarray(example_fn())
     try:
         return as_classifier(model, lambda: example)
     except InputError:
@@ -85,26 +82,6 @@ def as_queryable(model: Any, example_fn: ExampleFn, labels: Any = None) -> Class
 def is_traceable(model: Classifier) -> bool:
     """Whether the model runs inside compiled code without calling back to the host."""
     return not isinstance(model, Forest | Hosted) and black_box_of(model) is None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Present:
-    """A function, equal to itself only while it computes the same.
-
-    One that reads its weights from outside must be compiled again once they have changed.
-    """
-
-    fn: Callable[[Any], Any]
-    state: str
-
-    @classmethod
-    def of(cls, fn: Callable[[Any], Any], example: jax.ShapeDtypeStruct) -> "_Present":
-        batch = jax.ShapeDtypeStruct((2, *example.shape), example.dtype)
-        # The lambda avoids a cached trace, and the text holds every constant.
-        return cls(fn, digest(jax.jit(lambda x: fn(x)).lower(batch).as_text()))
-
-    def __call__(self, x: Any) -> Any:
-        return self.fn(x)
 
 
 def check_attackable(model: Classifier) -> None:
@@ -139,17 +116,19 @@ def check_changeable(model: Classifier) -> None:
         )
 
 
-def with_example_from(
-    convert_fn: Callable[[np.ndarray | None], Model], example_fn: ExampleFn | None
-) -> Model:
+def with_example_from(convert_fn: Callable[[Any], Model], example_fn: ExampleFn | None) -> Model:
     """Converts without an example if that will do, or else with the data in a layout that fits."""
     try:
         return convert_fn(None)
+    except TableNeededError:
+        if example_fn is None or not isinstance(head := example_fn(), FrameHead):
+            raise
+        return convert_fn(head.frame)
     except ExampleNeededError:
         if example_fn is None:
             raise
     misfits = []
-    for example in _layouts(example_fn()):
+    for example in _layouts(np.asarray(example_fn())):
         try:
             return convert_fn(example)
         except UnsupportedError:

@@ -11,6 +11,7 @@ from jaxtrust.core.data import image_layout, to_numpy
 from jaxtrust.models._builder import GraphBuilder
 from jaxtrust.models._graph import Graph
 from jaxtrust.models._network import Network
+from jaxtrust.models._originals import original_of, remember_original
 
 Step = tuple[str, np.ndarray]
 """An op, and its second operand."""
@@ -38,7 +39,14 @@ def behind(steps: Sequence[Step], network: Network) -> Network:
         nodes.append(node._replace(inputs=tuple(i + shift for i in node.inputs), settings=settings))
     graph = Graph(tuple(nodes), network.graph.logits + shift)
     weights = front.weights + network.weights
-    return dataclasses.replace(network, graph=graph, weights=weights, clip=None)
+    whole = dataclasses.replace(network, graph=graph, weights=weights, clip=None)
+    if original := original_of(network):
+
+        def table_fn(model: Network, x: np.ndarray) -> Any:
+            return original.table_fn(model, np.asarray(front(x)))
+
+        remember_original(whole, dataclasses.replace(original, table_fn=table_fn))
+    return whole
 
 
 def normalized(network: Network, mean: Any, std: Any) -> Network:

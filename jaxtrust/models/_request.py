@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust.core import InputError
+from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models._forest import Forest
 from jaxtrust.models._network import Network
@@ -17,6 +17,10 @@ from jaxtrust.models._network import Network
 
 class ExampleNeededError(InputError):
     """The model does not say what it takes. Engines catch this, and try rows of their data."""
+
+
+class TableNeededError(UnsupportedError):
+    """The model does not say what its categories are. Engines catch this, and try a DataFrame."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

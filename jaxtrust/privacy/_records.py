@@ -14,7 +14,7 @@ from jaxtrust.core.data import (
     check_same_columns,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier
+from jaxtrust.models import Classifier, judged
 from jaxtrust.privacy._callables import take_model
 from jaxtrust.privacy._signals import Answers, Mask, are_labels, gives_probabilities
 
@@ -53,6 +53,8 @@ class Case:
         classifier, notes = take_model(model, [members, non_members], layers=layers)
         given = {"members": members, "non_members": non_members, "population": population}
         groups = read_groups(classifier, given, optional=("population",))
+        judge = judged(classifier, *groups.values())
+        classifier, notes = judge.model, [*notes, *judge.notes]
         records = joined(groups["members"], groups["non_members"])
         notes += [*classifier.notes, *(note for group in groups.values() for note in group.notes)]
         outputs, size = classifier.host_scores(records.x), len(groups["members"])
@@ -102,7 +104,8 @@ def joined(first: Dataset, second: Dataset) -> Dataset:
     """Gives the records of both."""
     x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
     classes = first.classes or second.classes
-    return dataclasses.replace(first, x=x, y=y, classes=classes, unrounded=None, frame=None)
+    unjoined: Any = {"unrounded": None, "frame": None, "rows": None}
+    return dataclasses.replace(first, x=x, y=y, classes=classes, **unjoined)
 
 
 def check_finite(answers: Answers, num_members: int, names: str = "members non_members") -> None:

@@ -21,7 +21,10 @@ _GIVE_SHAPE = "Give it, as in --input-shape 3,224,224"
 class DataTask(ModelTask):
     """A job on a model and data."""
 
-    limit: Annotated[int | None, Option("Use only the first N rows of each data set.", "N")] = None
+    limit: Annotated[
+        int | None,
+        Option("Use N rows of each data set: the first, or a sample if grouped by class.", "N"),
+    ] = None
     labels_file: Annotated[
         Path | None, Option("The labels of the test data, if they are not in its file.", "FILE")
     ] = None
@@ -89,6 +92,7 @@ class DataTask(ModelTask):
             resize=self.resize,
             classes=parse_classes(self.classes),
             limit=self.limit,
+            seed=self.seed,
         )
 
 

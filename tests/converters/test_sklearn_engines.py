@@ -87,7 +87,8 @@ def test_the_attack_gives_back_the_users_table_and_it_survives_saving(linear, tm
     assert np.take(result.classes, result.predictions).tolist() == source.predict(x).tolist()
     assert "'town' hold a category that the model never saw" in result.summary()
     loaded = jt.load_result(result.save(tmp_path / "attack.json"))
-    pd.testing.assert_frame_equal(loaded.adversarial, result.adversarial)
+    read = [column.name for column in model.schema.columns if column.used]
+    pd.testing.assert_frame_equal(loaded.adversarial, result.adversarial[read])
     assert loaded.summary() == result.summary()
     assert loaded.provenance.settings["eps"] == {"pay": 8000}
 

@@ -87,7 +87,7 @@ def test_a_tie_in_one_order_of_addition_is_none_in_catboosts(tmp_path):
     assert jt.certify(model, ROW, [0], eps=0.1).status.tolist() == [jt.Status.UNDERFLOW]
 
 
-def test_float32_rows_are_refused_behind_a_scaler(tmp_path):
+def test_a_saved_forest_refuses_float32_rows_behind_a_scaler(tmp_path):
     x, y = np.arange(18, 70, dtype="f4").repeat(8)[:, None], np.arange(52).repeat(8) // 3 % 2
     booster = xgboost.XGBClassifier(n_estimators=20, n_jobs=1)
     source = make_pipeline(MinMaxScaler(), booster).fit(x, y)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxtrust.models import GraphBuilder, compiled_scores, search_precision
+from jaxtrust.models import GraphBuilder, as_classifier, compiled_scores, search_precision
 
 X = np.zeros((2, 1, 8, 8, 4), np.float32)
 
@@ -31,7 +31,6 @@ def precisions(fn, *arguments):
 CALLS = {
     "call": lambda model, x: model(x),
     "scores": lambda model, x: model.scores(x),
-    "compiled_scores": compiled_scores,
     "train_scores": lambda model, x: model.train_scores(jax.random.key(0), x)[0],
 }
 
@@ -62,3 +61,11 @@ def test_a_search_can_confirm_at_full_precision(model):
 
 def test_a_bare_function_follows_the_search():
     assert precisions(search_precision()(lambda x: x @ x), np.eye(3, dtype="f")) == {"HIGH"}
+
+
+def test_compiled_scores_are_never_lowered(model):
+    function = as_classifier(lambda x: x.reshape(len(x), -1) @ np.ones((256, 3), "f"), lambda: X)
+    for each in (model, function):
+        assert precisions(search_precision()(each.scores), X) == {"HIGH"}
+        assert precisions(search_precision()(compiled_scores), each, X) == {"HIGHEST"}
+        assert precisions(compiled_scores, each, X) == {"HIGHEST"}

@@ -8,13 +8,17 @@ import numpy as np
 from jaxtrust.core import InputError, UnsupportedError, warn
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import (
+    Answer,
     Forest,
     GraphBuilder,
     Network,
+    Original,
     Request,
     behind,
     check_conversion,
     is_instance,
+    original_of,
+    remember_original,
 )
 from jaxtrust.models import convert as convert_model
 from jaxtrust_converters.art._black_box import black_box, predict_with
@@ -70,7 +74,10 @@ def _open_box(estimator: Any, request: Request, example: np.ndarray) -> Network 
         notes = network.notes + vet(network, estimator, example)
         network = dataclasses.replace(network, notes=notes)
     if maker.__module__.endswith("keras"):  # its `predict` fails on some versions of Keras 3
+        original = original_of(network)
         check_conversion(network, lambda x: inner(preprocess(x)), example, source="ART")
+        assert original is not None
+        remember_original(network, original)  # Keras itself stays the judge
     else:
         _check(network, estimator, example, maker.__module__)
     return network
@@ -89,6 +96,12 @@ def _check_labels(network: Network | Forest, estimator: Any, example: np.ndarray
     is_clear = ours[:, -1] - ours[:, -2] > 1e-4 * np.abs(ours).max(axis=1)
     if (predict_with(estimator)(example).argmax(axis=1) != scores.argmax(axis=1))[is_clear].any():
         raise UnsupportedError("Its labels differ from those of the model inside it.")
+    predict_fn, classes = predict_with(estimator), np.array(network.classes or range(len(ours[0])))
+
+    def ask_fn(x: np.ndarray) -> Answer:
+        return Answer(labels=classes[predict_fn(x).argmax(axis=1)])
+
+    remember_original(network, Original("ART", ask_fn, probes=(example, ask_fn(example))))
 
 
 def _read_clip(values: Any) -> tuple[tuple[float, float] | None, tuple[str, ...]]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxtrust.core import InputError
 from jaxtrust.models import (
+    Answer,
     Forest,
+    Original,
     Request,
     as_table,
     check_forest,
@@ -43,17 +45,18 @@ def convert(source: Any, request: Request) -> Forest:
         source.save_model(str(path), format="json", pool=pool)
         with explaining_damage("The CatBoost model"):
             forest = read_model(json.loads(path.read_bytes()), categories)
-    schema = forest.schema
-    assert schema is not None
+    is_regression, has_labels = forest.link == "value", forest.classes is not None
 
-    def ask(x: np.ndarray) -> tuple[Any, Any]:
-        rows = as_table(x, schema, categorical=True) if categories else x
-        if forest.link == "value":
-            return source.predict(rows), None
-        labels = source.predict(rows, prediction_type="Class") if forest.classes else None
-        return source.predict(rows, prediction_type="Probability"), labels
+    def ask(rows: Any) -> Answer:
+        if is_regression:
+            return Answer(source.predict(rows))
+        labels = source.predict(rows, prediction_type="Class") if has_labels else None
+        return Answer(source.predict(rows, prediction_type="Probability"), labels=labels)
 
-    return check_forest(forest, ask, source="CatBoost")
+    def table_fn(model: Any, x: np.ndarray) -> Any:
+        return as_table(x, model.schema, categorical=categories) if categories else x
+
+    return check_forest(forest, Original("CatBoost", ask, table_fn))
 
 
 def _categories(source: Any, example: Any) -> tuple[Any, dict[int, tuple[Any, ...]]]:

@@ -1,6 +1,8 @@
 """CatBoost's JSON. CatBoost casts to float32, goes right on `x > border` and sums in float64."""
 
+import collections
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 from jaxtrust.core import UnsupportedError, check_size
 from jaxtrust.core.data import Column, Schema, quote
 from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, float32_threshold, join
-from jaxtrust.models import Forest
+from jaxtrust.models import Conventions, Forest, TableNeededError
 
 Json = dict[str, Any]
 
@@ -43,12 +45,15 @@ def read_model(model: Json, categories: Mapping[int, tuple[Any, ...]]) -> Forest
     rule = Rule(doubt=4 * trees.rounding(np.float64), ordered=False)
     trees = dataclasses.replace(trees, rule=rule)
     classes = None if link == "value" else _classes(model["model_info"], len(bias))
-    return Forest(trees, link, classes=classes, schema=features.schema)
+    conventions = Conventions(partly_named=features.partly_named(model) if categories else ())
+    return Forest(trees, link, classes=classes, schema=features.schema, conventions=conventions)
 
 
 def _link(model: Json) -> str:
     info = model["model_info"]
-    loss = info["params"]["loss_function"]["type"]
+    # A sum of models has no parameters of its own, and keeps its loss as text.
+    stated = info.get("params", {}).get("loss_function") or json.loads(info["loss_function"])
+    loss = stated["type"]
     if loss not in _LINKS:
         raise UnsupportedError(
             f"CatBoost's loss {loss} is not converted. Use one of {', '.join(_LINKS)}."
@@ -91,7 +96,7 @@ class _Features:
         columns = [Column(name, takes_missing=True) for name in names]
         for at in (each["flat_feature_index"] for each in self._hashed.values()):
             if at not in categories:
-                raise UnsupportedError(
+                raise TableNeededError(
                     f"CatBoost keeps only hashes of the categories in {quote(names[at])}. Convert "
                     "it in Python with a DataFrame that holds them all: "
                     "`jaxtrust.convert(model, example=frame)`."
@@ -108,9 +113,50 @@ class _Features:
             raise UnsupportedError(f"CatBoost's {split['split_type']} splits are not converted.")
         at = self._hashed[split["cat_feature_index"]]["flat_feature_index"]
         column = self.schema.columns[at]
-        hashes = np.array([self._hashes[str(each)] for each in column.categories or ()])
-        equal = column.numbers()[(hashes - split["value"]) % 2**32 == 0]
+        equal = column.numbers()[self._hashes_of(column) == split["value"] % 2**32]
         return _Test(at, split=Split.of_ranges(zip(below(equal), equal, strict=True), left=False))
+
+    def partly_named(self, model: Json) -> tuple[int, ...]:
+        """Gives the columns in which training met a category that acts as no named one does."""
+        shares, places = _shares_by_category(model), []
+        for index, feature in self._hashed.items():
+            at, tested = feature["flat_feature_index"], feature.get("values") or ()
+            named = set(self._hashes_of(self.schema.columns[at]).tolist())
+            hashes = {value % 2**32 for value in tested}
+            # Categories that no split tests all act alike, so one of them stands for the rest.
+            has_others = sum(shares[index, value] for value in tested) < 1 - 1e-9
+            if hashes - named or (has_others and not named - hashes):
+                places.append(at)
+        return tuple(places)
+
+    def _hashes_of(self, column: Column) -> np.ndarray:
+        words = (str(int(e) if isinstance(e, bool) else e) for e in column.categories or ())
+        return np.array([self._hashes[word] for word in words]) % 2**32
+
+
+def _shares_by_category(model: Json) -> dict[tuple[int, int], float]:
+    """Gives, by feature and hash, a share of the training rows that surely had that category."""
+    shares: dict[tuple[int, int], float] = collections.defaultdict(float)
+
+    def key(split: Json) -> tuple[int, int]:
+        return split.get("cat_feature_index", -1), split.get("value", 0)
+
+    def weigh(node: Json, found: dict[tuple[int, int], float]) -> float:
+        if "split" not in node:
+            return node.get("weight", 0)
+        right = weigh(node["right"], found)
+        found[key(node["split"])] += right
+        return right + weigh(node["left"], found)
+
+    for tree in (*model.get("oblivious_trees", ()), *model.get("trees", ())):
+        found: dict[tuple[int, int], float] = collections.defaultdict(float)
+        weights = np.array(tree.get("leaf_weights", ()), np.float64)
+        for bit, split in enumerate(tree.get("splits") or ()):
+            found[key(split)] = weights[np.arange(len(weights)) >> bit & 1 == 1].sum()
+        total = weights.sum() if "splits" in tree else weigh(tree, found)
+        for each, weight in found.items():
+            shares[each] = max(shares[each], weight / total if total else 0)
+    return shares
 
 
 def _symmetric(tree: Json, features: _Features, width: int) -> Nodes:

@@ -19,7 +19,7 @@ from jaxtrust.models import (
 )
 from jaxtrust_converters.jax._emitter import Emitter, Stored
 from jaxtrust_converters.jax._flax_layers import marking_linen
-from jaxtrust_converters.jax._walk import Gaps, dtypes_in, walk
+from jaxtrust_converters.jax._walk import Gaps, dtypes_in, rounds_to_single, walk
 
 
 def convert(fn: Callable[..., Any], request: Request) -> Network:
@@ -70,10 +70,17 @@ def convert_function(
     )
 
     compiled_fn = jax.jit(lambda x: jax.tree.leaves(on_rows(fn, x))[place])
+    is_x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    given = batches[chosen].dtype
 
     def source_fn(x: np.ndarray) -> Any:
-        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-            return compiled_fn(x)
+        # In the mode of the conversion, wherever it is asked again.
+        with (
+            jax.enable_x64(is_x64),
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            return np.asarray(compiled_fn(x.astype(np.promote_types(given, x.dtype))))
 
     check_conversion(network, source_fn, batches[chosen], source=source)
     return network
@@ -122,8 +129,11 @@ def _build(
     x, dtypes = batches[chosen], dtypes_in(traced) | {batches[chosen].dtype.name}
     if small := sorted(name for name in dtypes if name.startswith(("bfloat", "float1", "float8"))):
         raise UnsupportedError(f"The model computes in {small[0]}. Give it in float32.")
-    is_double = "float64" in dtypes and x.dtype.kind == "f"
-    emit = Emitter(GraphBuilder(x.shape[1:], np.float64 if is_double else x.dtype))
+    dtype = x.dtype
+    if dtype.kind == "f" and "float64" in dtypes:
+        # Proofs allow for one precision, so it must be the lowest that the input goes through.
+        dtype = np.dtype(np.float32 if rounds_to_single(traced, {chosen}) else np.float64)
+    emit = Emitter(GraphBuilder(x.shape[1:], dtype))
     inputs: list[Any] = [Stored(batch[:1]) for batch in batches]
     inputs[chosen] = emit.reshape(emit.builder.input, (1, *x.shape[1:]))
     y = walk(emit, traced, inputs)[place]

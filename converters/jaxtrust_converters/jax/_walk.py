@@ -1,6 +1,6 @@
 """Follows a jaxpr equation by equation. This is the one module that knows how one is laid out."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ _CALLS = {
     *("checkpoint", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"),
     *("jit", "remat", "remat2"),
 }
+_EXACT = {"broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "transpose"}
 _RANDOM = "random numbers (call the model in inference mode)"
 
 
@@ -49,6 +50,24 @@ def dtypes_in(traced: Any) -> set[str]:
     made = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
     names = {str(aval.dtype) for aval in made if hasattr(aval, "dtype")}
     return names.union(*map(dtypes_in, core.subjaxprs(jaxpr)))
+
+
+def rounds_to_single(traced: Any, places: Container[int]) -> bool:
+    """Whether a jaxpr computes in float32 on anything that depends on its inputs at `places`."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    varying = {var for at, var in enumerate(jaxpr.invars) if at in places}
+    for equation in jaxpr.eqns:
+        variables = (atom if isinstance(atom, core.Var) else None for atom in equation.invars)
+        if not (own := {at for at, var in enumerate(variables) if var in varying}):
+            continue
+        varying.update(equation.outvars)
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS:
+            if rounds_to_single(params.get("call_jaxpr") or params["jaxpr"], own):
+                return True
+        elif name not in _EXACT and any(var.aval.dtype == np.float32 for var in equation.outvars):
+            return True
+    return False
 
 
 def _apply(emit: Emitter, equation: Any, inputs: list[Any]) -> Sequence[Tensor | Gaps]:

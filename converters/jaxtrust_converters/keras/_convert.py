@@ -14,7 +14,17 @@ import keras
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, digest
-from jaxtrust.models import Graph, Network, Request, as_example, check_conversion
+from jaxtrust.models import (
+    Answer,
+    Graph,
+    Network,
+    Request,
+    as_example,
+    check_conversion,
+    in_batches,
+    original_of,
+    remember_original,
+)
 from jaxtrust_converters.keras._backends import Outputs
 from jaxtrust_converters.keras._initialisers import find_initialisers
 from jaxtrust_converters.keras._interface import read_interface
@@ -24,6 +34,7 @@ from jaxtrust_converters.onnx._messages import listed, quoted
 from jaxtrust_converters.tensorflow._examples import batch_for
 
 _PASS_ON = {"concat", "gather", "input", "pad", "reshape", "slice", "transpose"}
+_ROWS_A_CALL = 16
 
 
 def convert(model: Any, request: Request) -> Network:
@@ -139,3 +150,8 @@ def _check(source: Source, network: Network, x: np.ndarray) -> None:
     if last < len(nodes) - 1 and all(run.logits is not None for run in runs.values()):
         headless = dataclasses.replace(network, graph=Graph(nodes[: last + 1], last))
         check_conversion(headless, lambda x: run_fn(x).logits, x, source="Keras")
+    # Eagerly from here on, since Keras on JAX would be compiled again for each batch.
+    ask_fn = in_batches(lambda x: Answer(run_source(source, x, eagerly=True).scores), _ROWS_A_CALL)
+    original = original_of(network)
+    assert original is not None
+    remember_original(network, dataclasses.replace(original, ask_fn=ask_fn))

@@ -4,16 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxtrust.core import InputError
-from jaxtrust.models import Forest, Request, as_table, check_forest
+from jaxtrust.models import Answer, Forest, Original, Request, check_forest, library_table
 from jaxtrust_converters.lightgbm._text import read_text
 
 
 def load(path: Path, content: bytes, request: Request) -> Forest:
     """Reads a file from `save_model`."""
-    return read_text(content.decode("utf-8-sig", "replace"), str(path))
+    return read_text(content.decode("utf-8-sig", "replace"), str(path), request.example)
 
 
 def convert(source: Any, request: Request) -> Forest:
@@ -22,16 +20,14 @@ def convert(source: Any, request: Request) -> Forest:
     if is_estimator and not source.__sklearn_is_fitted__():
         raise InputError(f"The {type(source).__name__} has not been fitted. Call `fit` first.")
     booster = source.booster_ if is_estimator else source
-    forest = read_text(booster.model_to_string(), "The LightGBM model")
-    is_classifier, schema = hasattr(source, "predict_proba"), forest.schema
+    forest = read_text(booster.model_to_string(), "The LightGBM model", request.example)
+    is_classifier = hasattr(source, "predict_proba")
     if is_classifier:
         forest = dataclasses.replace(forest, classes=tuple(source.classes_.tolist()))
-    assert schema is not None
 
-    def ask(x: np.ndarray) -> tuple[Any, Any]:
-        rows = as_table(x, schema, categorical=True) if booster.pandas_categorical else x
+    def ask(rows: Any) -> Answer:
         if is_classifier:
-            return source.predict_proba(rows), source.predict(rows)
-        return source.predict(rows), None
+            return Answer(source.predict_proba(rows), labels=source.predict(rows))
+        return Answer(source.predict(rows))
 
-    return check_forest(forest, ask, source="LightGBM")
+    return check_forest(forest, Original("LightGBM", ask, library_table))

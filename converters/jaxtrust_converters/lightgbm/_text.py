@@ -1,15 +1,17 @@
 """LightGBM's text format. LightGBM tests `x <= t` and sums in float64."""
 
-import json
+import dataclasses
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, check_size
 from jaxtrust.core.data import Column, Schema
 from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, join
-from jaxtrust.models import Forest, explaining_damage
+from jaxtrust.models import Conventions, Forest, explaining_damage, recoded
+from jaxtrust_converters.lightgbm._categories import framed_columns
 
 Fields = Mapping[str, str]
 
@@ -28,9 +30,9 @@ _LINKS = {
 }
 
 
-def read_text(text: str, name: str) -> Forest:
-    """Gives the forest of a whole file."""
-    lines = [line.strip() for line in text.splitlines()]
+def read_text(text: str, name: str, example: Any) -> Forest:
+    """Gives the forest of a whole file. A DataFrame as `example` shows where categories were."""
+    lines = [line.strip(" \t") for line in re.split("\r\n?|\n", text.rstrip("\r\n"))]
     starts = [at for at, line in enumerate(lines) if line.startswith("Tree=")]
     header = _fields(lines[: starts[0]] if starts else lines)
     declared = len(header.get("tree_sizes", "").split()) or len(starts)
@@ -41,19 +43,23 @@ def read_text(text: str, name: str) -> Forest:
         )
     with explaining_damage(name):
         link, scale, shares = _objective(header)
-        columns, framed = _columns(header, lines)
+        columns = _columns(header)
+        framed = framed_columns(columns, header["feature_infos"].split(), lines, example)
     parts, last = [], lines.index("end of trees") if "end of trees" in lines else len(lines)
     for number, (start, end) in enumerate(zip(starts, [*starts[1:], last], strict=True)):
         with explaining_damage(f"{name}, the tree from line {start + 1},"):
             share = shares[number % len(shares)]
-            parts.append(_tree(_fields(lines[start:end]), share, columns, framed))
+            parts.append(_tree(_fields(lines[start:end]), share, len(columns)))
     divisor = max(1, len(parts) // len(shares)) if "average_output" in header else 1
     sigmoid = scale if link == "sigmoids" else 0.0
     rule = Rule(divisor=float(divisor), doubt=_DOUBT[link] * divisor / scale, sigmoid=sigmoid)
     with explaining_damage(name):
         trees = assemble(join(parts), num_features=len(columns), base=0 * shares[0], rule=rule)
     named = any(column.name != f"Column_{at}" for at, column in enumerate(columns))
-    return Forest(trees, link, scale, schema=Schema(tuple(columns), named))
+    with explaining_damage(name):
+        forest = recoded(Forest(trees, link, scale, schema=Schema(tuple(columns), named)), framed)
+    conventions = Conventions(rounds_integers=True, framed=tuple(framed), pairs_in_order=True)
+    return dataclasses.replace(forest, conventions=conventions)
 
 
 def _fields(lines: list[str]) -> Fields:
@@ -76,39 +82,18 @@ def _objective(header: Fields) -> tuple[str, float, np.ndarray]:
     return link, scale, np.eye(2)[1:] if count == 1 and link != "value" else np.eye(count)
 
 
-def _columns(header: Fields, lines: list[str]) -> tuple[list[Column], bool]:
-    """Gives the columns, and whether their categories are a DataFrame's rather than codes."""
-    pairs = list(zip(header["feature_names"].split(), header["feature_infos"].split(), strict=True))
-    columns = [Column(name, takes_missing=True) for name, _ in pairs]
-    for at, (name, info) in enumerate(pairs):
+def _columns(header: Fields) -> list[Column]:
+    """Gives the columns, with codes for categories. Only a plain space parts their names."""
+    names, ranges = header["feature_names"].split(" "), header["feature_infos"].split()
+    columns = [Column(name, takes_missing=True) for name in names]
+    for at, (name, info) in enumerate(zip(names, ranges, strict=True)):
         if info != "none" and not info.startswith("["):
             codes = sorted({int(code) for code in info.split(":")} - {-1})
             columns[at] = Column(name, tuple(codes), takes_missing=True, takes_unknown=True)
-    stored = [line.partition(":")[2] for line in lines if line.startswith("pandas_categorical:")]
-    known = (json.loads(stored[0]) if stored else None) or []
-    is_cut = "parameters:" in lines and "end of parameters" not in lines
-    if is_cut and any(each.categories for each in columns):
-        raise ValueError("its end, which names its categories, is missing")
-    for at, categories in zip(_frame_columns(columns, lines, len(known)), known, strict=True):
-        columns[at] = Column(columns[at].name, tuple(categories), True, True)
-    return columns, bool(known)
+    return columns
 
 
-def _frame_columns(columns: list[Column], lines: list[str], count: int) -> list[int]:
-    """Gives the columns that had pandas' type for categories. The file holds only their number."""
-    places = [at for at, column in enumerate(columns) if column.categories is not None]
-    for line in lines:
-        if match := re.fullmatch(r"\[categorical_feature: ([0-9,]+)\]", line):
-            places = sorted(map(int, match[1].split(",")))
-    if count and count != len(places):
-        raise UnsupportedError(
-            "The model does not show which of its columns had pandas categories. Fit it with "
-            "unordered categories in exactly its categorical columns, or with integer codes."
-        )
-    return places if count else []
-
-
-def _tree(fields: Fields, share: np.ndarray, columns: list[Column], framed: bool) -> Nodes:
+def _tree(fields: Fields, share: np.ndarray, num_features: int) -> Nodes:
     if fields.get("is_linear", "0") != "0":
         raise UnsupportedError("Linear trees are not converted. Fit with `linear_tree=False`.")
     leaves = np.array(fields["leaf_value"].split(), np.float64)
@@ -127,8 +112,8 @@ def _tree(fields: Fields, share: np.ndarray, columns: list[Column], framed: bool
 
     kinds, features = column("decision_type", np.int64, 0), column("split_feature", np.int64, 0)
     stated, missing = column("threshold", np.float64, 0), kinds >> 2
-    if not 0 <= features.min() <= features.max() < len(columns):
-        raise ValueError(f"a split reads a feature beyond its {len(columns):,}")
+    if not 0 <= features.min() <= features.max() < num_features:
+        raise ValueError(f"a split reads a feature beyond its {num_features:,}")
     is_category = kinds & _IS_CATEGORY > 0
     missing_left = np.where(missing == _NONE_IS_MISSING, stated >= 0, kinds & _DEFAULTS_LEFT > 0)
     near_zero = np.where(stated < 0, below(-_ZERO), _ZERO)
@@ -140,20 +125,17 @@ def _tree(fields: Fields, share: np.ndarray, columns: list[Column], framed: bool
         missing_left=missing_left & ~is_category,
         values=np.append(np.zeros(count), leaves)[:, None] * share[None],
         splits={
-            at: _category_split(fields, int(stated[at]), columns[features[at]], framed)
+            at: _category_split(fields, int(stated[at]))
             for at in np.flatnonzero(is_category).tolist()
         },
     )
     return nodes.with_missing(below(-_ZERO), _ZERO, (missing == _ZERO_IS_MISSING) & ~is_category)
 
 
-def _category_split(fields: Fields, index: int, column: Column, framed: bool) -> Split:
+def _category_split(fields: Fields, index: int) -> Split:
     """A listed category goes left. Codes are truncated, so 0 stands for all of (-1, 1)."""
     start, end = map(int, fields["cat_boundaries"].split()[index : index + 2])
     words = np.array(fields["cat_threshold"].split()[start:end], "<u4")
     codes = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
-    if framed:
-        highs = column.numbers()[codes]
-        return Split.of_ranges(zip(below(highs), highs, strict=True), left=True)
     lows = np.where(codes == 0, -1.0, below(codes))
     return Split.of_ranges(zip(lows, below(codes + 1), strict=True), left=True)

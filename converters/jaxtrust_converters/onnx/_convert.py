@@ -8,7 +8,16 @@ import numpy as np
 import onnx
 
 from jaxtrust.core import InputError, check_size
-from jaxtrust.models import Forest, GraphBuilder, Network, Request, as_example, remember_original
+from jaxtrust.models import (
+    Answer,
+    Forest,
+    GraphBuilder,
+    Network,
+    Original,
+    Request,
+    as_example,
+    remember_original,
+)
 from jaxtrust_converters.onnx._check import check
 from jaxtrust_converters.onnx._emitter import Emitter
 from jaxtrust_converters.onnx._lowering import lower
@@ -65,7 +74,7 @@ def _convert(source: Source, example: np.ndarray | None, folder: Path | None) ->
     )
     network = dataclasses.replace(network, notes=notes + remarks)
     if runtime is not None:
-        remember_original(network, runtime.by_row)
+        remember_original(network, Original("ONNX", lambda x: Answer(*runtime.by_row(x))))
     return network
 
 

@@ -1,6 +1,7 @@
 """An ONNX `TreeEnsembleClassifier` as a `Forest`, with the labels that onnxruntime gives it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnxruntime
 from jaxtrust.core import UnsupportedError, check_size
 from jaxtrust.core.data import Column, Schema
 from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, float32_threshold
-from jaxtrust.models import Forest, check_forest, explaining_damage
+from jaxtrust.models import Answer, Conventions, Forest, Original, check_forest, explaining_damage
 
 Settings = dict[str, Any]
 
@@ -43,18 +44,21 @@ def convert_trees(model: onnx.ModelProto) -> Forest:
         settings = {each.name.removesuffix("_as_tensor"): _read(each) for each in node.attribute}
         forest = _forest(settings, dtype, size)
 
-    def ask(x: np.ndarray) -> tuple[Any, Any]:
+    content, name, classes = _without_shapes(model), source.name, forest.classes or ()
+
+    @functools.cache
+    def session() -> Any:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        session = onnxruntime.InferenceSession(
-            _without_shapes(model), options, providers=["CPUExecutionProvider"]
-        )
-        labels, outputs = session.run(None, {source.name: x.astype(dtype)})
-        if isinstance(outputs, list):
-            outputs = [[row[label] for label in forest.classes or ()] for row in outputs]
-        return outputs, labels
+        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
-    return check_forest(forest, ask, source="onnxruntime")
+    def ask(x: np.ndarray) -> Answer:
+        labels, outputs = session().run(None, {name: x.astype(dtype)})
+        if isinstance(outputs, list):
+            outputs = [[row[label] for label in classes] for row in outputs]
+        return Answer(outputs, labels=labels)
+
+    return check_forest(forest, Original("onnxruntime", ask))
 
 
 def _without_shapes(model: onnx.ModelProto) -> bytes:
@@ -130,7 +134,8 @@ def _forest(settings: Settings, dtype: type, size: int) -> Forest:
         # onnxruntime's order of addition depends on the batch and on its threads.
         trees = dataclasses.replace(trees, rule=Rule(doubt=trees.rounding(dtype), ordered=False))
     columns = (Column(name, takes_missing=True) for name in Schema.of_quantities(size).names)
-    return Forest(trees, link, classes=classes, schema=Schema(tuple(columns), named=False))
+    schema = Schema(tuple(columns), named=False)
+    return Forest(trees, link, classes=classes, schema=schema, conventions=Conventions())
 
 
 def _scores(settings: Settings, nodes: Nodes, is_given: np.ndarray) -> tuple[str, Any, Any]:

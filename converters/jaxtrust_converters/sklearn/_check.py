@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxtrust.core import UnsupportedError
 from jaxtrust.core.data import UNKNOWN, Column, Schema, encode_table, to_numpy
-from jaxtrust.models import Network, row_distances
+from jaxtrust.models import Answer, Network, Original, remember_original, row_distances
 from jaxtrust_converters.sklearn._features import ColumnUse
 
 _FEWEST_ROWS, _MOST_EXAMPLE_ROWS, _ROWS_A_CALL = 64, 256, 512
@@ -31,8 +31,16 @@ def check(
         network(given)  # refuses an array of another shape
         x = np.concatenate([given, x])
     for rows in np.array_split(x, math.ceil(len(x) / _ROWS_A_CALL)):
-        answers = _ask(source, as_source_table(rows, schema, uses))
+        table = as_source_table(rows, schema, uses)
+        answers = _ask(source, table)
         _compare(network, rows, answers, _SINGLE_TOLERANCE if single else _TOLERANCE)
+    original = Original(
+        "scikit-learn",
+        lambda table: _as_answer(_call(source, table)),
+        lambda model, x: as_source_table(x, model.schema, uses),
+        probes=(table, _as_answer(answers)),
+    )
+    remember_original(network, original)
 
 
 def _cells(column: Column, use: ColumnUse, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -63,13 +71,22 @@ def as_source_table(x: np.ndarray, schema: Schema, uses: Sequence[ColumnUse]) ->
     return frame if schema.named else frame.to_numpy(object)
 
 
-def _ask(source: Any, table: Any) -> dict[str, np.ndarray]:
+def _call(source: Any, table: Any) -> dict[str, np.ndarray]:
     methods = [m for m in ("decision_function", "predict_proba", "predict") if hasattr(source, m)]
+    # A copy each, since a step with `copy=False` writes to its input.
+    return {name: to_numpy(getattr(source, name)(table.copy())) for name in methods}
+
+
+def _as_answer(answers: dict[str, np.ndarray]) -> Answer:
+    logits = answers.get("decision_function")
+    return Answer(answers.get("predict_proba", logits), logits, answers["predict"])
+
+
+def _ask(source: Any, table: Any) -> dict[str, np.ndarray]:
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            # A copy each, since a step with `copy=False` writes to its input.
-            return {name: to_numpy(getattr(source, name)(table.copy())) for name in methods}
+            return _call(source, table)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise UnsupportedError(

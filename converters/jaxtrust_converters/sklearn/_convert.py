@@ -23,10 +23,7 @@ from jaxtrust_converters.sklearn._transformers import transform, unsupported
 
 Step = tuple[str, Any]
 
-_SINGLE = (
-    "The model was fitted in float32, and is analysed in float64. On float32 data scikit-learn "
-    "rounds more, which can decide the label of a row that lies next to a boundary."
-)
+_SINGLE = "The model was fitted in float32, and is analysed in float64."
 
 
 def convert(source: Any, request: Request) -> Network | Forest:
@@ -37,7 +34,8 @@ def convert(source: Any, request: Request) -> Network | Forest:
     _check_supported(steps, name, model)
     names, named = _column_names([*steps, (name, model)])
     if is_forest(model):
-        return convert_forest(source, [step for _, step in steps], model, names, named)
+        transformers = [step for _, step in steps]
+        return convert_forest(source, transformers, model, names, named, example=request.example)
     survey, _ = _walk(Emitter(names), steps)
     schema = Schema(tuple(use.column() for use in survey.columns), named)
     emit, features = _walk(Emitter(names, schema), steps)

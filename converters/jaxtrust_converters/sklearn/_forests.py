@@ -1,25 +1,35 @@
 """A tree model of any library, alone or behind a pipeline, as a `Forest` on the user's table."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from jaxtrust.core import UnsupportedError
-from jaxtrust.core.data import Schema
-from jaxtrust.core.trees import assemble, below, disassemble
-from jaxtrust.models import Forest, check_forest, convert, is_instance
+from jaxtrust.core.data import Form, Schema
+from jaxtrust.models import (
+    Answer,
+    Conventions,
+    Forest,
+    Original,
+    check_forest,
+    convert,
+    is_instance,
+    original_of,
+)
 from jaxtrust_converters.sklearn import _encoders
 from jaxtrust_converters.sklearn._check import as_source_table
 from jaxtrust_converters.sklearn._emitter import Emitter
 from jaxtrust_converters.sklearn._features import ITSELF, Feature
-from jaxtrust_converters.sklearn._pullback import ordinary_row, pull_back
+from jaxtrust_converters.sklearn._front import Front
+from jaxtrust_converters.sklearn._pullback import ordinary_row
 from jaxtrust_converters.sklearn._transformers import transform
 from jaxtrust_converters.sklearn._trees import is_tree_model, read_trees
 
+_NAME = "scikit-learn"
 _BOOSTERS = (("xgboost", "XGBModel"), ("lightgbm", "LGBMModel"), ("catboost", "CatBoost"))
 
 
@@ -29,46 +39,53 @@ def is_forest(model: Any) -> bool:
 
 
 def convert_forest(
-    source: Any, steps: Sequence[Any], model: Any, names: Sequence[str], named: bool
+    source: Any,
+    steps: Sequence[Any],
+    model: Any,
+    names: Sequence[str],
+    named: bool,
+    *,
+    example: Any,
 ) -> Forest:
     """Gives `source`, which is `steps` and then `model`, once that has matched it."""
-    inner = read_trees(model) if is_tree_model(model) else convert(model)
+
+    def ask(table: Any) -> Answer:
+        return Answer(source.predict_proba(table.copy()), labels=source.predict(table.copy()))
+
+    is_booster = not is_tree_model(model)
+    inner = convert(model, example=None if steps else example) if is_booster else read_trees(model)
+    inner.check_has_labels()
+    if (own := original_of(inner)) and not steps:
+        return check_forest(inner, Original(_NAME, ask, own.table_fn))
     assert inner.schema is not None
     emit = Emitter(names)
     features = _features(emit, steps, model)
     _record(emit, features, inner.schema)
     schema = Schema(tuple(use.column() for use in emit.columns), named)
 
-    def transform_fn(x: np.ndarray) -> Any:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            table = as_source_table(x, schema, emit.columns)
-            for step in steps:
-                table = step.transform(table)
-            table = model._preprocess_X(table, reset=False) if _encodes(model) else table
-        return table.tocsr() if sparse.issparse(table) else np.asarray(table, np.float64)
+    def table_fn(forest: Any, x: np.ndarray) -> Any:
+        return as_source_table(x, forest.schema, emit.columns)
 
-    def ask(x: np.ndarray) -> tuple[Any, Any]:
-        table = as_source_table(x, schema, emit.columns)
-        return source.predict_proba(table.copy()), source.predict(table.copy())
-
-    trees = inner.trees
-    if steps or _encodes(model):
-        schema = _without_refused_gaps(schema, ask)
-        nodes = disassemble(trees)
-        is_sparse = sparse.issparse(transform_fn(ordinary_row(schema)))
-        if is_sparse and is_instance(model, "xgboost", "XGBModel"):  # it reads absent as missing
-            nodes = nodes.with_missing(below(0.0), 0.0)
-        nodes = pull_back(nodes, features, schema, transform_fn)
-        trees = assemble(nodes, num_features=len(names), base=trees.base, rule=trees.rule)
-    scaled = not all(each.is_unscaled for each in features)
-    forest = dataclasses.replace(inner, trees=trees, schema=schema, scaled=scaled)
-    forest.check_has_labels()
-    return check_forest(forest, ask, source="scikit-learn")
+    if not (steps or _encodes(model)):
+        return check_forest(
+            dataclasses.replace(inner, schema=schema), Original(_NAME, ask, table_fn)
+        )
+    schema = _without_refused_gaps(schema, lambda x: ask(as_source_table(x, schema, emit.columns)))
+    # Copies, which a later fit of the source does not reach.
+    encoder = copy.copy(model) if _encodes(model) else None
+    front = Front(copy.deepcopy(steps), encoder, features, emit.columns, schema, inner)
+    forest = dataclasses.replace(
+        inner,
+        trees=front.trees(Form()),
+        schema=schema,
+        scaled=not all(each.is_unscaled for each in features),
+        conventions=Conventions() if inner.conventions == Conventions() else None,
+    )
+    return check_forest(forest, Original(_NAME, ask, table_fn, front.reading))
 
 
 def _encodes(model: Any) -> bool:
-    """Whether this is histogram boosting with categories, which it encodes and puts first."""
+    """Whether this model has categories, which it encodes itself."""
     return getattr(model, "_preprocessor", None) is not None
 
 
@@ -85,9 +102,12 @@ def _features(emit: Emitter, steps: Sequence[Any], model: Any) -> list[Feature]:
     if not _encodes(model):
         return features
     pairs = list(zip(features, model.is_categorical_, strict=True))
-    encoder = model._preprocessor.named_transformers_["encoder"]
+    parts = model._preprocessor.named_transformers_
+    encoder = parts["encoder" if "encoder" in parts else "categorical"]
     encoded = _encoders.ordinal(emit, encoder, [each for each, is_coded in pairs if is_coded])
-    return encoded + [each for each, is_coded in pairs if not is_coded]
+    if "encoder" in parts:  # histogram boosting puts them first, and trees leave them in place
+        return encoded + [each for each, is_coded in pairs if not is_coded]
+    return [encoded.pop(0) if is_coded else each for each, is_coded in pairs]
 
 
 def _record(emit: Emitter, features: Sequence[Feature], inner: Schema) -> None:

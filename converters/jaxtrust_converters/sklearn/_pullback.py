@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust.core.data import UNKNOWN, Column, Schema
-from jaxtrust.core.trees import Nodes, Split, above, below, from_order, to_order
+from jaxtrust.core.data import NARROW_FLOATS, UNKNOWN, Column, Form, Schema
+from jaxtrust.core.trees import Nodes, Split, below, from_order, to_order
 from jaxtrust_converters.sklearn._features import ITSELF, Feature
 
 TransformFn = Callable[[np.ndarray], Any]
@@ -22,14 +22,14 @@ _FARTHEST = 1e93
 
 
 def pull_back(
-    nodes: Nodes, features: Sequence[Feature], schema: Schema, transform_fn: TransformFn
+    nodes: Nodes, features: Sequence[Feature], schema: Schema, transform_fn: TransformFn, form: Form
 ) -> Nodes:
-    """Gives `nodes`, which read `features`, as nodes that read the columns of `schema`."""
+    """Gives `nodes`, which read `features`, as nodes on the columns of `schema` in `form`."""
     readers: dict[int, list[int]] = {}
     for node in np.flatnonzero(nodes.lefts >= 0).tolist():
         readers.setdefault(int(nodes.features[node]), []).append(node)
     columns = {at: schema.columns[features[at].index] for at in readers}
-    asker = _Asker(features, schema, transform_fn)
+    asker = _Asker(features, schema, transform_fn, form)
     answers = asker.values({at: _questions(column) for at, column in columns.items()})
     cuts = {
         at: np.unique(np.concatenate([nodes.split(node).cuts for node in own]))
@@ -91,8 +91,9 @@ def _with_special(split: Split, special: np.ndarray, sides: np.ndarray, is_close
 
 class _Asker:
     def __init__(
-        self, features: Sequence[Feature], schema: Schema, transform_fn: TransformFn
+        self, features: Sequence[Feature], schema: Schema, transform_fn: TransformFn, form: Form
     ) -> None:
+        self._dtypes = {at: name for at, name in enumerate(form.dtypes) if name in NARROW_FLOATS}
         self._features, self._schema, self._transform_fn = features, schema, transform_fn
 
     def values(self, cells: Cells, *, shared: bool = True) -> Cells:
@@ -113,7 +114,7 @@ class _Asker:
 
     def thresholds(self, cuts: Cells) -> Cells:
         """Gives the largest cell whose feature is at most each cut, by halving the float64 line."""
-        lows = {at: to_order(np.full(len(own), -_FARTHEST)) for at, own in cuts.items()}
+        lows = {at: to_order(np.full(len(own), -self._farthest(at))) for at, own in cuts.items()}
         highs = {at: -own for at, own in lows.items()}
         while any((lows[at] + 1 < highs[at]).any() for at in cuts):
             middles = {at: (lows[at] & highs[at]) + ((lows[at] ^ highs[at]) >> 1) for at in cuts}
@@ -125,4 +126,14 @@ class _Asker:
 
     def _ordinary(self, at: int, cells: np.ndarray) -> np.ndarray:
         special = _special(self._schema.columns[self._features[at].index])
-        return np.where(np.isin(cells, special), above(cells), cells)
+        cells = cells.astype(self._dtype(at))
+        beside = np.nextafter(cells, np.array(np.inf, cells.dtype))
+        return np.where(np.isin(cells, special.astype(cells.dtype)), beside, cells)
+
+    def _dtype(self, at: int) -> str:
+        return self._dtypes.get(self._features[at].index, "float64")
+
+    def _farthest(self, at: int) -> float:
+        """Stays within the cell's dtype, where its feature does too: steps refuse an infinity."""
+        growth = 4 * max(1.0, self._features[at].slope)
+        return min(_FARTHEST, float(np.finfo(self._dtype(at)).max) / growth)

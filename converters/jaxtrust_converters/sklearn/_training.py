@@ -52,10 +52,16 @@ def _mlp(model: Any) -> Reading:
 
 
 def _logistic(model: Any) -> Reading:
-    strength = np.mean(model.C_) if hasattr(model, "C_") else model.C
+    # From scikit-learn 1.10 on, `alpha` replaces `1 / C`, and `C` is a word unless it is given.
+    if hasattr(model, "alpha_"):
+        penalty = np.mean(model.alpha_)
+    elif hasattr(model, "C_"):
+        penalty = 1 / np.mean(model.C_)
+    else:
+        penalty = model.alpha if isinstance(model.C, str) else 1 / model.C
     unpenalised = getattr(model, "penalty", "l2") is None
     loss = "logistic" if is_one_against_the_rest(model) else "cross_entropy"
-    return {"loss": loss, "penalty": 0.0 if unpenalised else float(1 / strength)}, _l1(model)
+    return {"loss": loss, "penalty": 0.0 if unpenalised else float(penalty)}, _l1(model)
 
 
 def _svm(model: Any) -> Reading:

@@ -11,8 +11,10 @@ from sklearn.utils import get_tags
 from jaxtrust.core import UnsupportedError
 from jaxtrust.core.data import Column, Schema
 from jaxtrust.core.trees import Nodes, Rule, Split, assemble, float32_threshold, join
-from jaxtrust.models import Forest
+from jaxtrust.models import Conventions, Forest
 from jaxtrust_converters.sklearn._features import plain
+
+_BY_BITSET = 1
 
 
 def is_tree_model(model: Any) -> bool:
@@ -32,10 +34,12 @@ def read_trees(model: Any) -> Forest:
         _READERS[type(model)](model),
         classes=tuple(map(plain, model.classes_)),
         schema=Schema(tuple(Column(name, takes_missing=takes_missing) for name in names), False),
+        conventions=Conventions(),
     )
 
 
-def _nodes(fitted: Any, values: np.ndarray) -> Nodes:
+def _nodes(member: Any, values: np.ndarray) -> Nodes:
+    fitted = member.tree_
     return Nodes(
         lefts=fitted.children_left,
         rights=fitted.children_right,
@@ -43,12 +47,39 @@ def _nodes(fitted: Any, values: np.ndarray) -> Nodes:
         thresholds=float32_threshold(fitted.threshold),
         missing_left=fitted.missing_go_to_left,
         values=values,
+        splits=_category_splits(member),
     )
 
 
+def _category_splits(member: Any) -> dict[int, Split]:
+    """From scikit-learn 1.10 on, a split may list codes in a bitset, or sort them by a hash."""
+    fitted, splits = member.tree_, {}
+    kinds = getattr(fitted, "split_kind", np.zeros(0))
+    for at in np.flatnonzero(kinds > 0).tolist():
+        words = fitted._left_cat_bitset[at].astype("<u4")
+        if kinds[at] == _BY_BITSET:
+            goes_left = np.unpackbits(words.view(np.uint8), bitorder="little")
+        else:
+            count = member._categorical_counts[fitted.feature[at]]
+            goes_left = _lowbias32(words[0] ^ np.arange(count, dtype=np.uint32)) & 1
+        splits[at] = _of_codes(np.flatnonzero(goes_left))
+    return splits
+
+
+def _lowbias32(x: np.ndarray) -> np.ndarray:
+    """Chris Wellons's integer hash of that name."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ (x >> shift)) * np.uint32(factor)
+    return x ^ (x >> 16)
+
+
+def _of_codes(codes: np.ndarray) -> Split:
+    return Split.of_ranges(zip(codes - 0.5, codes + 0.5, strict=True), left=True)
+
+
 def _averaged(model: Any) -> Forest:
-    members = [each.tree_ for each in getattr(model, "estimators_", [model])]
-    nodes = join([_nodes(each, each.value[:, 0]) for each in members])
+    members = getattr(model, "estimators_", [model])
+    nodes = join([_nodes(each, each.tree_.value[:, 0]) for each in members])
     base, rule = np.zeros(len(model.classes_)), Rule(divisor=float(len(members)))
     trees = assemble(nodes, num_features=model.n_features_in_, base=base, rule=rule)
     if getattr(model, "n_jobs", None) not in (None, 1):  # threads add in the order they finish
@@ -68,7 +99,7 @@ def _boosted(model: Any) -> Forest:
         )
     shares, size = _shares(model), model.n_features_in_
     parts = [
-        _nodes(each.tree_, model.learning_rate * each.tree_.value[:, 0] * share[None])
+        _nodes(each, model.learning_rate * each.tree_.value[:, 0] * share[None])
         for stage in model.estimators_
         for each, share in zip(stage, shares, strict=True)
     ]
@@ -98,7 +129,7 @@ def _binned_nodes(predictor: Any, share: np.ndarray) -> Nodes:
     for at in np.flatnonzero(nodes["is_categorical"] & ~nodes["is_leaf"].astype(bool)).tolist():
         words = predictor.raw_left_cat_bitsets[nodes["bitset_idx"][at]].astype("<u4")
         codes = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
-        splits[at] = Split.of_ranges(zip(codes - 0.5, codes + 0.5, strict=True), left=True)
+        splits[at] = _of_codes(codes)
     return Nodes(
         lefts=np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64)),
         rights=nodes["right"].astype(np.int64),

@@ -1,13 +1,22 @@
 """The last steps of every conversion: the check against PyTorch, and the notes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Network, check_conversion, held_inputs_note
+from jaxtrust.models import (
+    Answer,
+    Network,
+    check_conversion,
+    held_inputs_note,
+    original_of,
+    remember_original,
+)
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches
 from jaxtrust_converters.torch._program import Program
 
@@ -39,6 +48,20 @@ def check(
         raise
     except InputError:  # a model that reads a column as an index fails on made-up rows
         check_conversion(network, source_fn, x, source="PyTorch", vary=False)
+
+
+def ask_within(network: Network, *scope_fns: Callable[[], Any]) -> None:
+    """Has the source of a checked network run in these scopes whenever it is asked again."""
+    original = original_of(network)
+    assert original is not None
+
+    def ask_fn(x: np.ndarray) -> Answer:
+        with contextlib.ExitStack() as stack:
+            for scope_fn in scope_fns:
+                stack.enter_context(scope_fn())
+            return original.ask_fn(x)
+
+    remember_original(network, dataclasses.replace(original, ask_fn=ask_fn))
 
 
 def with_notes(

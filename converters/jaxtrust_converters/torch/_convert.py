@@ -11,7 +11,7 @@ from jaxtrust.core import InputError, UnsupportedError, check_size
 from jaxtrust.models import Network, Request
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
 from jaxtrust_converters.torch._borrowing import isolated, unwrapped
-from jaxtrust_converters.torch._checking import check, check_precision, with_notes
+from jaxtrust_converters.torch._checking import ask_within, check, check_precision, with_notes
 from jaxtrust_converters.torch._exported import read_exported
 from jaxtrust_converters.torch._lowering import lower
 from jaxtrust_converters.torch._messages import Gap, refusal, torchscript_refusal
@@ -48,6 +48,7 @@ def _convert_program(program: Program, request: Request) -> Network:
     program, batches = assume_training(program), _batches(program.inputs, request)
     network = lower(program, batches.of_size(), batches.chosen)
     check(network, batches, lambda inputs: run(program, inputs, len(inputs[batches.chosen])))
+    ask_within(network, isolated)
     return with_notes(network, program, batches)
 
 

@@ -11,8 +11,8 @@ from torch import nn
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.models import Network, Request
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
-from jaxtrust_converters.torch._borrowing import borrowed, silenced
-from jaxtrust_converters.torch._checking import check, check_precision, with_notes
+from jaxtrust_converters.torch._borrowing import borrowed, isolated, silenced
+from jaxtrust_converters.torch._checking import ask_within, check, check_precision, with_notes
 from jaxtrust_converters.torch._exported import check_has_entries, read_exported
 from jaxtrust_converters.torch._initialisers import Layer
 from jaxtrust_converters.torch._lowering import lower
@@ -66,6 +66,7 @@ def convert_module(model: nn.Module, request: Request) -> Network:
     with borrowed(model, training=False):
         _check_traceable(caller, batches, output)
         check(network, batches, lambda inputs: caller.outputs(inputs)[output])
+    ask_within(network, isolated, lambda: borrowed(model, training=False))
     return with_notes(network, program, batches, notes)
 
 

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Forest, Request, as_table, check_forest, explaining_damage
+from jaxtrust.models import (
+    Answer,
+    Forest,
+    Original,
+    Request,
+    check_forest,
+    explaining_damage,
+    library_table,
+)
 from jaxtrust_converters.xgboost import _ubjson
 from jaxtrust_converters.xgboost._dump import read_dump
 from jaxtrust_converters.xgboost._model import read_model
@@ -51,23 +60,19 @@ def convert(source: Any, request: Request) -> Forest:
     with explaining_damage("The XGBoost model"):
         model = _ubjson.parse(bytes(booster.save_raw("ubj")))
         forest = read_model(model, stop_early=is_estimator, missing=missing)
-    schema = forest.schema
-    assert schema is not None
+    has_chances = hasattr(source, "predict_proba") and forest.link != "value"
+    gives_labels = model["learner"]["objective"]["name"] == "multi:softmax"
 
-    def ask(x: np.ndarray) -> tuple[Any, Any]:
-        has_frame = any(each.categories and not each.takes_unknown for each in schema.columns)
-        rows = as_table(x, schema, categorical=True) if has_frame else x
-        if hasattr(source, "predict_proba") and forest.link != "value":
-            return source.predict_proba(rows), source.predict(rows)
+    def ask(rows: Any) -> Answer:
+        if has_chances:
+            return Answer(source.predict_proba(rows), labels=source.predict(rows))
         if is_estimator:
-            return source.predict(rows), None
+            return Answer(source.predict(rows))
         options: Any = {"validate_features": False}
         outputs = source.inplace_predict(rows, **options)
-        if model["learner"]["objective"]["name"] != "multi:softmax":
-            return outputs, None
-        margins = np.exp(
-            source.inplace_predict(rows, predict_type="margin", **options), dtype=float
-        )
-        return margins / margins.sum(axis=1, keepdims=True), outputs
+        if not gives_labels:
+            return Answer(outputs)
+        margins = source.inplace_predict(rows, predict_type="margin", **options)
+        return Answer(special.softmax(margins.astype(np.float64), axis=1), labels=outputs)
 
-    return check_forest(forest, ask, source="XGBoost")
+    return check_forest(forest, Original("XGBoost", ask, library_table))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtrust.core import UnsupportedError, check_size
 from jaxtrust.core.data import Column, Schema, quote
 from jaxtrust.core.trees import Nodes, assemble, float32_threshold, join
-from jaxtrust.models import Forest
+from jaxtrust.models import Conventions, Forest
 from jaxtrust_converters.xgboost._model import RULE
 
 _ASSUMED = (
@@ -24,7 +24,13 @@ def read_dump(dump: list[dict[str, Any]], num_features: int | None) -> Forest:
     check_size(200 * size, "The model's columns")
     trees = assemble(nodes, num_features=size, base=[0, 0], rule=RULE)
     columns = (Column(name, takes_missing=True) for name in Schema.of_quantities(size).names)
-    return Forest(trees, "softmax", notes=(_ASSUMED,), schema=Schema(tuple(columns), named=False))
+    return Forest(
+        trees,
+        "softmax",
+        notes=(_ASSUMED,),
+        schema=Schema(tuple(columns), named=False),
+        conventions=Conventions(absent_is_missing=True, forgets_categories=True),
+    )
 
 
 def _tree(root: dict[str, Any]) -> Nodes:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtrust.core import UnsupportedError, check_size
 from jaxtrust.core.data import Column, Schema
 from jaxtrust.core.trees import Nodes, Rule, Split, assemble, below, float32_threshold, join
-from jaxtrust.models import Forest
+from jaxtrust.models import Conventions, Forest
 
 RULE = Rule(single=True, doubt=2.0**-21)
 """Labels come from float32 probabilities, in which margins this close can be equal."""
@@ -51,7 +51,11 @@ def read_model(model: dict[str, Any], *, stop_early: bool, missing: float = math
         rule = Rule(doubt=RULE.doubt + 2 * trees.rounding(np.float32), ordered=False)
         trees = dataclasses.replace(trees, rule=rule)
     schema = Schema(tuple(columns), named=bool(learner.get("feature_names")))
-    return Forest(trees, _LINKS[objective], schema=schema)
+    framed = tuple(
+        at for at, each in enumerate(columns) if each.categories and not each.takes_unknown
+    )
+    conventions = Conventions(absent_is_missing=True, framed=framed, forgets_categories=not framed)
+    return Forest(trees, _LINKS[objective], schema=schema, conventions=conventions)
 
 
 def _check_supported(learner: dict[str, Any], objective: str) -> None:

@@ -3,25 +3,32 @@
 from jaxtrust.core.data._arrays import to_numpy
 from jaxtrust.core.data._chance import warn_if_near_chance
 from jaxtrust.core.data._dataset import Dataset, check_same_columns
-from jaxtrust.core.data._frames import encode_table
-from jaxtrust.core.data._memory import as_dataset, example_batch
+from jaxtrust.core.data._forms import NARROW_FLOATS, Form
+from jaxtrust.core.data._frames import as_frame, encode_table, read_columns, without_unread
+from jaxtrust.core.data._memory import FrameHead, as_dataset, example_batch, read_form
 from jaxtrust.core.data._numpy_files import read_arrays, read_npy
 from jaxtrust.core.data._peeking import peek_examples
 from jaxtrust.core.data._raw import quote, quote_all
 from jaxtrust.core.data._reading import read_dataset
+from jaxtrust.core.data._sampling import choose_rows
 from jaxtrust.core.data._schema import UNKNOWN, Column, Label, Schema, missing_stand_in
 from jaxtrust.core.data._shapes import image_layout
 from jaxtrust.core.data._silva import Samples, read_boxes, read_silva_data
 
 __all__ = [
+    "NARROW_FLOATS",
     "UNKNOWN",
     "Column",
     "Dataset",
+    "Form",
+    "FrameHead",
     "Label",
     "Samples",
     "Schema",
     "as_dataset",
+    "as_frame",
     "check_same_columns",
+    "choose_rows",
     "encode_table",
     "example_batch",
     "image_layout",
@@ -31,9 +38,12 @@ __all__ = [
     "quote_all",
     "read_arrays",
     "read_boxes",
+    "read_columns",
     "read_dataset",
+    "read_form",
     "read_npy",
     "read_silva_data",
     "to_numpy",
     "warn_if_near_chance",
+    "without_unread",
 ]

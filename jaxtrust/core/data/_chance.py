@@ -28,6 +28,8 @@ def warn_if_near_chance(data: Dataset, predictions: ArrayLike, num_classes: int)
     if total < _FEWEST_ROWS:
         return ()
     correct = int((predicted == data.y).sum())
+    if warning := _on_order_as_text(data, predicted, num_classes):
+        return (warn(warning),)
     # A model that always names the commonest class beats 1 / num_classes without looking.
     guessed, true = (np.bincount(each, minlength=num_classes) for each in (predicted, data.y))
     chance = max(1 / num_classes, float((guessed / total) @ (true / total)))
@@ -42,3 +44,18 @@ def warn_if_near_chance(data: Dataset, predictions: ArrayLike, num_classes: int)
         "the order of channels (--layout) and the labels (--label-column, --classes)."
     )
     return (warn(message),)
+
+
+def _on_order_as_text(data: Dataset, predicted: np.ndarray, num_classes: int) -> str | None:
+    """Offers the order 0, 1, 10, 11, 2 of torchvision and Keras, if it fits far better."""
+    order = np.array(sorted(range(num_classes), key=str))
+    by_number, by_text = predicted == data.y, order[predicted] == data.y
+    gained, lost = int((by_text & ~by_number).sum()), int((by_number & ~by_text).sum())
+    if data.classes or not gained or clopper_pearson(gained, gained + lost)[0] <= 0.5:
+        return None
+    return (
+        f"The model gets {by_number.mean():.0%} right with the classes in the order of their "
+        f"numbers, which was used, and {by_text.mean():.0%} with them sorted as text, as loaders "
+        "of picture folders do. If it was trained so, these results are void: give "
+        f"--classes {','.join(map(str, order))}."
+    )

@@ -9,7 +9,8 @@ from jaxtyping import Int, Shaped
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._provenance import digest
-from jaxtrust.core.data._frames import with_changes
+from jaxtrust.core.data._forms import NARROW_FLOATS, Form
+from jaxtrust.core.data._frames import find_columns, with_changes
 from jaxtrust.core.data._schema import Label, Schema
 
 
@@ -34,6 +35,14 @@ def schema_of(model: Model) -> Schema | None:
     return getattr(model, "schema", None)
 
 
+def reader_of(model: Model, form: Form) -> tuple[Model, Form]:
+    """Gives `model` as it reads rows in `form`, and what it makes of that form."""
+    if not hasattr(model, "for_form"):
+        return model, form
+    reader = model.for_form(form)
+    return reader, reader.form
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     """Labelled examples, checked against a model.
@@ -49,6 +58,8 @@ class Dataset:
         schema: The columns of `x`, if the model knows them.
         frame: The DataFrame that `x` was encoded from, if there was one.
         place_fn: Words a row's line or picture file, if it was read from one. `take` drops it.
+        form: The container and dtypes that a table came in.
+        rows: Each example's position in its file, if they are a sample of that.
     """
 
     x: Shaped[np.ndarray, " rows *shape"]
@@ -60,6 +71,8 @@ class Dataset:
     schema: Schema | None = None
     frame: Any = None
     place_fn: Callable[[int], str] | None = None
+    form: Form = dataclasses.field(default_factory=Form)
+    rows: Int[np.ndarray, " rows"] | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -70,15 +83,29 @@ class Dataset:
             rows = np.atleast_1d(rows) if np.size(rows) else slice(0)
         unrounded = None if self.unrounded is None else self.unrounded[rows]
         frame = None if self.frame is None else self.frame.iloc[rows]
-        x, y = self.x[rows], self.y[rows]
-        return dataclasses.replace(self, x=x, y=y, unrounded=unrounded, frame=frame, place_fn=None)
+        return dataclasses.replace(
+            self,
+            x=self.x[rows],
+            y=self.y[rows],
+            unrounded=unrounded,
+            frame=frame,
+            place_fn=None,
+            rows=None if self.rows is None else self.rows[rows],
+        )
 
     def as_given(self, moved: np.ndarray, *, only: np.ndarray | None = None) -> Any:
         """Gives changed examples as a DataFrame if these were one, and NaN in rows not `only`."""
         keep = np.ones(len(self), bool) if only is None else only
+        # Only in their own dtypes do they mean to the source what they meant to the search.
+        dtypes = dict(enumerate(self.form.dtypes if self.form.rounds else ()))
+        narrow = {at: name for at, name in dtypes.items() if name in NARROW_FLOATS}
         if self.frame is None or self.schema is None:
+            moved = moved.astype(narrow.get(0, moved.dtype), copy=False)
             return np.where(keep.reshape(-1, *[1] * (moved.ndim - 1)), moved, np.nan)
         changed = with_changes(self.frame, self.schema, self.x, moved)
+        for at, place in find_columns(list(changed.columns), self.schema, "The table").items():
+            if at in narrow:
+                changed.isetitem(place, changed.iloc[:, place].astype(narrow[at]))
         return changed if keep.all() else changed.where(keep[:, None].repeat(changed.shape[1], 1))
 
     def digest(self) -> str:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import check_size
-from jaxtrust.core.data._dataset import Dataset, Model, schema_of
+from jaxtrust.core.data._dataset import Dataset, Model, reader_of, schema_of
+from jaxtrust.core.data._forms import Form
 from jaxtrust.core.data._frames import check_cells, unknown_remarks
 from jaxtrust.core.data._labels import encode_labels
 from jaxtrust.core.data._raw import Raw, quote
-from jaxtrust.core.data._schema import Schema
+from jaxtrust.core.data._sampling import choose_rows
+from jaxtrust.core.data._schema import UNKNOWN, Schema
 from jaxtrust.core.data._shapes import arrange, image_layout
 
 _BRIGHTEST = 255
@@ -26,43 +29,80 @@ def fit(
     layout: str | None = None,
     classes: tuple[str, ...] | None = None,
     limit: int | None = None,
+    seed: int = 0,
 ) -> Dataset:
     """Gives `raw` in the model's terms. Choices rest on all rows, whatever `limit` keeps."""
     if raw.x.ndim == 0 or raw.x.size == 0:
         raise InputError(f"{raw.name} holds no examples. Give at least one row.")
     if raw.y is None:
         raise InputError(f"{raw.name} holds no labels. Name a file of them with --labels-file.")
-    numbers = _as_numbers(raw)
-    x, moved = arrange(numbers[:limit], tuple(model.input_shape), layout=layout, name=raw.name)
+    numbers, shape = _as_numbers(raw), tuple(model.input_shape)
+    arrange(numbers[:limit], shape, layout=layout, name=raw.name)  # a misfit is named first
     order_fix = "list the model's classes in order with --classes"
     array_fix = getattr(model, "how_to_name_classes", "give labels as class indices from 0")
+    divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
+    model, form = reader_of(model, raw.form or _form_of(numbers, model, divisor))
     labels = encode_labels(
         raw.y,
         raw,
         num_classes=model.num_classes,
         classes=classes or model.classes,
         fix=order_fix if from_file else array_fix,
+        takes_unknown=classes is None and getattr(model, "learns_classes", False),
     )
+    rows = None
+    if limit and limit < len(numbers):
+        rows = choose_rows(labels.indices + 1, limit, seed)
+        rows = rows if rows[-1] >= limit else None
+    kept: Any = slice(limit) if rows is None else rows
+    raw, numbers = raw if rows is None else _sampled(raw, rows, seed), numbers[kept]
+    x, moved = arrange(numbers, shape, layout=layout, name=raw.name)
     if from_file:
         check_size(x.size * model.dtype.itemsize, f"{raw.name}, as {model.dtype} with no --limit,")
-    divisor = scale or (_BRIGHTEST if _holds_pixels(numbers, model) else 1)
     unrounded = x if divisor == 1 and x.dtype == np.float64 != model.dtype else None
     x = np.ascontiguousarray(_convert(x, divisor, model.dtype))
     if schema := schema_of(model):
         raw = _checked_table(x, raw, schema, scaled=divisor != 1)
     elif x.dtype.kind != "f" or not np.isfinite(x).all():
-        _check_values(numbers[:limit], divisor, model.dtype, raw)
+        _check_values(numbers, divisor, model.dtype, raw)
     scaled = None if divisor == 1 else f"divided values by {divisor:g}"
     clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
-    data = Dataset(x, labels.indices[:limit], labels.classes, names, notes, unrounded)
+    y = _with_unknown_wrong(labels.indices[kept], x, model)
+    data = Dataset(x, y, labels.classes, names, notes, unrounded, form=form, rows=rows)
     if raw.row_fn is not Raw.row_fn:
         data = dataclasses.replace(data, place_fn=raw.row_fn)
     if schema is None:
         return data
-    frame = None if raw.frame is None or divisor != 1 else raw.frame.iloc[:limit]
+    frame = None if raw.frame is None or divisor != 1 else raw.frame.iloc[kept]
     return dataclasses.replace(data, schema=schema.with_names(names), frame=frame)
+
+
+def _form_of(x: np.ndarray, model: Model, divisor: float) -> Form:
+    if divisor != 1 or len(model.input_shape) != 1:
+        return Form()
+    return Form("array", (x.dtype.name,) * model.input_shape[0])
+
+
+def _sampled(raw: Raw, rows: np.ndarray, seed: int) -> Raw:
+    """Gives `raw` with the words for a sample of its rows."""
+    remark = (
+        f"took a random sample of {len(rows):,} of the {len(raw.x):,} rows (--seed {seed}), since "
+        "they are grouped by class"
+    )
+    return dataclasses.replace(
+        raw, row_fn=lambda row: raw.row_fn(int(rows[row])), remarks=(*raw.remarks, remark)
+    )
+
+
+def _with_unknown_wrong(y: np.ndarray, x: np.ndarray, model: Any) -> np.ndarray:
+    """Gives each row whose label the model lacks the class that it finds least likely there."""
+    if (is_unknown := y == UNKNOWN).any():
+        # The last of equal classes, since a tie goes to the first.
+        from_end = model.host_scores(x[is_unknown])[:, ::-1].argmin(axis=1)
+        y[is_unknown] = model.num_classes - 1 - from_end
+    return y
 
 
 def _checked_table(x: np.ndarray, raw: Raw, schema: Schema, *, scaled: bool) -> Raw:

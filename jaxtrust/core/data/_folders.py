@@ -52,6 +52,7 @@ def read_folder(
         other_labels=np.array(names, object),
         row_fn=lambda row: repr(files[row].relative_to(folder).as_posix()),
         remarks=remarks + tuple(sorted(changes)),
+        are_folders=True,
     )
 
 

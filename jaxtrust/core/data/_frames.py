@@ -48,7 +48,7 @@ def as_frame(x: Any, schema: Schema) -> "pd.DataFrame | None":
     import pandas as pd
 
     if has_columns:
-        return pd.DataFrame({label: pd.Series(list(x[label]), dtype=object) for label in x.columns})
+        return pd.DataFrame({label: _as_series(x[label]) for label in x.columns})
     cells = np.atleast_2d(_cells(x))
     if cells.shape[1:] != (len(schema.columns),):
         raise InputError(
@@ -56,6 +56,40 @@ def as_frame(x: Any, schema: Schema) -> "pd.DataFrame | None":
             f"but got an array of shape {cells.shape}. Give a DataFrame with those columns."
         )
     return pd.DataFrame(cells, columns=schema.names if schema.named else None, dtype=object)
+
+
+def _as_series(cells: Any) -> "pd.Series":
+    """Gives a column of another library's table, with its precision if that is float32."""
+    import pandas as pd
+
+    is_single = str(getattr(cells, "dtype", "")).lower() == "float32"
+    return pd.Series(list(cells), dtype=np.float32 if is_single else object)
+
+
+def read_columns(frame: "pd.DataFrame", schema: Schema, *, unread: bool = False) -> "pd.DataFrame":
+    """Gives the columns that the model reads, in its order; if `unread`, all that it knows."""
+    places = find_columns(list(frame.columns), schema, "The table")
+    if unread:
+        known = {label: place for place, label in enumerate(frame.columns)}
+        for at, name in enumerate(schema.names):
+            if at not in places and (name in known or not schema.named):
+                places[at] = known[name] if schema.named else at
+    return frame.iloc[:, [places[at] for at in sorted(places)]]
+
+
+def without_unread(examples: Any, schema: Schema | None) -> Any:
+    """Gives an array or a DataFrame without what the model never reads, such as people's names.
+
+    An index is kept if it holds integers. In an array, unread cells become 0.
+    """
+    if schema is None:
+        return examples
+    if not hasattr(examples, "iloc"):
+        is_read = np.array([[column.used for column in schema.columns]])
+        return np.where(is_read | np.isnan(examples), examples, 0)
+    if schema.named or examples.shape[1] == len(schema.columns):
+        examples = read_columns(examples, schema)
+    return examples if examples.index.dtype.kind in "iu" else examples.reset_index(drop=True)
 
 
 def encode_frame(frame: "pd.DataFrame", schema: Schema, name: str, place_fn: PlaceFn) -> Rows:

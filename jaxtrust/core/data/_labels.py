@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._raw import Raw, quote, quote_all
-from jaxtrust.core.data._schema import Label
+from jaxtrust.core.data._schema import UNKNOWN, Label
 
 _MISSING = ("", "?", "nan", "NaN", "<NA>", "NaT")
 
@@ -23,9 +23,18 @@ class Labels(NamedTuple):
 
 
 def encode_labels(
-    y: np.ndarray, raw: Raw, *, num_classes: int, classes: tuple[Label, ...] | None, fix: str
+    y: np.ndarray,
+    raw: Raw,
+    *,
+    num_classes: int,
+    classes: tuple[Label, ...] | None,
+    fix: str,
+    takes_unknown: bool = False,
 ) -> Labels:
-    """Gives the labels `y` of `raw` as indices. `fix` says how the user can order the classes."""
+    """Gives the labels `y` of `raw` as indices. `fix` says how the user can order the classes.
+
+    If `takes_unknown`, a class that the model never met in training gets the index `UNKNOWN`.
+    """
     name = raw.label_name or raw.name
     if y.ndim == 0 or len(y) != len(raw.x):
         found = f"{len(y):,}" if y.ndim else f"only {quote(y)}"
@@ -49,8 +58,22 @@ def encode_labels(
         classes = _alphabetical(seen, num_classes, place_fn, name=name, found=names, fix=fix)
         remark = f"numbered the classes in sorted order ({quote_all(classes)})"
     table = _table(names, classes, num_classes)
-    _check_known(names, table, classes, place_fn, fix)
-    return Labels(np.array([table[label] for label in names], np.int64)[codes], classes, remark)
+    indices = np.array([table.get(label, UNKNOWN) for label in names], np.int64)[codes]
+    if unknown := [label for label in names if label not in table]:
+        if not (takes_unknown and _are_rare_classes(indices, unknown, table)):
+            known = quote_all(classes) if classes else f"0 to {len(table) - 1}"
+            raise InputError(
+                f"{place_fn(unknown[0])}: the label {quote(unknown[0])} is none of the model's "
+                f"classes ({known}). If they are numbered or named another way, {fix}."
+            )
+        remark = (
+            f"counted as wrong the {(indices == UNKNOWN).sum():,} row(s) labelled "
+            f"{quote_all(unknown)}, which the model has no class for, and listed each under the "
+            "class that it finds least likely"
+        )
+    elif classes is None and raw.are_folders and sorted(table) != list(table):
+        remark = "took each folder's number as its class, so that 10 comes after 9"
+    return Labels(indices, classes, remark)
 
 
 def check_classes(classes: Sequence[str], num_classes: int) -> tuple[str, ...]:
@@ -135,20 +158,11 @@ def _table(names: list[str], classes: tuple[Label, ...] | None, num_classes: int
     return named
 
 
-def _check_known(
-    names: list[str],
-    table: dict[str, int],
-    classes: tuple[Label, ...] | None,
-    place_fn: Callable[[str], str],
-    fix: str,
-) -> None:
-    for label in names:
-        if label not in table:
-            known = quote_all(classes) if classes else f"0 to {len(table) - 1}"
-            raise InputError(
-                f"{place_fn(label)}: the label {quote(label)} is none of the model's classes "
-                f"({known}). If they are numbered or named another way, {fix}."
-            )
+def _are_rare_classes(indices: np.ndarray, unknown: list[str], table: dict[str, int]) -> bool:
+    """Tells further classes from the model's own in another spelling, or numbered from 1."""
+    is_shifted = all(map(_is_number, unknown)) and not (indices == 0).any()
+    is_respelt = {label.casefold() for label in unknown} & {name.casefold() for name in table}
+    return bool(np.mean(indices == UNKNOWN) < 0.5) and not (is_shifted or is_respelt)
 
 
 def _from_one_hot(y: np.ndarray, raw: Raw, num_classes: int) -> np.ndarray:

@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core.data._arrays import to_numpy
-from jaxtrust.core.data._dataset import Dataset, Model, schema_of
+from jaxtrust.core.data._dataset import Dataset, Model, reader_of, schema_of
 from jaxtrust.core.data._fitting import fit
+from jaxtrust.core.data._forms import Form
 from jaxtrust.core.data._frames import as_frame, encode_frame
 from jaxtrust.core.data._raw import Raw
 from jaxtrust.core.data._schema import Schema
@@ -19,6 +20,12 @@ from jaxtrust.core.data._schema import Schema
 _EXAMPLE_ROWS = 2
 _INPUT_KEYS = ("x", "image", "img", "pixel_values", "features", "input", "inputs")
 _LABEL_KEYS = ("y", "label", "labels", "target")
+
+
+class FrameHead(np.ndarray):
+    """The first rows of a DataFrame, with all of it for a converter that needs its categories."""
+
+    frame: Any
 
 
 def as_dataset(x: Any, y: Any, model: Model, *, name: str = "x") -> Dataset:
@@ -48,8 +55,16 @@ def as_dataset(x: Any, y: Any, model: Model, *, name: str = "x") -> Dataset:
     label_name = "`y`" if name == "x" else f"the second part of `{name}`"
     raw = Raw(f"`{name}`", np.zeros(0), to_numpy(y), label_name, None, names, remarks=remarks)
     schema = schema_of(model)
-    raw = _with_table(raw, x, schema) if schema else dataclasses.replace(raw, x=to_numpy(x))
+    raw = _with_table(raw, x, model, schema) if schema else dataclasses.replace(raw, x=to_numpy(x))
     return fit(raw, model, from_file=False)
+
+
+def read_form(x: Any, schema: Schema, name: str = "`x`") -> tuple[Any, Form]:
+    """Gives a table as a DataFrame, a sparse matrix or an array, and its form."""
+    table = as_frame(x, schema)
+    if table is None:
+        table = x if hasattr(x, "tocoo") else to_numpy(x)
+    return table, Form.of(table, schema, name)
 
 
 def example_batch(x: Any, *, name: str = "x") -> np.ndarray:
@@ -67,16 +82,23 @@ def example_batch(x: Any, *, name: str = "x") -> np.ndarray:
         x = x.x
     elif _is_pair(x) or _is_list_of_pairs(x) or not _is_array(x):
         x, _ = _unpack(x, name, at_most=_EXAMPLE_ROWS)
+    if hasattr(x, "iloc") and x.ndim == 2 and x.size:
+        head = to_numpy(x[:_EXAMPLE_ROWS]).view(FrameHead)
+        head.frame = x
+        return head
     batch = to_numpy(x[:_EXAMPLE_ROWS] if isinstance(x, list | tuple) else x)
     if batch.ndim == 0 or batch.size == 0:
         raise InputError(f"`{name}` holds no examples. Give at least one row.")
     return batch[:_EXAMPLE_ROWS]
 
 
-def _with_table(raw: Raw, x: Any, schema: Schema) -> Raw:
-    frame, width = as_frame(x, schema), len(schema.columns)
-    if frame is None:
-        return dataclasses.replace(raw, x=to_numpy(x))
+def _with_table(raw: Raw, x: Any, model: Model, schema: Schema) -> Raw:
+    frame, form = read_form(x, schema, raw.name)
+    reader, form = reader_of(model, form)
+    raw = dataclasses.replace(raw, form=form)
+    if not hasattr(frame, "iloc"):
+        return dataclasses.replace(raw, x=form.dense(frame))
+    schema, width = schema_of(reader) or schema, len(schema.columns)
     names = schema.names if schema.named else raw.feature_names
     raw = dataclasses.replace(raw, x=np.zeros((1, width)), feature_names=names, frame=frame)
     numbers = encode_frame(frame, schema, raw.name, lambda row, at: raw.cell(row * width + at))
@@ -86,14 +108,14 @@ def _with_table(raw: Raw, x: Any, schema: Schema) -> Raw:
 def _refitted(data: Dataset, model: Model, name: str) -> Dataset:
     if len(data) and data.y.max() >= model.num_classes:
         raise InputError(f"`{name}` has more classes than the model's {model.num_classes}.")
-    schema = schema_of(model)
+    schema = schema_of(reader_of(model, data.form)[0])
     fits = (data.x.shape[1:], data.x.dtype) == (tuple(model.input_shape), model.dtype)
     if len(data) and fits and data.schema == (schema and schema.with_names(data.feature_names)):
         return data
     # One-hot, because a model may name its classes by numbers other than their indices.
     one_hot = data.y[:, None] == np.arange(model.num_classes)[None]
     again = as_dataset(data.x if data.frame is None else data.frame, one_hot, model, name=name)
-    table = {"schema": again.schema, "frame": again.frame}
+    table = {"schema": again.schema, "frame": again.frame, "form": again.form}
     return dataclasses.replace(data, x=again.x, notes=data.notes + again.notes, **table)
 
 

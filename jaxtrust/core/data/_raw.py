@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from jaxtrust.core.data._forms import Form
 
 _LONGEST_QUOTE = 40
 _LONGEST_LIST = 12
@@ -30,6 +33,8 @@ class Raw:
         column_fn: Words the place of a value of a flattened example.
         remarks: What the reader assumed, as clauses in lower case.
         frame: The DataFrame that `x` was encoded from, if there was one.
+        form: The container and dtypes of a table, if `x` does not show them.
+        are_folders: Whether the labels are the names of folders.
     """
 
     name: str
@@ -43,6 +48,8 @@ class Raw:
     column_fn: Callable[[int], str] | None = None
     remarks: tuple[str, ...] = ()
     frame: Any = None
+    form: "Form | None" = None
+    are_folders: bool = False
 
     def cell(self, flat_index: int) -> str:
         """Words the place of one value of `x`."""

@@ -46,6 +46,7 @@ def read_dataset(
     classes: Sequence[str] | None = None,
     limit: int | None = None,
     decimal: str | None = None,
+    seed: int = 0,
 ) -> Dataset:
     """Reads examples and labels, and adapts them to a model. Nothing is unpickled.
 
@@ -61,8 +62,9 @@ def read_dataset(
         layout: The file's own, "channels-last" or "channels-first". By default, from its shape.
         resize: How a folder's pictures get the model's size: "stretch", or "crop" to its shape.
         classes: The label of each of the model's classes, in order.
-        limit: The number of leading rows to keep.
+        limit: The number of rows to keep: the first, or a sample if they are grouped by class.
         decimal: A table's decimal mark, "point" or "comma". By default its numbers must show it.
+        seed: Of that sample.
 
     Raises:
         InputError: The source is missing, damaged, too large, ambiguous or does not fit the model.
@@ -83,7 +85,16 @@ def read_dataset(
     else:
         raw = read_folder(Path(path), model, split=part, limit=limit, resize=resize)
         layout = "channels-last"
-    return fit(raw, model, from_file=True, scale=scale, layout=layout, classes=names, limit=limit)
+    return fit(
+        raw,
+        model,
+        from_file=True,
+        scale=scale,
+        layout=layout,
+        classes=names,
+        limit=limit,
+        seed=seed,
+    )
 
 
 def _read_file(

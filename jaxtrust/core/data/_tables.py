@@ -13,7 +13,8 @@ from jaxtrust.core._errors import InputError
 from jaxtrust.core._files import check_size
 from jaxtrust.core.data._cells import read_frame
 from jaxtrust.core.data._columns import ABSENT, Columns, assign_columns, find_column, named_label
-from jaxtrust.core.data._dataset import Model, schema_of
+from jaxtrust.core.data._dataset import Model, reader_of, schema_of
+from jaxtrust.core.data._forms import Form
 from jaxtrust.core.data._frames import encode_frame
 from jaxtrust.core.data._header import LABEL_NAMES, Table, find_table
 from jaxtrust.core.data._numbers import find_mark, is_number, parse_number, parse_row
@@ -52,6 +53,7 @@ def read_table(
     labels_fn: Callable[[int], LabelsFile] | None,
 ) -> Raw:
     """Gives one split of a table. `labels_fn` reads that many labels from a file of their own."""
+    model, _ = reader_of(model, Form("text"))
     size, schema = math.prod(model.input_shape), schema_of(model)
     known = {name_key(c.name) for c in schema.columns if c.used} if schema and schema.named else ()
     text = open_text(content, name, num_cells=size + model.num_classes, names=known)
@@ -90,6 +92,7 @@ def read_table(
         row_fn=lambda row: f"line {lines[row]}",
         column_fn=lambda column: table.column(columns.features[column]),
         remarks=remarks,
+        form=Form("text"),
     )
     if schema and as_text:
         raw = _with_cells(raw, table, columns, schema, mark, lines)

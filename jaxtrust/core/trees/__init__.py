@@ -8,6 +8,7 @@ from jaxtrust.core.trees._splits import (
     below,
     float32_threshold,
     from_order,
+    narrow_threshold,
     to_order,
 )
 from jaxtrust.core.trees._trees import SIGMOID_GRAIN, SIGMOID_RANGE, Rule, Trees
@@ -28,6 +29,7 @@ __all__ = [
     "from_order",
     "is_silva",
     "join",
+    "narrow_threshold",
     "parse_silva",
     "to_order",
     "to_silva",

@@ -59,15 +59,21 @@ def float32_threshold(threshold: Any, *, strict: bool = False) -> Numbers:
     >>> float(float32_threshold(np.float32(0.7), strict=True))
     0.6999999582767487
     """
-    exact = np.asarray(threshold, np.float64)
+    return narrow_threshold(threshold, np.float32, strict=strict)
+
+
+def narrow_threshold(threshold: Any, dtype: Any, *, strict: bool = False) -> Numbers:
+    """Gives the largest float64 that, rounded to `dtype`, is at most (or under) `threshold`."""
+    exact, infinity = np.asarray(threshold, np.float64), np.array(np.inf, dtype)
+    beyond_all = 2.0 ** np.finfo(dtype).maxexp
     with np.errstate(over="ignore", invalid="ignore"):
-        last = exact.astype(np.float32)
+        last = exact.astype(dtype)
         beyond = last >= exact if strict else last > exact
-        last = np.where(beyond, np.nextafter(last, np.float32(-np.inf)), last)
+        last = np.where(beyond, np.nextafter(last, -infinity), last)
         # Rounding treats an infinity as the power of two that would come next.
-        ends = np.array([last, np.nextafter(last, np.float32(np.inf))], np.float64)
-        middle = ends.clip(-(2.0**128), 2.0**128).mean(axis=0)
-        largest = np.where(middle.astype(np.float32) > last, below(middle), middle)
+        ends = np.array([last, np.nextafter(last, infinity)], np.float64)
+        middle = ends.clip(-beyond_all, beyond_all).mean(axis=0)
+        largest = np.where(middle.astype(dtype) > last, below(middle), middle)
     return np.where(last == np.inf, np.inf, largest)
 
 

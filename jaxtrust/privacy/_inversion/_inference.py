@@ -24,7 +24,7 @@ from jaxtrust.core.data import (
     to_numpy,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients, own_range
+from jaxtrust.models import Classifier, as_classifier, as_model, has_gradients, judged, own_range
 from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._columns import find_classes
 from jaxtrust.privacy._inversion._climbing import Climb, Settings, climb
@@ -93,6 +93,8 @@ def inversion(
         raise InputError(f"`threshold` is a probability, so at most 1; got {threshold!r}.")
     network = _differentiable(model, data)
     records = None if data is None else as_dataset(data, None, network, name="data")
+    if records:
+        judged(network, records)
     names = (
         class_names(network, records) if records else network.classes or range(network.num_classes)
     )

@@ -16,7 +16,7 @@ from jaxtrust.core import (
     warn,
 )
 from jaxtrust.core.data import as_dataset, example_batch
-from jaxtrust.models import Network, as_model
+from jaxtrust.models import Network, as_model, judged
 from jaxtrust.privacy._callables import class_names
 from jaxtrust.privacy._order import Order
 from jaxtrust.privacy._properties._attacker import prepare
@@ -108,6 +108,7 @@ def property_inference(
     order = Order(count=count, recipe=recipe, train_size=train_size, max_epochs=max_epochs)
     network = _trainable(model, population)
     data = as_dataset(population, None, network, name="population")
+    judged(network, data)
     asked = None if queries is None else as_dataset(queries, None, network, name="queries")
     mixture = read_mixture(
         data,

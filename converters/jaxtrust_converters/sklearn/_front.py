@@ -1,0 +1,104 @@
+"""The steps in front of a tree model, which round in the dtype and container of their rows."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from jaxtrust.core import InputError, describe_error
+from jaxtrust.core.data import Form, Schema, to_numpy
+from jaxtrust.core.trees import Trees, assemble, below, disassemble
+from jaxtrust.models import Conventions, Forest
+from jaxtrust_converters.sklearn._check import as_source_table
+from jaxtrust_converters.sklearn._features import ColumnUse, Feature
+from jaxtrust_converters.sklearn._pullback import ordinary_row, pull_back
+
+_SMALL_INTEGERS = ("bool", "int8", "int16", "uint8", "uint16")
+"""Beside float32, NumPy makes float32 of these. Alone, scikit-learn makes float64 of them."""
+_NUM_PROBES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Front:
+    """Fitted steps, with the forest behind them.
+
+    Attributes:
+        encoder: The tree model, if it encodes categories itself.
+        features: What the forest reads, in terms of the columns of `schema`.
+        inner: The forest, on those features.
+    """
+
+    steps: Sequence[Any]
+    encoder: Any
+    features: Sequence[Feature]
+    uses: Sequence[ColumnUse]
+    schema: Schema
+    inner: Forest
+
+    def trees(self, form: Form) -> Trees:
+        """Gives the forest's trees on the user's own columns, for rows in `form`."""
+
+        def transform_fn(x: np.ndarray) -> Any:
+            table = self._transformed(form.cast(self._table(form.rounded(x))))
+            return table.tocsr() if sparse.issparse(table) else np.asarray(table, np.float64)
+
+        trees, conventions = self.inner.trees, self.inner.conventions or Conventions()
+        nodes = disassemble(trees)
+        is_sparse = sparse.issparse(transform_fn(ordinary_row(self.schema)))
+        if is_sparse and conventions.absent_is_missing:
+            nodes = nodes.with_missing(below(0.0), 0.0)
+        nodes = pull_back(nodes, self.features, self.schema, transform_fn, form)
+        return assemble(nodes, num_features=len(self.uses), base=trees.base, rule=trees.rule)
+
+    def reading(self, forest: Forest, form: Form) -> Forest:
+        """Gives `forest`, which is for dense rows of float64, for rows in `form`."""
+        try:
+            if form.is_narrow or form.container == "sparse":
+                form = self._as_computed(form)
+                return dataclasses.replace(forest, trees=self.trees(form), form=form)
+            if form.is_of_integers and (self.inner.conventions or Conventions()).rounds_integers:
+                table = self._transformed(form.cast(self._table(ordinary_row(self.schema))))
+                are_kept = isinstance(table, np.ndarray) and table.dtype.kind in "iu"
+                return dataclasses.replace(
+                    forest, conventions=Conventions(rounds_integers=are_kept)
+                )
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(
+                f"The pipeline fails on rows in this form ({describe_error(error)}). Give them as "
+                "in training, or dense and in float64."
+            ) from error
+        return forest
+
+    def _as_computed(self, form: Form) -> Form:
+        """Makes float32 the dtype of each column of small integers that the steps cast to it."""
+        columns = zip(self.schema.columns, form.dtypes, strict=True)
+        small = [
+            at for at, (c, name) in enumerate(columns) if c.is_quantity and name in _SMALL_INTEGERS
+        ]
+        if not (small and form.is_narrow):
+            return form
+        x = np.repeat(ordinary_row(self.schema), _NUM_PROBES, axis=0)
+        for at in small:
+            x[:, at] = np.arange(_NUM_PROBES).astype(form.dtypes[at])
+        table = form.cast(self._table(x))
+        if not hasattr(table, "iloc"):
+            return form
+        own = table.astype({table.columns[at]: form.dtypes[at] for at in small})
+        single = table.astype({table.columns[at]: np.float32 for at in small})
+        is_same = to_numpy(self._transformed(own)) == to_numpy(self._transformed(single))
+        pairs = zip(self.features, is_same.all(axis=0), strict=True)
+        narrow = set(small) - {feature.index for feature, same in pairs if not same}
+        dtypes = ("float32" if at in narrow else name for at, name in enumerate(form.dtypes))
+        return dataclasses.replace(form, dtypes=tuple(dtypes))
+
+    def _table(self, x: np.ndarray) -> Any:
+        return as_source_table(x, self.schema, self.uses)
+
+    def _transformed(self, table: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            for step in self.steps:
+                table = step.transform(table)
+            return table if self.encoder is None else self.encoder._preprocess_X(table, reset=False)

@@ -1,0 +1,216 @@
+"""The source model as the judge of the converted one, on the user's rows and counterexamples."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+from jaxtrust.core import InputError, UnsupportedError, describe_error
+from jaxtrust.core.data import Dataset, Form, quote, read_columns
+from jaxtrust.models._checking import row_distances
+from jaxtrust.models._classifier import Classifier
+from jaxtrust.models._forest import Forest
+from jaxtrust.models._narrow_rows import narrow_error
+from jaxtrust.models._network import Network
+from jaxtrust.models._originals import Answer, Original, original_of
+
+Batch = Float[np.ndarray, " rows *shape"]
+Scores = Float[np.ndarray, "rows classes"]
+Labels = Int[np.ndarray, " rows"]
+Mask = Bool[np.ndarray, " rows"]
+
+_MULTIPLY_ADDS, _FEWEST_ROWS, _MOST_ROWS = 2e9, 16, 1024
+"""What a network's source may spend on a data set, and the limits of the sample that this buys."""
+_CELLS_A_CALL = 2**22
+_ROUNDING = 1e-3
+"""Of a network's largest logit, how far its source's may be from it."""
+_FOREST_ROUNDING = 1e-4
+_NUM_NUDGES, _NOISE_FACTOR = 8, 4
+_CHANGED = (
+    "The {} model has changed since it was converted. These results are about the model as it was "
+    "then; convert it again to test it as it is now."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """Asks a model's source about rows, in the container and dtypes that the user gave.
+
+    Attributes:
+        model: The converted model, as it reads rows in that form.
+        form: That form.
+        original: The source, if it is there and still is what was converted.
+        notes: What results must say about it.
+    """
+
+    model: Classifier
+    form: Form
+    original: Original | None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, model: Classifier, form: Form) -> "Judge":
+        """Gives the judge of any model. Without a source, the model's own answers stand."""
+        if isinstance(model, Forest):
+            model = model.for_form(form)
+            form = model.form or form
+        original = original_of(model)
+        if original and original.has_changed():
+            return cls(model, form, None, (_CHANGED.format(original.name),))
+        return cls(model, form, original)
+
+    def compare(self, data: Dataset, scores: Scores | None = None) -> None:
+        """Stops the job if the source and the model, which gives `scores`, differ on `data`.
+
+        A forest is compared on every row. A network is on a sample, half of it nearest to a tie.
+        """
+        if self.original is None:
+            return
+        rows = np.arange(len(data))
+        if isinstance(self.model, Network):
+            affordable = _MULTIPLY_ADDS / max(1, self.model.graph.multiply_adds)
+            half = int(np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS)) // 2
+            closest = rows[:0] if scores is None else np.argsort(_leads(scores))[:half]
+            step = 1 if len(rows) <= 2 * half else -(-len(rows) // half)
+            rows = np.union1d(closest, rows[::step])
+        for part in np.array_split(rows, -(-len(rows) * data.x[0].size // _CELLS_A_CALL)):
+            if len(part):
+                self.labels_of(data.take(part), None if scores is None else scores[part])
+
+    def labels_of(self, data: Dataset, scores: Scores | None) -> Labels:
+        """Does as `labels` for the user's own rows, of which a DataFrame is passed as it is."""
+        frame = None
+        if data.frame is not None and data.schema and self.form.container == "frame":
+            frame = read_columns(data.frame, data.schema, unread=True)
+        return self._judged(data.x, scores, frame, "one of the examples")
+
+    def labels(self, x: Batch, scores: Scores | None = None) -> Labels:
+        """Gives the source's class of each input. `scores` are the model's own, if known.
+
+        Raises:
+            UnsupportedError: The two differ by more than rounding.
+        """
+        return self._judged(x, scores, None, "a changed example")
+
+    def _judged(self, x: Batch, scores: Scores | None, frame: Any, place: str) -> Labels:
+        if not len(x):
+            return np.zeros(0, int)
+        scores = self.model.host_scores(x) if scores is None else scores
+        ours = scores.argmax(axis=1)
+        if self.original is None:
+            return ours
+        answer = self._ask(x, frame)
+        theirs = self._classes(answer)
+        gaps, is_tie = self._differences(x, scores, answer)
+        is_wrong = ((theirs != ours) & ~is_tie) | (gaps > 0)
+        is_wrong &= np.isfinite(scores).all(axis=1)  # the engines refuse such rows themselves
+        if is_wrong.any() and isinstance(self.model, Network):
+            is_wrong[is_wrong] = ~self._is_at_a_jump(x[is_wrong], scores[is_wrong], gaps[is_wrong])
+        if is_wrong.any():
+            row = int(np.argmax(is_wrong * (1 + (theirs != ours))))
+            raise self._mismatch(place, ours[row], theirs[row], gaps[row])
+        return theirs
+
+    def _ask(self, x: Batch, frame: Any) -> Answer:
+        """A source may refuse what we take, such as text for categories, and then gets its own."""
+        assert self.original is not None
+        if frame is not None:
+            with contextlib.suppress(Exception):
+                return self.original.ask(frame)
+        table = self.original.table_fn(self.model, x)
+        if self.model.schema is not None:
+            with contextlib.suppress(Exception):
+                return self.original.ask(self.form.cast(table))
+        try:
+            return self.original.ask(table)
+        except Exception as error:
+            raise InputError(
+                f"The {self.original.name} model fails on these rows ({describe_error(error)}), so "
+                "no result about them can be confirmed. Give rows that it takes."
+            ) from error
+
+    def _classes(self, answer: Answer) -> Labels:
+        if answer.labels is not None:
+            names = self.model.classes or range(self.model.num_classes)
+            known = {name: at for at, name in enumerate(names)}
+            return np.array([known.get(label, -1) for label in answer.labels[:, 0].tolist()])
+        values = answer.outputs if answer.logits is None else answer.logits
+        if values.shape[1] > 1:
+            return values.argmax(axis=1)
+        is_chance = answer.logits is None and _has_head(self.model)
+        return (values[:, 0] > (0.5 if is_chance else 0)).astype(int)
+
+    def _differences(self, x: Batch, scores: Scores, answer: Answer) -> tuple[np.ndarray, Mask]:
+        """Gives each row's difference in outputs, or 0 if rounding explains it; and marks ties."""
+        if isinstance(self.model, Forest):
+            allowed, is_tie = np.full(len(x), _FOREST_ROUNDING), ~self.model.is_clear(x)
+            ours, theirs = self.model(x), answer.outputs
+        else:
+            allowed = _ROUNDING * np.abs(scores).max(axis=1, initial=1)
+            allowed = allowed + narrow_error(self.model, self.form, x, x)
+            is_tie = _leads(scores) <= 2 * allowed
+            ours, theirs = _comparable(self.model, scores, answer)
+        if theirs is None:
+            return np.zeros(len(x)), is_tie
+        gaps = row_distances(ours[:, -theirs.shape[1] :], theirs.astype(np.float64))
+        return np.where(gaps > allowed, gaps, 0), is_tie
+
+    def _is_at_a_jump(self, x: Batch, scores: Scores, gaps: np.ndarray) -> Mask:
+        """Marks rows whose last bits move the logits as much, as in a model that rounds."""
+        moved, rng = np.zeros(len(x)), np.random.default_rng(0)
+        for _ in range(_NUM_NUDGES if x.dtype.kind == "f" else 0):
+            nudged = x * (1 + np.finfo(x.dtype).eps * rng.integers(-4, 5, x.shape))
+            nudged = (
+                np.where(self.model.schema.fixed(x), x, nudged) if self.model.schema else nudged
+            )
+            found = self.model.host_scores(nudged.astype(x.dtype))
+            moved = np.maximum(moved, row_distances(found, scores))
+        return _NOISE_FACTOR * moved >= np.where(gaps > 0, gaps, _leads(scores))
+
+    def _mismatch(self, place: str, ours: int, theirs: int, gap: float) -> UnsupportedError:
+        assert self.original is not None
+        names: Any = self.model.classes or range(self.model.num_classes)
+        found = f"their outputs differ by {gap:.3g}"
+        if theirs != ours:
+            other = quote(names[theirs]) if theirs >= 0 else "another label"
+            found = f"it says {other} and the conversion {quote(names[ours])}"
+        kinds = ", ".join(dict.fromkeys(self.form.dtypes)) or self.model.dtype.name
+        held = {"frame": "a DataFrame", "sparse": "a sparse matrix", "text": "a text file"}
+        return UnsupportedError(
+            f"The {self.original.name} model does not match its conversion on {place}, given as "
+            f"{held.get(self.form.container, 'an array')} of {kinds}: {found}. No result would be "
+            "about your model, so the job stops. If the model has changed, convert it again; give "
+            "the rows as in training; or else please report this."
+        )
+
+
+def judged(model: Classifier, *groups: Dataset) -> Judge:
+    """Compares a model with its source on each data set, and gives the judge of the first."""
+    judge = Judge.of(model, groups[0].form)
+    for data in groups:
+        dataclasses.replace(judge, form=data.form).compare(data)
+    return judge
+
+
+def _has_head(model: Classifier) -> bool:
+    return not isinstance(model, Network) or model.graph.logits < len(model.graph.nodes) - 1
+
+
+def _leads(scores: Scores) -> Float[np.ndarray, " rows"]:
+    with np.errstate(invalid="ignore"):
+        return np.diff(np.partition(scores, -2, axis=1)[:, -2:])[:, 0]
+
+
+def _comparable(model: Classifier, scores: Scores, answer: Answer) -> tuple[Scores, Any]:
+    """Gives the logits of both; or if the source shows none, their probabilities."""
+    if answer.logits is not None or answer.outputs is None:
+        return scores, answer.logits
+    if not _has_head(model):
+        return scores, answer.outputs
+    are_logarithms = (answer.outputs < 0).any()
+    with np.errstate(all="ignore"):
+        chances = special.softmax(scores, axis=1)
+        return chances, np.exp(answer.outputs) if are_logarithms else answer.outputs

@@ -1,0 +1,219 @@
+"""The source model as the judge: of the user's rows, of proofs and of counterexamples."""
+
+import dataclasses
+import functools
+import gc
+import itertools
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.compose import ColumnTransformer
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+import jaxtrust as jt
+from jaxtrust.attacks import Subject
+from jaxtrust.certification import branch
+from jaxtrust.core.data import Form
+from jaxtrust.models import GraphBuilder, check_conversion, narrow_error, original_of
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(200, 2)).astype(np.float32)
+Y = X.argmax(axis=1)
+
+
+def checked_against(source_fn):
+    """Gives the identity, as a converter would after a check that stays near 0."""
+    builder = GraphBuilder((2,))
+    network = builder.build(builder.dense(builder.input, np.eye(2)))
+    check_conversion(network, source_fn, np.zeros((1, 2)), source="Toy")
+    return network
+
+
+def swaps_far_rows(x):
+    return np.where(np.abs(x).max(axis=1, keepdims=True) > 2, x[:, ::-1], x)
+
+
+ENGINES = {
+    "certify": lambda model: jt.certify(model, X, Y, eps=0.01),
+    "attack": lambda model: jt.attacks.pgd(model, X, Y, eps=0.01),
+    "audit": lambda model: jt.audit(model, test=(X, Y)),
+    "membership": lambda model: jt.privacy.membership(
+        model, members=(X[:99], Y[:99]), non_members=(X[99:], Y[99:])
+    ),
+    "inversion": lambda model: jt.privacy.inversion(model, data=(X, Y)),
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_misreading_on_the_users_rows_stops_every_engine(engine):
+    with pytest.raises(jt.UnsupportedError, match="Toy model does not match its conversion"):
+        ENGINES[engine](checked_against(swaps_far_rows))
+
+
+def test_a_counterexample_that_the_source_refutes_stops_the_job():
+    with pytest.raises(jt.UnsupportedError, match="on a changed example"):
+        jt.certify(checked_against(swaps_far_rows), [[1.9, 1.8]], [0], eps=0.5)
+
+
+def test_a_row_that_rounding_disputes_is_never_safe():
+    model = checked_against(lambda x: x + np.float32([[0, 2e-4]]) * (x[:, :1] > 2))
+    x = np.float32([[3.0001, 3], [3.5, 3]])
+    assert jt.certify(model, x, [0, 0], eps=0).status.tolist() == ["undecided", "safe"]
+    subject = Subject.checked(model, x, [0, 0])
+    found = branch(subject, subject.ball("linf", 0, None), np.arange(2), np.full(2, 20), "crown")
+    assert [bound > 0 for bound, _ in found] == [False, True]
+
+
+def test_a_large_data_set_is_sampled():
+    asked = []
+    model = checked_against(lambda x: asked.append(len(x)) or x)
+    Subject.checked(model, np.tile(X, (100, 1)), np.tile(Y, 100))
+    assert 500 < sum(asked) < 1100
+
+
+def test_a_model_that_rounds_is_not_taken_for_a_misreading():
+    builder = GraphBuilder((2,))
+    network = builder.build(builder.op("floor", builder.input))
+    check_conversion(network, lambda x: np.floor(x - np.spacing(x)), X[:3], source="Toy")
+    subject = Subject.checked(network, np.float32([[3, 2.5], [5.5, 2.5]]), [0, 0])
+    assert subject.replay(np.float32([[2.5, 3]])).tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    "source", [LogisticRegression(), RandomForestClassifier(3, random_state=0)]
+)
+def test_a_source_that_was_fitted_again_no_longer_judges(source):
+    pipeline = make_pipeline(StandardScaler(), source).fit(X, Y)
+    model, before = jt.convert(pipeline), pipeline.predict(X)
+    assert not any("changed" in note for note in Subject.checked(model, X[:9], Y[:9]).notes)
+    model = jt.convert(pipeline)
+    pipeline.fit(3 * X + 1, 1 - Y)
+    subject = Subject.checked(model, X, Y)
+    np.testing.assert_array_equal(subject.predictions, before)
+    assert "has changed since it was converted" in " ".join(subject.notes)
+
+
+def test_a_torch_module_judges_in_eval_mode_until_it_changes():
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.5))
+    model = jt.convert(module, example=X[:2]).with_normalization(0.5, 2)
+    assert Subject.checked(model, X, Y).judge.original.name == "PyTorch"
+    assert module.training
+    assert module[0].num_batches_tracked == 0
+    module[0].weight.data[0] = -1
+    assert "has changed" in " ".join(Subject.checked(model, X, Y).notes)
+
+
+def test_the_source_follows_the_arithmetic_and_is_let_go():
+    for estimator in (LogisticRegression, RandomForestClassifier):
+        source = make_pipeline(StandardScaler(), estimator()).fit(X, Y)
+        model, alive = jt.convert(source), weakref.ref(source)
+        model.predict(X)
+        assert original_of(dataclasses.replace(model, notes=("a",))) is original_of(model)
+        if estimator is LogisticRegression:
+            assert original_of(model.with_weights(list(map(np.negative, model.weights)))) is None
+        del source, model
+        gc.collect()
+        gc.collect()
+        assert alive() is None
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_the_error_of_float32_rows_is_bounded(seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"a": 10**seed * (1e3 + X[:, 0]), "b": np.where(Y, X[:, 1], np.nan)})
+    frame["c"] = rng.choice([*"xyz"], len(X))
+    numbers = make_pipeline(SimpleImputer(), StandardScaler())
+    steps = ColumnTransformer([("n", numbers, ["a", "b"]), ("c", OneHotEncoder(), ["c"])])
+    last = MLPClassifier(8, ["relu", "tanh", "logistic"][seed], max_iter=5, random_state=0)
+    source = make_pipeline(steps, last).fit(frame, Y)
+    subject = Subject.checked(jt.convert(source), frame, source.predict(frame))
+    narrow, wide = (source.predict_proba(frame.astype({"a": t, "b": t})) for t in ("f4", "f8"))
+    errors = np.abs(np.diff(np.log(narrow)) - np.diff(np.log(wide)))[:, 0]
+    x = subject.data.x
+    bounds = narrow_error(subject.model, Form("frame", ("float32", "float32", "object")), x, x)
+    assert errors.max() > 0
+    assert (errors <= bounds).all()
+    assert bounds.max() < 0.1
+
+
+def test_a_proof_covers_scikit_learns_rounding_of_float32_rows():
+    x = (1e4 + X[:, :1]).astype(np.float32)
+    source = make_pipeline(StandardScaler(), LogisticRegression()).fit(x, X[:, 0] > 0.3)
+    rows = np.float32(1e4) + np.arange(2048, dtype="f4")[:, None] / 1024 - 1
+    own = source.predict(rows)
+    near = np.abs(np.arange(2048) - own.argmax()) < 100
+    rows, own, eps = rows[near], own[near], 0.0016
+    safe = jt.certify(source, rows, own, eps=eps, method="interval").status == jt.Status.SAFE
+    flips = np.any([source.predict(rows + np.float32(d)) != own for d in (-eps, eps)], axis=0)
+    assert flips.any()
+    assert safe.any()
+    assert not (safe & flips).any()
+
+
+def test_a_function_is_converted_in_the_lowest_precision_that_it_uses():
+    w = np.float32(RNG.normal(size=(2, 2)))
+    functions = {
+        "float32": [
+            lambda x: x @ w / np.sqrt(8),
+            jax.jit(lambda x: np.float64(2) * (jnp.float32(x) @ w)),
+        ],
+        "float64": [lambda x: x @ ((jnp.asarray(w) * 2) / np.sqrt(8))],
+    }
+    with jax.enable_x64(True):
+        for dtype, fn in ((d, fn) for d, each in functions.items() for fn in each):
+            assert jt.convert(fn, example=X[:2]).dtype == dtype
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_branching_finds_counterexamples_for_rows_with_a_missing_cell():
+    x = np.column_stack([X, np.full(len(X), np.nan)])
+    x[::2, 2] = 1
+    source = make_pipeline(SimpleImputer(), MLPClassifier(8, max_iter=300, random_state=0)).fit(
+        x, Y
+    )
+    rows = np.argsort(np.abs(source.predict_proba(x[1::2])[:, 0] - 0.5))[:2] * 2 + 1
+    subject = Subject.checked(jt.convert(source), x[rows], Y[rows])
+    found = branch(subject, subject.ball("linf", 0.5, None), np.arange(2), np.full(2, 20), "crown")
+    points = np.stack([point for _, point in found])
+    assert np.isnan(points[:, 2]).all()
+    assert (source.predict(points) != source.predict(x[rows])).all()
+
+
+def test_a_label_that_the_model_never_met_counts_as_wrong():
+    names = np.array(["no", "yes"], object)[Y]
+    source = RandomForestClassifier(3, random_state=0).fit(X, names)
+    names[-3:] = "rare"
+    result = jt.certify(source, X, names, eps=0)
+    assert result.clean_accuracy == source.score(X, names)
+    assert "counted as wrong the 3 row(s) labelled 'rare'" in result.summary()
+    for labels in (np.where(Y, "Yes", "no"), np.where(X[:, 0] > 1, "no", "other")):
+        with pytest.raises(jt.InputError, match="none of the model's classes"):
+            jt.certify(source, X, labels, eps=0)
+
+
+def test_saved_results_keep_only_what_the_model_reads(tmp_path):
+    people = [f"person{at}@example.com" for at in range(len(X))]
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "id": 7654321.5}, index=people).astype(float)
+    steps = ColumnTransformer([("n", "passthrough", [0, 1])])
+    model = jt.convert(
+        make_pipeline(steps, RandomForestClassifier(3, random_state=0)).fit(frame, Y)
+    )
+    engines = (jt.certify, functools.partial(jt.attacks.square, num_queries=5))
+    for engine, rows in itertools.product(engines, (frame.assign(email=people), frame.to_numpy())):
+        result = engine(model, rows[:20], Y[:20], eps=0.5)
+        path = result.save(tmp_path / "result.json")
+        assert "person" not in path.read_text()
+        assert "7654321" not in path.read_text()
+        assert jt.load_result(path).figures() == result.figures()
