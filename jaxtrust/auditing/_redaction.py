@@ -18,12 +18,12 @@ _CATEGORIES = re.compile(r"gave all zeros to .*?, which have no column")
 
 def redacted(result: "AuditResult", sources: Mapping[str, object]) -> "AuditResult":
     """Gives the result that shows no records, with its key in place of each path in `sources`."""
-    paths = {
-        str(form(each)): words
-        for words, each in sources.items()
-        if isinstance(each, str | PathLike)
-        for form in (fspath, Path)
-    }
+    paths: dict[str, str] = {}
+    for words, source in sources.items():
+        for path in (
+            {fspath(source), str(Path(source))} if isinstance(source, str | PathLike) else ()
+        ):
+            paths[path] = "the data" if path in paths else words  # one file may hold both splits
 
     def redact(text: str) -> str:
         for path in sorted(paths, key=len, reverse=True):
