@@ -1,5 +1,5 @@
 """The `jaxtrust` command: argument parsing and printing only."""
 
-from jaxtrust.cli._app import main
+from jaxtrust.cli._main import main
 
 __all__ = ["main"]

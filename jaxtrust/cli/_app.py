@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import os
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -11,7 +10,6 @@ import typer
 
 import jaxtrust
 from jaxtrust.cli import _silva_options
-from jaxtrust.cli._interrupts import exit_on_interrupt, exit_without_stragglers
 from jaxtrust.cli._sweeping import Sweep
 from jaxtrust.tasks import TASKS, Option, Task
 
@@ -24,15 +22,6 @@ _JSON = typer.Option("--json", help="Print the result as one JSON object.")
 _FAIL_IF = typer.Option(
     metavar="GATE", help='Exit with 1 if, say, "robust_accuracy<0.9". Can be repeated.'
 )
-
-
-def main() -> None:
-    """Runs the command line."""
-    exit_on_interrupt()
-    # TensorFlow only converts and checks here, and announces oneDNN whatever its log level.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    with exit_without_stragglers():
-        build_app()(prog_name="jaxtrust")
 
 
 def build_app() -> typer.Typer:

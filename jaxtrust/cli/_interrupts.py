@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 _SECONDS_TO_STOP = 0.2
+_LONGEST_HOLD = 30.0
+_held = threading.Lock()
 _cleanups: list[Callable[[], None]] = []
 
 
@@ -24,6 +26,17 @@ def exit_on_interrupt() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_watch, args=(receiver,), daemon=True).start()
+
+
+def hold_interrupts() -> None:
+    """Makes a signal wait until the starting job has set the earlier results aside."""
+    _held.acquire()
+
+
+def release_interrupts() -> None:
+    """Ends that wait."""
+    if _held.locked():
+        _held.release()
 
 
 def on_interrupt(*cleanups: Callable[[], None]) -> None:
@@ -51,6 +64,7 @@ def exit_without_stragglers() -> Iterator[None]:
 def _watch(receiver: socket.socket) -> None:
     while (number := receiver.recv(1)[0]) not in (signal.SIGINT, signal.SIGTERM):
         pass
+    _held.acquire(timeout=_LONGEST_HOLD)
     with contextlib.suppress(Exception):
         for cleanup in _cleanups:
             cleanup()

@@ -10,6 +10,7 @@ from pathlib import Path
 from jaxtrust._stored import result_class
 from jaxtrust.cli._console import GATE_FAILED, RAN, outcome_of, show, tell, warnings_told
 from jaxtrust.cli._gates import Gate
+from jaxtrust.cli._interrupts import release_interrupts
 from jaxtrust.core import Result, compile_cache_variables
 from jaxtrust.tasks import Task
 
@@ -24,6 +25,7 @@ def run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
 def _run(task: Task, *, as_json: bool, gates: Sequence[str]) -> int:
     os.environ.update(compile_cache_variables())  # before any engine imports JAX
     with task.superseding():
+        release_interrupts()
         checked = [Gate.parse(text, result_class(task.kind).figure_names) for text in gates]
         result = _compute(task)
         _deliver(result, task.outputs(), as_json=as_json)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxtrust import forests
 from jaxtrust.cli._console import outcome_of, show, tell, warnings_told
+from jaxtrust.cli._interrupts import release_interrupts
 from jaxtrust.cli._silva_options import Options, parse
 from jaxtrust.core import InputError, check_writable, earlier_outputs, superseding, write_atomically
 from jaxtrust.tasks import silva_files
@@ -28,6 +29,7 @@ def _run(options: Options) -> int:
     for path in outputs:
         check_writable(path, inputs)
     with superseding(earlier_outputs(outputs, inputs)):
+        release_interrupts()
         return _run_job(options)
 
 

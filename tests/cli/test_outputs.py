@@ -1,7 +1,7 @@
 """No command loses a file that it was not told to write, or leaves an earlier verdict standing."""
 
 import json
-import os
+import subprocess
 import sys
 
 import numpy as np
@@ -112,15 +112,25 @@ def test_a_function_that_agrees_on_the_clean_images_is_attacked_again(tmp_path):
     assert run(0.25).union_accuracy == 0
 
 
-def test_a_signal_leaves_no_earlier_verdict(start, folder):
-    (folder / "out.txt").write_text("unsat\n")
-    (folder / "out.json").write_text(RESULT % "verification")
-    os.mkfifo(folder / "gate")
-    (folder / "slow.py").write_text("open('gate').read()\nimport time\ntime.sleep(60)")
-    with start("verify", "slow.py:f", "p", "--result", "out.txt", "--out", "out.json") as process:
-        (folder / "gate").write_text("")
-        process.terminate()
-        assert process.wait() == 143
-    assert (folder / "out.txt").read_text() == "error\n"
-    assert not (folder / "out.json").exists()
-    assert json.loads((folder / "out.json.jaxtrust-previous").read_text())["safe"]
+SIGNALLED_WHILE_IMPORTING = """
+import os, signal, sys
+from jaxtrust.cli import main
+
+def signal_once(event, arguments):
+    if event == "import" and arguments[0] == "typer":
+        os.kill(os.getpid(), signal.SIGTERM)
+
+sys.addaudithook(signal_once)
+main()
+"""
+
+
+def test_even_an_early_signal_leaves_no_earlier_verdict(tmp_path):
+    (tmp_path / "out.txt").write_text("unsat\n")
+    (tmp_path / "out.json").write_text(RESULT % "verification")
+    line = ["verify", "m.jt", "p.vnnlib", "--result", "out.txt", "--out", "out.json"]
+    done = subprocess.run([sys.executable, "-c", SIGNALLED_WHILE_IMPORTING, *line], cwd=tmp_path)
+    assert done.returncode == 143
+    assert (tmp_path / "out.txt").read_text() == "error\n"
+    assert not (tmp_path / "out.json").exists()
+    assert json.loads((tmp_path / "out.json.jaxtrust-previous").read_text())["safe"]
