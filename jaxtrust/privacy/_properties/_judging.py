@@ -21,8 +21,9 @@ def trend_p_value(estimates: Values, truths: Indices, ratios: Values, shared_luc
     """
     ranks, centred = stats.rankdata(estimates), ratios[truths] - ratios[truths].mean()
     leverage = centred @ centred
+    ranks -= ranks.mean()  # exactly 0 if all estimates tie, so that rounding makes no slope
     slope = centred @ ranks / leverage
-    residuals = ranks - ranks.mean() - slope * centred
+    residuals = ranks - slope * centred
     variance = ranks.var(ddof=1) / leverage + residuals.var(ddof=1) * shared_luck
     return float(stats.norm.sf(slope / np.sqrt(variance))) if variance else 1.0
 
