@@ -24,10 +24,15 @@ from jaxtrust.models._windows import Sizes
 Form = Callable[[Images, Array, Geometry], Images]
 
 _MOST_PATCH_ENTRIES = 2**14  # of one example
+_CACHED_ENTRIES = 2**17
+_FEWEST_EXAMPLES_A_PART = 8
 _MOST_SHIFTED_VIEWS = 128  # each is compiled
 _MOST_GROUPED_POSITIONS = 16
 _FEWEST_CHANNELS_FOR_PATCHES = 256
 _LONG_STRIDES = 25  # their product
+
+convolutions_as_products = jax.make_user_context(default_value=False)
+"""`with convolutions_as_products(True)` has an accelerator train on patches times a matrix too."""
 
 
 def conv(x: Images, kernel: Array, bias: Array | None = None, **geometry: Any) -> Images:
@@ -47,6 +52,8 @@ def conv_for_training(
 ) -> Images:
     """The op with a fast kernel gradient, for use under a `vmap` over the examples."""
     x, kernel, shape = _prepared(x, kernel, geometry)
+    if convolutions_as_products.value and shape.groups == 1:
+        return add_bias(forms.patch_product(x, kernel, shape), bias)
     if on_accelerator() or shape.groups > 1 or max(shape.input_dilation) > 1:
         return add_bias(_convolve(x, kernel, shape), bias)
     if (
@@ -63,7 +70,9 @@ def conv_for_training(
 
 def add_bias(y: Float[Array, "... out"], bias: Float[Array, " out"] | None) -> Array:
     """Adds `bias` along the last axis."""
-    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+    if bias is None:
+        return y
+    return y + lax.broadcast_to_rank(jnp.broadcast_to(bias, y.shape[y.ndim - bias.ndim :]), y.ndim)
 
 
 def _prepared(x: Images, kernel: Array, geometry: dict[str, Any]) -> tuple[Images, Array, Geometry]:
@@ -197,15 +206,30 @@ def _convolve_all_ways(x: Images, kernel: Array, shape: Geometry) -> Images:
 def _backward_all_ways(
     shape: Geometry, saved: tuple[Array, Array], dy: Images
 ) -> tuple[Array, Array]:
-    """The kernel's gradient convolves the input with `dy`, with examples and channels swapped.
+    """Adds up the kernel's gradient over as many examples at a time as fit the cache."""
+    x, kernel = saved
+    most = max(_FEWEST_EXAMPLES_A_PART, _CACHED_ENTRIES // math.prod(x.shape[1:]))
+    num_parts = math.ceil(len(x) / most)
+
+    def in_parts(array: Images) -> Array:
+        filled = jnp.pad(array, [(0, -len(x) % num_parts)] + [(0, 0)] * (x.ndim - 1))
+        return filled.reshape(num_parts, -1, *array.shape[1:])
+
+    def add_part(total: Array, part: tuple[Images, Images]) -> tuple[Array, None]:
+        return total + _kernel_gradient(*part, shape)[tuple(map(slice, kernel.shape))], None
+
+    dkernel, _ = lax.scan(add_part, jnp.zeros_like(kernel), (in_parts(x), in_parts(dy)))
+    return _input_gradient(x, kernel, shape, dy), dkernel
+
+
+def _kernel_gradient(x: Images, dy: Images, shape: Geometry) -> Array:
+    """Convolves the input with `dy`, with examples and channels swapped. Strides leave extra taps.
 
     The barriers keep XLA from folding the transposes in, which is 30 times slower inside a loop.
     """
-    x, kernel = saved
     images, window = lax.optimization_barrier((jnp.swapaxes(x, 0, -1), jnp.moveaxis(dy, 0, -2)))
     geometry = shape._replace(strides=shape.dilation, dilation=shape.strides)
-    dkernel = jnp.moveaxis(lax.optimization_barrier(forms.native(images, window, geometry)), 0, -2)
-    return _input_gradient(x, kernel, shape, dy), dkernel[tuple(map(slice, kernel.shape))]
+    return jnp.moveaxis(lax.optimization_barrier(forms.native(images, window, geometry)), 0, -2)
 
 
 _convolve_all_ways.defvjp(_forward, _backward_all_ways)

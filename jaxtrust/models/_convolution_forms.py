@@ -85,7 +85,7 @@ def groups_in_turn(x: Images, kernel: Array, shape: Geometry) -> Images:
     blocks = jnp.where(is_own[None], kernel.reshape(-1, 1, num_in, num_out), 0)
     kernel = blocks.reshape(*window, merged * num_in, num_out)
     parts = _split(x, shape.groups // merged), _split(kernel, shape.groups // merged)
-    return _join(lax.map(lambda pair: native(*pair, shape._replace(groups=1)), parts))
+    return _join(lax.map(lambda pair: native(pair[0], pair[1], shape._replace(groups=1)), parts))
 
 
 def patches(x: Images, window: Sizes, shape: Geometry) -> Images:

@@ -79,14 +79,18 @@ def _train_batch_norm(
     scale, bias, old_mean, old_variance = per_channel
     axes = tuple(range(x.ndim - 1))
     mean = lax.pmean(x.mean(axes), training.axis_name)
-    variance = lax.pmean(jnp.square(add_bias(x, -mean)).mean(axes), training.axis_name)
+    # The variance has no slope in the mean. Saying so leaves the backward pass just two sums.
+    centre = lax.stop_gradient(mean)
+    centred = add_bias(x, -centre)
+    variance = lax.pmean(jnp.square(centred).mean(axes), training.axis_name)
+    factor = scale * lax.rsqrt(variance + epsilon)
+    y = add_bias(centred * lax.expand_dims(factor, axes), bias - (mean - centre) * factor)
     count = lax.axis_size(training.axis_name) * (x.size // x.shape[-1])
     correction = count / max(count - 1, 1) if unbiased else 1
     updates = {
         3: momentum * old_mean + (1 - momentum) * mean,
         4: momentum * old_variance + (1 - momentum) * variance * correction,
     }
-    y = _batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)
     return y, updates
 
 

@@ -23,8 +23,9 @@ def test_values_and_gradients_match_pytorch(
     monkeypatch, most_entries, window, strides, padding, dilation, groups
 ):
     monkeypatch.setattr(_convolution, "_MOST_PATCH_ENTRIES", most_entries)
+    monkeypatch.setattr(_convolution, "_CACHED_ENTRIES", 0)
     rng, rank = np.random.default_rng(0), len(window)
-    x = rng.normal(size=(2, *(7, 6, 5)[:rank], 4)).astype(np.float32)
+    x = rng.normal(size=(11, *(7, 6, 5)[:rank], 4)).astype(np.float32)
     kernel = rng.normal(size=(*window, 4 // groups, 6)).astype(np.float32)
     shared = {"dilation": dilation, "groups": groups}
 
