@@ -86,10 +86,8 @@ def choose_recipe(
     weights = np.where(inside, member_share / inside.sum(), (1 - member_share) / (~inside).sum())
     wanted = _profile(target.log_odds, np.ones(len(target)))
 
-    def measure_fn(candidate: Network) -> _Trial:
-        found = Answers(
-            candidate.host_scores(x[checked]), y[checked], target.probabilities
-        ).log_odds
+    def measure_fn(scores: np.ndarray) -> _Trial:
+        found = Answers(scores, y[checked], target.probabilities).log_odds
         if not np.isfinite(found).all():
             return _Trial(np.inf, True)
         gaps = _profile(found, weights) - wanted
@@ -105,6 +103,7 @@ def choose_recipe(
         tunings=_GRID,
         epochs=epochs,
         seed=int(rng.integers(2**32)),
+        scored_rows=checked,
         measure_fn=measure_fn,
         is_done_fn=_is_done,
         description="Choosing a recipe",

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxtrust.core import InputError, check_count, check_seed, in_parts, progress, warn
@@ -94,7 +93,7 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
 
     def measure(index: int, outputs: np.ndarray, weights: Any = ()) -> _Measured:
         answers = Answers(outputs, records.y, case.answers.probabilities)
-        kept = jax.device_get(weights) if order.keep_weights else ()
+        kept = weights if order.keep_weights else ()
         whole = outputs if index < num_whole else None
         return _Measured(answers.log_odds, answers.correct, whole, kept)
 
@@ -117,10 +116,11 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
         )
         notes += remarks
         options |= {"seed": int(rng.integers(2**32)), "numbered": True}
+        options["scored_rows"] = np.arange(len(records))[None]  # the pool starts with them
 
         def train(only: range) -> tuple[_Measured, ...]:
-            def measure_fn(index: int, each: Network) -> _Measured:
-                return measure(index, each.host_scores(records.x), each.weights)
+            def measure_fn(index: int, each: Network, scores: np.ndarray) -> _Measured:
+                return measure(index, scores, each.weights)
 
             task: Any = {"only": only, "description": f"Training {order.count} shadow models"}
             return tuple(

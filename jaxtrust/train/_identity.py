@@ -1,53 +1,29 @@
-"""Tells when two optimizers are the same, so that they can share a compilation.
+"""Reads an optax optimizer, a nest of closures, from its code and what that closes over."""
 
-An optax optimizer is a nest of closures, and two that were built alike never compare equal. We
-compare their code and what it closes over. That is safe for optax's own functions only: a user's
-function may read a global that has changed, so it equals nothing but itself, and even then its
-traced code must be compared.
-"""
-
-import dataclasses
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 _DEEPEST = 40
 _PLAIN = (bool, int, float, str, types.NoneType)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Itself:
-    """Equal only for the very same object, which it keeps alive and need not be able to hash."""
+def optax_fingerprint(value: Any, depth: int = 0) -> str | None:
+    """Gives a text that is equal only for optimizers built alike, which spares tracing them.
 
-    value: Any
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and self.value is other.value
-
-
-def identity(value: Any, depth: int = 0) -> Hashable:
-    """Gives a key that is equal only for values that trace to the same computation."""
+    It is None if any code or object is not optax's own, since that may read what has changed.
+    """
     if type(value) in _PLAIN:
         return repr(value)
-    if depth < _DEEPEST and isinstance(value, tuple | list):
-        return type(value), *(identity(part, depth + 1) for part in value)
     if depth < _DEEPEST and _is_from_optax(value):
-        return _Itself(value.__code__), identity(_inputs(value), depth + 1)
-    return _Itself(value)
-
-
-def is_all_optax(value: Any, depth: int = 0) -> bool:
-    """Whether `identity` sees all that `value` computes: no code or object of the user's."""
-    if type(value) in _PLAIN:
-        return True
-    if depth >= _DEEPEST:
-        return False
-    if isinstance(value, tuple | list):
-        return all(is_all_optax(part, depth + 1) for part in value)
-    return _is_from_optax(value) and is_all_optax(_inputs(value), depth + 1)
+        name = repr(value.__code__)
+        parts = _inputs(value)
+    elif depth < _DEEPEST and isinstance(value, tuple | list):
+        name, parts = repr(type(value)), tuple(value)
+    else:
+        return None
+    found = [optax_fingerprint(part, depth + 1) for part in parts]
+    return None if None in found else f"{name}({', '.join(map(str, found))})"
 
 
 def describe(optimizer: Any) -> str:

@@ -1,89 +1,99 @@
-"""Cuts training into compiled calls, from the size of the model and never from a clock."""
+"""Cuts training into compiled calls, from the size of the model and the device's memory."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Int
-
 from jaxtrust.core import batch_size_for, on_accelerator
-from jaxtrust.models import Network
-from jaxtrust.train._recipe import Recipe
+from jaxtrust.models import Graph, Network
+from jaxtrust.train._method import Method
+from jaxtrust.train._steps import BLOCK, Form
 
 # Work is counted in multiply-adds of the forward pass.
-_WORK_A_CPU_CALL = 2**30
-_WORK_AN_ACCELERATOR_CALL = 2**37
+_WORK_A_CPU_CALL = 2**33  # a call maps its scratch memory afresh, which a few steps must share
+_WORK_OF_A_CPU_GROUP = 2**21  # in one step
+_WORK_AN_ACCELERATOR_CALL = 2**42
+_WORK_WORTH_A_RACE = 2**45  # each form that is tried must be compiled
 _WORK_TO_UPDATE_A_WEIGHT = 16
-_MOST_STEPS_A_CALL = 512
-_CPU_WIDTH = 8
+_MOST_STEPS_A_CPU_CALL = 512
+_MOST_STEPS_AN_ACCELERATOR_CALL = 4096
+_CPU_WIDTH, _ACCELERATOR_WIDTH = 8, 1024
 _MODELS_TO_GO_WIDE, _MODELS_TO_GO_WIDER = 48, 256
 _COPIES_OF_THE_WEIGHTS = 8  # with gradients and two moments, going in and coming out
+_CACHED_BYTES = 2**23
 
 
 class Plan(NamedTuple):
     """The sizes of one training job.
 
     Attributes:
-        batch_size: Records a step.
-        num_steps: Steps a model, in all.
         steps_per_call: The most steps that a model takes before the host has its turn.
         width: The models in one compiled call.
-        wide: Whether they run side by side, rather than in turn.
+        forms: How they run. If there are several, the fastest on the device is taken.
     """
 
-    batch_size: int
-    num_steps: int
     steps_per_call: int
     width: int
-    wide: bool
+    forms: tuple[Form, ...]
 
 
-def make_plan(
-    model: Network, recipe: Recipe, *, train_size: int, num_models: int, num_workers: int = 1
-) -> Plan:
-    """Gives sizes that keep a call short and within memory.
+def make_plan(method: Method, *, num_steps: int, num_models: int, num_workers: int = 1) -> Plan:
+    """Gives sizes that keep a call short and within memory, for `num_steps` a model in all.
 
     On a CPU they do not depend on `num_workers`, since a model's last digits depend on them.
     """
-    graph, wide = model.graph, on_accelerator()
-    batch_size = min(recipe.batch_size, train_size)
-    num_steps = recipe.epochs * math.ceil(train_size / batch_size)
-    work = batch_size * graph.multiply_adds + _WORK_TO_UPDATE_A_WEIGHT * model.num_parameters
-    entries = _COPIES_OF_THE_WEIGHTS * sum(node.size for node in graph.weight_nodes)
-    if wide:
-        values = sum(n.size for n, flag in zip(graph.nodes, graph.computed, strict=True) if flag)
-        entries += 2 * batch_size * values
-    num_bytes = model.dtype.itemsize * entries + 4 * _MOST_STEPS_A_CALL * batch_size
-    width = batch_size_for(num_bytes, cpu=_CPU_WIDTH, accelerator=256)
-    if wide:
-        width = min(width, 1 << (math.ceil(num_models / num_workers) - 1).bit_length())
-        steps_per_call = _WORK_AN_ACCELERATOR_CALL // (work * width)
-    else:
-        # Only models that are small enough to finish within a call gain from sharing it.
-        steps_per_call = _WORK_A_CPU_CALL // work
-        width = max(1, min(width, steps_per_call // _MOST_STEPS_A_CALL))
-        # A tiny model's step is mostly overhead, which models that run side by side share. The
-        # padding of a last group is then not free, so it takes many models to pay.
-        wide = width == _CPU_WIDTH and num_models >= _MODELS_TO_GO_WIDE
-        width *= 2 if wide and num_models >= _MODELS_TO_GO_WIDER else 1
-    return Plan(batch_size, num_steps, max(1, min(steps_per_call, _MOST_STEPS_A_CALL)), width, wide)
+    graph = method.graph
+    # An optimizer that clips each example's gradient handles that many copies of the weights.
+    num_gradients = method.batch_size if method.optimizer.per_example else 0
+    work_a_weight = _WORK_TO_UPDATE_A_WEIGHT * (1 + num_gradients)
+    work = (
+        method.batch_size * graph.multiply_adds + work_a_weight * Network(graph, ()).num_parameters
+    )
+    num_bytes = (_COPIES_OF_THE_WEIGHTS + 2 * num_gradients) * _bytes(graph, computed=False)
+    if on_accelerator():
+        num_bytes += 2 * method.batch_size * _bytes(graph, computed=True)
+        return _for_an_accelerator(
+            graph, work, num_bytes, num_steps, math.ceil(num_models / num_workers)
+        )
+    # Only small models gain from sharing a call.
+    width = batch_size_for(num_bytes, cpu=_CPU_WIDTH, accelerator=_CPU_WIDTH)
+    width = max(1, min(width, _WORK_OF_A_CPU_GROUP // work))
+    # A tiny model's step is mostly overhead, which models that run side by side share. The
+    # padding of a last group is then not free, so it takes many models to pay.
+    is_wide = width == _CPU_WIDTH and num_models >= _MODELS_TO_GO_WIDE
+    width *= 2 if is_wide and num_models >= _MODELS_TO_GO_WIDER else 1
+    steps_per_call = max(1, min(_WORK_A_CPU_CALL // work, _MOST_STEPS_A_CPU_CALL))
+    return Plan(steps_per_call, width, ("side by side" if is_wide else "in turn",))
 
 
-class Schedule:
-    """The rows of each step of one model, epoch after epoch without end."""
+def scoring_sizes(graph: Graph, num_models: int, num_rows: int) -> tuple[int, int]:
+    """Gives the models that one call scores, and the rows that one of them takes at a time."""
+    row_bytes = _bytes(graph, computed=True)
+    most_rows = batch_size_for(row_bytes, cpu=max(8, _CACHED_BYTES // row_bytes), accelerator=2**14)
+    score_bytes = 16 * num_rows * Network(graph, ()).num_classes  # the host must hold them too
+    most_models = batch_size_for(score_bytes, cpu=num_models, accelerator=num_models)
+    return most_models, _even_share(num_rows, most_rows)
 
-    def __init__(
-        self, rng: np.random.Generator, rows: Int[np.ndarray, " size"], batch_size: int
-    ) -> None:
-        self._rng, self._rows = rng, rows
-        size = math.ceil(len(rows) / batch_size) * batch_size
-        self._places = np.arange(size).reshape(-1, batch_size) % len(rows)
-        self._ahead = np.zeros((0, batch_size), rows.dtype)
 
-    def take(self, count: int) -> Int[np.ndarray, "steps batch"]:
-        """Gives the next `count` steps."""
-        num_epochs = math.ceil((count - len(self._ahead)) / len(self._places))
-        drawn = (self._rng.permutation(self._rows) for _ in range(num_epochs))
-        steps = np.concatenate([self._ahead, *(each[self._places] for each in drawn)])
-        self._ahead = steps[count:]
-        return steps[:count]
+def _for_an_accelerator(
+    graph: Graph, work: int, num_bytes: int, num_steps: int, num_models: int
+) -> Plan:
+    most = max(1, min(_ACCELERATOR_WIDTH, _WORK_AN_ACCELERATOR_CALL // (BLOCK * work)))
+    width = _even_share(num_models, batch_size_for(num_bytes, cpu=most, accelerator=most))
+    num_blocks = max(1, _WORK_AN_ACCELERATOR_CALL // (BLOCK * work * width))
+    steps_per_call = min(BLOCK * num_blocks, _MOST_STEPS_AN_ACCELERATOR_CALL)
+    has_convolutions = any(node.op == "conv" for node in graph.nodes)
+    if has_convolutions and work * num_steps * num_models >= _WORK_WORTH_A_RACE and width > 1:
+        return Plan(steps_per_call, width, ("side by side", "products", "in turn"))
+    return Plan(steps_per_call, width, ("side by side",))
+
+
+def _even_share(total: int, most: int) -> int:
+    """Gives the size of the fewest equal parts, none above `most`, that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def _bytes(graph: Graph, *, computed: bool) -> int:
+    """Of one example's values, or else of the weights."""
+    pairs = zip(graph.nodes, graph.computed, strict=True)
+    nodes = [node for node, flag in pairs if flag] if computed else graph.weight_nodes
+    return Network(graph, ()).dtype.itemsize * sum(node.size for node in nodes)

@@ -21,6 +21,8 @@ class Recipe:
     Attributes:
         optimizer: An optax optimizer; Adam at 1e-3 by default. It sees the trainable weights
             only, as a flat tuple. A schedule counts `ceil(train_size / batch_size)` steps an epoch.
+            One that takes a gradient for each example, such as `optax.contrib.dpsgd`, is given
+            them, and each model draws noise of its own.
         epochs: Passes over the training set, which is reshuffled for each.
         batch_size: Records a step. An epoch's last batch is filled up from its first.
         loss_fn: `(logits, labels) -> losses` for a batch, in JAX, with one logit a class and

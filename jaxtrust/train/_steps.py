@@ -1,10 +1,8 @@
-"""The compiled part of training: a run of steps, for a group of models."""
+"""The compiled part of training: a run of steps for a group of models, and their scores."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +10,23 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxtrust.core import InputError, digest
-from jaxtrust.models import Graph, Network
-from jaxtrust.train._identity import identity, is_all_optax
-from jaxtrust.train._recipe import Recipe
+from jaxtrust.core import on_accelerator
+from jaxtrust.models import Graph, Network, convolutions_as_products, search_precision
+from jaxtrust.train._method import Method
+from jaxtrust.train._shuffle import batch_places
 
 Weights = tuple[Array, ...]
+Form = Literal["in turn", "side by side", "products"]
+"""How a group's models run. Side by side, their convolutions make a grouped one; as products, a
+batched product of patches. In turn, one model stays in the cache, and padding is free."""
+
+BLOCK = 16
+"""Steps whose rows are drawn together, and which an accelerator runs without asking the host."""
 
 COMPILER_OPTIONS = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
 )
 """On a CPU, XLA's older emitters compile one model's step in half the time, and it runs faster."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Method:
-    """All that is static in a step. Equal methods share their compilations."""
-
-    graph: Graph
-    functions: Hashable
-    recipe: Recipe = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(cls, model: Network, recipe: Recipe, batch_size: int) -> "Method":
-        """Gives the method that trains `model`'s architecture by `recipe`."""
-        functions = recipe.optimizer, recipe.loss_fn, recipe.augment_fn
-        method = cls(model.graph, identity(functions), recipe)
-        if is_all_optax(functions):
-            return method
-        code = _traced_code(method, model.weights, batch_size)
-        return dataclasses.replace(method, functions=(method.functions, code))
 
 
 class Tuning(NamedTuple):
@@ -67,6 +52,14 @@ class State(NamedTuple):
     step: Int[Array, ""]
 
 
+class Data(NamedTuple):
+    """The records, and those of them that each model of a group trains on."""
+
+    x: Float[Array, " records *shape"]
+    y: Int[Array, " records"]
+    rows: Int[Array, "models size"]
+
+
 @functools.partial(jax.jit, static_argnames="method")
 def start(
     method: Method, weights: Weights, key_data: UInt32[Array, "models 2"], tunings: Tuning
@@ -78,48 +71,79 @@ def start(
 def _advance(
     method: Method,
     states: State,
-    x: Float[Array, " records *shape"],
-    y: Int[Array, " records"],
-    schedules: Int[Array, "models steps batch"],
+    data: Data,
     num_steps: Int[Array, " models"],
     *,
-    wide: bool,
+    form: Form,
+    accelerated: bool,
 ) -> State:
-    """Trains each model on the first `num_steps` batches of its schedule of rows.
+    def run(state: State, rows: Array, count: Array) -> State:
+        def run_block(index: Array, state: State) -> State:
+            steps = state.step + jnp.arange(BLOCK, dtype=state.step.dtype)
+            places = batch_places(
+                state.key_data, steps, size=len(rows), batch_size=method.batch_size
+            )
+            batches, num_left = _take(rows, places), count - index * BLOCK
 
-    The models run side by side if `wide`, all for the largest number of steps. Otherwise they run
-    in turn, which keeps one model in a CPU's cache and makes a model with no steps free.
-    """
+            def step(at: Array, state: State) -> State:
+                return _step(method, state, _take(data.x, batches[at]), _take(data.y, batches[at]))
 
-    def run(state: State, schedule: Array, count: Array) -> State:
-        def body(index: Array, state: State) -> State:
-            rows = schedule[index]
-            return _step(method, state, _take(x, rows), _take(y, rows))
+            def step_or_stay(at: Array, state: State) -> State:
+                choose_fn = functools.partial(jnp.where, at < num_left)
+                return jax.tree.map(choose_fn, step(at, state), state)
 
-        return lax.fori_loop(0, count, body, state)
+            # An accelerator waits for the host at every turn of a loop of unknown length.
+            if accelerated:
+                return lax.fori_loop(0, BLOCK, step_or_stay, state)
+            return lax.fori_loop(0, jnp.minimum(num_left, BLOCK), step, state)
 
-    if wide:
-        return jax.vmap(run, in_axes=(0, 0, None))(states, schedules, num_steps.max())
-    return lax.map(lambda each: run(*each), (states, schedules, num_steps))
+        return lax.fori_loop(0, (count + BLOCK - 1) // BLOCK, run_block, state)
+
+    precision = search_precision() if accelerated else contextlib.nullcontext()
+    with precision, convolutions_as_products(form == "products"):
+        if form == "in turn":
+            return lax.map(lambda each: run(*each), (states, data.rows, num_steps))
+        return jax.vmap(run, in_axes=(0, 0, None))(states, data.rows, num_steps.max())
 
 
-# Models that run side by side are tiny, and every core has its own: splitting an op only costs.
+# Side by side on a CPU, models are tiny and every core has its own: splitting an op only costs.
 _WIDE_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _ADVANCE = {
-    wide: jax.jit(_advance, static_argnames=("method", "wide"), compiler_options=options)
-    for wide, options in {True: _WIDE_OPTIONS, False: COMPILER_OPTIONS}.items()
+    in_turn: jax.jit(
+        _advance,
+        static_argnames=("method", "form", "accelerated"),
+        donate_argnames="states",
+        compiler_options=options,
+    )
+    for in_turn, options in {False: _WIDE_OPTIONS, True: COMPILER_OPTIONS}.items()
 }
 
 
-def advance(*arguments: Any, wide: bool) -> State:
-    """Does as `_advance`, compiled in the way that suits its form."""
-    return _ADVANCE[wide](*arguments, wide=wide)
+def advance(method: Method, states: State, data: Data, num_steps: Any, *, form: Form) -> State:
+    """Trains each model for its `num_steps` more, in place: `states` must not be used again.
+
+    Unless they run in turn, all models take the largest number of steps.
+    """
+    advance_fn = _ADVANCE[form == "in turn"]
+    return advance_fn(method, states, data, num_steps, form=form, accelerated=on_accelerator())
 
 
-@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-def pick(stacked: Weights, place: int) -> Weights:
-    """Gives one model's weights from a group's, without a trip through the host."""
-    return tuple(weight[place] for weight in stacked)
+@functools.partial(jax.jit, static_argnames="graph", compiler_options=COMPILER_OPTIONS)
+def score(
+    graph: Graph,
+    stacked: Weights,
+    places: Int[Array, " models"],
+    x: Float[Array, " records *shape"],
+    rows: Int[Array, "#models batches batch"],
+) -> Float[Array, "models rows classes"]:
+    """Gives the scores of the models at `places` of a group, on own or shared `rows`."""
+
+    def score_one(index: Array) -> Array:
+        model = Network(graph, tuple(weight[places[index]] for weight in stacked))
+        scores = lax.map(lambda batch: model.scores(_take(x, batch)), rows[index % len(rows)])
+        return scores.reshape(-1, scores.shape[-1])
+
+    return lax.map(score_one, jnp.arange(len(places)))
 
 
 def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:
@@ -129,26 +153,14 @@ def merge(graph: Graph, parameters: Weights, others: Weights) -> Weights:
 
 
 def _start_one(method: Method, weights: Weights, key_data: Array, tuning: Tuning) -> State:
+    def made_own(leaf: Array) -> Array:
+        """With the optimizer's key as it is, all models would draw the same noise."""
+        is_key = jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+        return jax.random.fold_in(leaf, key_data[0]) if is_key and not leaf.ndim else leaf
+
     parameters, others = _split(method.graph, weights)
-    with _blaming("optimizer", "an optax optimizer that takes a flat tuple of weights"):
-        optimizer_state = method.recipe.optimizer.init(parameters)
+    optimizer_state = jax.tree.map(made_own, method.optimizer.init_fn(parameters))
     return State(parameters, others, optimizer_state, key_data, tuning, jnp.zeros((), jnp.int32))
-
-
-def _traced_code(method: Method, weights: Weights, batch_size: int) -> str:
-    """Gives the hash of a step as it is now: a user's function may read what has since changed."""
-
-    def first_step(weights: Weights, key_data: Array, x: Array, y: Array) -> State:
-        return _step(method, _start_one(method, weights, key_data, Tuning()), x, y)
-
-    example = method.graph.nodes[0]
-    traced = jax.jit(first_step).trace(
-        weights,
-        jax.ShapeDtypeStruct((2,), jnp.uint32),
-        jax.ShapeDtypeStruct((batch_size, *example.shape), example.dtype),
-        jax.ShapeDtypeStruct((batch_size,), jnp.int32),
-    )
-    return digest(traced.lower().as_text())
 
 
 def _split(graph: Graph, weights: Weights) -> tuple[Weights, Weights]:
@@ -156,64 +168,50 @@ def _split(graph: Graph, weights: Weights) -> tuple[Weights, Weights]:
     return tuple(w for w, flag in pairs if flag), tuple(w for w, flag in pairs if not flag)
 
 
-def _take(array: Array, rows: Int[Array, " batch"]) -> Array:
+def _take(array: Array, rows: Int[Array, " *batch"]) -> Array:
     return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _step(method: Method, state: State, x: Array, y: Int[Array, " batch"]) -> State:
-    graph, recipe = method.graph, method.recipe
     key = jax.random.wrap_key_data(state.key_data, impl="threefry2x32")
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-    x = _augment(recipe, augment_key, x)
+    if method.augment_fn is not None:
+        x = jax.vmap(method.augment_fn)(jax.random.split(augment_key, len(x)), x)
+    gradients_fn = functools.partial(_gradients, method, state)
+    if method.optimizer.per_example:
+        keys = jax.random.split(dropout_key, len(x))
+        gradients, others = jax.vmap(gradients_fn)(keys, x[:, None], y[:, None])[0], state.others
+    else:
+        gradients, others = gradients_fn(dropout_key, x, y)
+    updates, optimizer_state = method.optimizer.update_fn(
+        gradients, state.optimizer_state, state.parameters
+    )
+    updates = jax.tree.map(lambda update: _like(state.tuning.rate, update) * update, updates)
+    parameters = optax.apply_updates(state.parameters, updates)
+    return State(parameters, others, optimizer_state, state.key_data, state.tuning, state.step + 1)
+
+
+def _gradients(
+    method: Method, state: State, key: PRNGKeyArray, x: Array, y: Int[Array, " batch"]
+) -> tuple[Weights, Weights]:
+    """Gives those of the batch's loss, with the weight decay, and the new running statistics."""
+    graph, loss_fn = method.graph, method.loss_fn or _cross_entropy
 
     def objective(parameters: Weights) -> tuple[Array, Weights]:
         model = Network(graph, merge(graph, parameters, state.others))
-        logits, weights = model.train_scores(dropout_key, x)
-        return _loss(recipe, logits, y), _split(graph, weights)[1]
+        logits, weights = model.train_scores(key, x)
+        return loss_fn(logits, y), _split(graph, weights)[1]
 
     gradients, others = jax.grad(objective, has_aux=True)(state.parameters)
-    rate, decay = state.tuning
-    gradients = jax.tree.map(lambda g, w: g + _like(decay, w) * w, gradients, state.parameters)
-    with _blaming("optimizer", "an optax optimizer that needs only gradients and weights"):
-        updates, optimizer_state = recipe.optimizer.update(
-            gradients, state.optimizer_state, state.parameters
-        )
-    updates = jax.tree.map(lambda update: _like(rate, update) * update, updates)
-    parameters = optax.apply_updates(state.parameters, updates)
-    return State(parameters, others, optimizer_state, state.key_data, state.tuning, state.step + 1)
+    decay = state.tuning.decay
+    return jax.tree.map(lambda g, w: g + _like(decay, w) * w, gradients, state.parameters), others
 
 
 def _like(number: Any, array: Array) -> Array:
     return jnp.asarray(number, array.dtype)
 
 
-def _augment(recipe: Recipe, key: PRNGKeyArray, x: Float[Array, " batch *shape"]) -> Array:
-    if recipe.augment_fn is None:
-        return x
-    with _blaming("augment_fn", "a JAX function `(key, example) -> example` that keeps the shape"):
-        altered = jax.vmap(recipe.augment_fn)(jax.random.split(key, len(x)), x)
-        if altered.shape != x.shape:
-            raise ValueError(f"it turned shape {x.shape[1:]} into {altered.shape[1:]}")
-    return altered.astype(x.dtype)
-
-
-def _loss(recipe: Recipe, logits: Float[Array, "batch classes"], y: Int[Array, " batch"]) -> Array:
-    if recipe.loss_fn is None:
-        # A mask has a cheaper gradient than indexing, whose transpose is a scatter.
-        is_label = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
-        return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum() / len(y)
-    with _blaming("loss_fn", "a JAX function `(logits, integer labels) -> losses` of a batch"):
-        return jnp.mean(recipe.loss_fn(logits, y))
-
-
-@contextlib.contextmanager
-def _blaming(field: str, wanted: str) -> Iterator[None]:
-    """Names the field of the recipe whose code could not be traced."""
-    try:
-        yield
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"The recipe's `{field}` must be {wanted}, but it failed "
-            f"({type(error).__name__}: {reason})."
-        ) from error
+def _cross_entropy(logits: Float[Array, "batch classes"], y: Int[Array, " batch"]) -> Array:
+    # A mask has a cheaper gradient than indexing, whose transpose is a scatter.
+    is_label = jax.nn.one_hot(y, logits.shape[-1], dtype=bool)
+    return -jnp.where(is_label, jax.nn.log_softmax(logits), 0).sum() / len(y)

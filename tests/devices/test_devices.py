@@ -27,7 +27,7 @@ ON_THE_HOST |= {"attacks._lanes.place", "attacks._lanes.update"}
 # A TPU bounds attention without zonotopes.
 NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
-NOT_LOWERED = {"dp._programs.probe", "train._steps.first_step"}
+NOT_LOWERED = {"dp._programs.probe"}
 NOT_LOWERED |= {"models._convolution_forms.shifted_sum"}  # a part of steps on a CPU
 NOT_LOWERED |= {"verify._graph_kernel.linear_bounds", "attacks.threats._plug_in._pull"}
 

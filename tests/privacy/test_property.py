@@ -115,6 +115,11 @@ def test_luck_that_all_shadows_share_raises_no_more_false_alarms():
     assert alarms[0] <= 20 < 40 < alarms[1]
 
 
+@pytest.mark.parametrize("ratios", [(0.5, 0.9), (0.1, 0.3), (0.38, 0.65)])
+def test_an_attack_that_always_says_the_same_is_no_evidence(ratios):
+    assert trend_p_value(np.full(10, 0.7), np.arange(10) % 2, np.array(ratios), 0.3) == 1
+
+
 def test_a_model_unlike_the_shadows_gets_no_verdict(model):
     other = model.with_weights([5 * each for each in model.weights])
     with pytest.warns(jt.JaxtrustWarning, match="outside those of all shadow models"):
@@ -128,9 +133,8 @@ def test_shadows_share_no_records_with_held_out_ones_and_diverged_ones_are_left_
     train_many, seen = _study.train_many, {}
 
     def spoiling(model, x, y, rows, *, measure_fn, **options):
-        def spoilt_fn(index, shadow):
-            broken = shadow.with_weights([np.nan * each for each in shadow.weights])
-            return measure_fn(index, broken if index == 0 else shadow)
+        def spoilt_fn(index, shadow, scores):
+            return measure_fn(index, shadow, np.nan * scores if index == 0 else scores)
 
         seen["rows"] = rows
         return train_many(model, x, y, rows, measure_fn=spoilt_fn, **options)

@@ -127,13 +127,19 @@ def test_a_damaged_file_is_refused_or_gives_the_same_shadows(file, shadows, at, 
         np.testing.assert_array_equal(load_shadows(path).log_odds, shadows.log_odds)
 
 
+@pytest.fixture(scope="module")
+def many_shadows(target, audited, recipe):
+    """With only eight, an attack that is not told the labels is often no better than chance."""
+    return train_shadows(target, **audited, recipe=recipe, shadows=32)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in METHODS]
 )
-def test_a_fitted_attack_answers_for_new_records(target, groups, shadows, name):
+def test_a_fitted_attack_answers_for_new_records(target, groups, many_shadows, name):
     known = {"members": part(groups[0], slice(100)), "non_members": part(groups[1], slice(100))}
     brief = LabelOnly(num_copies=12, num_rounds=2, num_probes=32)
-    attack = fit_attack(target, attack=name, **known, shadows=shadows, label_only=brief)
+    attack = fit_attack(target, attack=name, **known, shadows=many_shadows, label_only=brief)
     x, y = (np.concatenate([a[100:], b[:100]]) for a, b in zip(*groups[::2], strict=True))
     chances, is_member = attack.probability(x, y), np.arange(200) < 100
     assert ((chances > 0) & (chances < 1)).all()

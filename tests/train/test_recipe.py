@@ -7,7 +7,7 @@ import pytest
 
 import jaxtrust as jt
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
-from jaxtrust.train._identity import identity
+from jaxtrust.train._identity import optax_fingerprint
 
 OPTIMIZERS = [
     lambda: optax.adam(1e-3),
@@ -30,15 +30,12 @@ OPTIMIZERS = [
 
 def test_optimizers_share_a_key_exactly_when_built_alike():
     for first, second in itertools.product(OPTIMIZERS, repeat=2):
-        assert (identity(first()) == identity(second())) == (first is second)
-    assert len({identity(build()) for build in OPTIMIZERS * 2}) == len(OPTIMIZERS)
+        assert (optax_fingerprint(first()) == optax_fingerprint(second())) == (first is second)
+    assert len({optax_fingerprint(build()) for build in OPTIMIZERS * 2}) == len(OPTIMIZERS)
 
 
-def test_a_users_function_equals_only_itself():
-    def build():
-        return optax.sgd(lambda step: 0.1)
-
-    assert identity(build()) != identity(build())
+def test_a_users_function_is_not_read_as_optax_is():
+    assert optax_fingerprint(optax.sgd(lambda step: 0.1)) is None
 
 
 @pytest.mark.parametrize("build", [*OPTIMIZERS, lambda: optax.MultiSteps(optax.sgd(0.1), 2)])

@@ -13,10 +13,13 @@ import numpy as np
 import optax
 import pytest
 import torch
+from scipy import stats
 
 import jaxtrust as jt
 from jaxtrust.models import GraphBuilder
-from jaxtrust.train import Recipe, _many, _plan, fit, train_many
+from jaxtrust.train import Recipe, _job, _plan, _steps, fit, train_many
+from jaxtrust.train._method import method_of
+from jaxtrust.train._shuffle import batch_places
 
 
 def mlp(*, dtype=np.float32, dropout=None, fill=0.0):
@@ -119,9 +122,11 @@ def test_results_do_not_depend_on_chunking(kernel_form, monkeypatch):
     together = flat(weights_of(model, x, y, rows, recipe))
 
     def in_pieces(*args, **options):
-        return _plan.make_plan(*args, **options)._replace(width=1, steps_per_call=5, wide=False)
+        return _plan.make_plan(*args, **options)._replace(
+            width=1, steps_per_call=5, forms=("in turn",)
+        )
 
-    monkeypatch.setattr(_many, "make_plan", in_pieces)
+    monkeypatch.setattr(_job, "make_plan", in_pieces)
     np.testing.assert_allclose(flat(weights_of(model, x, y, rows, recipe)), together, atol=1e-6)
     np.testing.assert_allclose(flat(weights_of(model, x, y, rows[:2], recipe)), together[:2], 1e-4)
     assert np.abs(flat(weights_of(model, x, y, rows, recipe, seed=1)) - together).max() > 0.1
@@ -159,11 +164,24 @@ def test_noise_is_fresh_for_every_example_and_step(noise):
     assert seen.std() == pytest.approx(1 / np.sqrt(16 * 4), rel=0.08)
 
 
-def test_every_epoch_shows_every_record_in_a_new_order():
-    schedule = _plan.Schedule(np.random.default_rng(0), np.arange(100, 123), 5)
-    first, second = np.concatenate([schedule.take(count) for count in (2, 1, 7)]).reshape(2, -1)
-    assert set(first) == set(second) == set(range(100, 123))
-    assert first.tolist() != second.tolist()
+@pytest.mark.parametrize(("size", "batch_size"), [(1, 1), (23, 5), (64, 16), (50_001, 1000)])
+def test_every_epoch_shows_every_record_in_a_new_order(size, batch_size):
+    steps = np.arange(2 * -(-size // batch_size))
+    places_fn = jax.jit(batch_places, static_argnames=("size", "batch_size"))
+    places = places_fn(np.uint32([1, 2]), steps, size=size, batch_size=batch_size)
+    first, second = np.reshape(places, (2, -1))
+    for epoch in first, second:
+        np.testing.assert_array_equal(np.sort(epoch[:size]), np.arange(size))
+        np.testing.assert_array_equal(epoch[size:], epoch[: len(epoch) - size])
+    assert size == 1 or (first == second).mean() < 0.3
+
+
+def test_all_orders_are_equally_likely():
+    """A fair shuffle fails one time in a thousand."""
+    orders = batch_places(np.uint32([3, 4]), jnp.arange(24_000), size=5, batch_size=5)
+    _, counts = np.unique(orders, axis=0, return_counts=True)
+    assert len(counts) == 120
+    assert stats.chisquare(counts).pvalue > 1e-3
 
 
 def test_other_data_seeds_weights_and_equal_optimizers_do_not_retrace(kernel_form, traces):
@@ -211,7 +229,7 @@ def test_fit_learns_and_leaves_the_model_alone():
 
 
 def test_ctrl_c_stops_the_workers(monkeypatch):
-    model, calls, advance = mlp(), [], _many._steps.advance
+    model, calls, advance = mlp(), [], _steps.advance
 
     def interrupted(*args, **options):
         calls.append(threading.current_thread())
@@ -219,7 +237,7 @@ def test_ctrl_c_stops_the_workers(monkeypatch):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return advance(*args, **options)
 
-    monkeypatch.setattr(_many._steps, "advance", interrupted)
+    monkeypatch.setattr(_steps, "advance", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(model, *data(model), recipe=Recipe(epochs=10**9))
     calls[0].join(60)
@@ -227,13 +245,44 @@ def test_ctrl_c_stops_the_workers(monkeypatch):
 
 
 def test_the_size_of_a_call_does_not_grow_with_the_job(kernel_form):
-    plans = [
-        _plan.make_plan(cnn(), Recipe(epochs=10 * scale), train_size=500, num_models=1000 * scale)
-        for scale in (1, 100)
-    ]
-    assert plans[0]._replace(num_steps=0) == plans[1]._replace(num_steps=0)
-    few = _plan.make_plan(cnn(), Recipe(), train_size=500, num_models=8)
-    assert (plans[0].wide, few.wide) == (True, kernel_form == "accelerator")
+    method = method_of(cnn(), Recipe(), 500)
+    plans = [_plan.make_plan(method, num_steps=50 * n, num_models=1024 * n) for n in (1, 20)]
+    assert plans[0] == plans[1]
+    assert plans[0].forms == ("side by side",)
+    few = _plan.make_plan(method, num_steps=50, num_models=8)
+    assert few.forms == ("side by side" if kernel_form == "accelerator" else "in turn",)
+
+
+def test_an_array_that_was_changed_in_place_is_not_read_as_it_was():
+    mask = np.ones((4096, 5), np.float32)
+    recipe = Recipe(optimizer=optax.sgd(0.1), augment_fn=lambda key, x: (x[None] * mask).mean(0))
+    model = mlp()
+    initial = initial_tensors(model)[0].detach()
+    assert not np.array_equal(fit(model, *data(model), recipe=recipe).weights[0], initial)
+    mask[:] = 0
+    assert np.array_equal(fit(model, *data(model), recipe=recipe).weights[0], initial)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_scores_are_those_of_each_model_on_its_rows(kernel_form, monkeypatch, is_shared):
+    model, rng = mlp(), np.random.default_rng(0)
+    x, y = data(model)
+    scored = rng.integers(24, size=(1 if is_shared else 7, 11))
+    monkeypatch.setattr(_job, "scoring_sizes", lambda *_: (2, 4))
+
+    def error(index, trained, scores):
+        return abs(scores - trained.host_scores(x[scored[index % len(scored)]])).max()
+
+    options = {"recipe": Recipe(epochs=1), "seed": 0, "numbered": True, "only": range(1, 7)}
+    rows = np.tile(np.arange(12), (7, 1))
+    errors = train_many(model, x, y, rows, measure_fn=error, scored_rows=scored, **options)
+    np.testing.assert_allclose(errors, np.zeros(6), atol=1e-6)
+
+
+def test_an_optimizer_may_keep_the_weights_in_its_state():
+    optimizer = optax.contrib.schedule_free_sgd(0.5)
+    x, y = data(mlp(), size=200)
+    assert (fit(mlp(), x, y, recipe=Recipe(optimizer=optimizer)).predict(x) == y).mean() > 0.85
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Trains shadow models at each ratio, and records what an attacker would see of them."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
-from jaxtrust.core import InputError, pad_rows, precision_scope, warn
-from jaxtrust.models import Network, compiled_scores
+from jaxtrust.core import InputError, warn
+from jaxtrust.models import Network
 from jaxtrust.privacy._dealing import find_diverged
 from jaxtrust.privacy._properties._layers import Link, read_layers
 from jaxtrust.privacy._properties._meta import Indices, Views
@@ -39,20 +38,13 @@ class Observer:
     chain: Sequence[Link]
     probabilities: bool
 
-    def answers(self, model: Network, x: np.ndarray, y: np.ndarray) -> Answers:
-        """Asks in the calling thread and in few calls, since this is done for every shadow."""
-        most = model.batch_size(cpu=2048, accelerator=2048)
-        size = math.ceil(len(x) / math.ceil(len(x) / most))
-        with precision_scope(model.dtype):
-            parts = [
-                compiled_scores(model, pad_rows(x[at : at + size], size))
-                for at in range(0, len(x), size)
-            ]
-            return Answers(np.concatenate(parts)[: len(x)], y, self.probabilities)
-
     def view(self, model: Network) -> Views:
         """Gives what is seen of one model, without the leading axis. Broken outputs are NaN."""
-        answers = self.answers(model, self.queries, np.zeros(len(self.queries), int))
+        return self.view_of(model, model.host_scores(self.queries))
+
+    def view_of(self, model: Network, scores: Float[np.ndarray, "queries classes"]) -> Views:
+        """Gives that view of a model whose scores for the queries are at hand."""
+        answers = Answers(scores, np.zeros(len(scores), int), self.probabilities)
         log_p = np.where(np.isnan(answers.log_odds)[:, None], np.nan, answers.logs[0])
         log_p = np.maximum(log_p - special.logsumexp(log_p, axis=1, keepdims=True), _LOWEST_LOG)
         return Views(log_p.astype(np.float32), read_layers(self.chain, model.weights))
@@ -109,15 +101,20 @@ def run_study(
     ).astype(np.int32)
     own: Int[np.ndarray, "shadows records"] = rows[:, :_OWN_RECORDS]
 
-    def measure(index: int, shadow: Network) -> tuple[Views, np.ndarray]:
-        answers = observer.answers(shadow, mixture.x[own[index]], mixture.y[own[index]])
-        return observer.view(shadow), answers.log_odds
+    # The queries follow the records, so that one call scores a group of shadows on both.
+    x = np.concatenate([mixture.x, observer.queries])
+    asked = np.tile(np.arange(len(mixture.x), len(x), dtype=np.int32), (num_shadows, 1))
+    y = np.pad(mixture.y, (0, len(observer.queries)))
+
+    def measure(index: int, shadow: Network, scores: np.ndarray) -> tuple[Views, np.ndarray]:
+        on_own, on_queries = np.split(scores, [own.shape[1]])
+        answers = Answers(on_own, y[own[index]], observer.probabilities)
+        return observer.view_of(shadow, on_queries), answers.log_odds
 
     options: Any = {"seed": int(rng.integers(2**32)), "measure_fn": measure, "numbered": True}
+    options["scored_rows"] = np.hstack([own, asked])
     options["description"] = f"Training {num_shadows:,} shadow models"
-    seen, log_odds = zip(
-        *train_many(model, mixture.x, mixture.y, rows, **options, **training), strict=True
-    )
+    seen, log_odds = zip(*train_many(model, x, y, rows, **options, **training), strict=True)
     views, inside = stacked(seen), np.ones(own.shape, bool)
     fits = References(np.stack(log_odds), inside, ~inside)
     kept = ~find_diverged(fits, mixture.y[own], model.num_classes, target_loss)
