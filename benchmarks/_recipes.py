@@ -9,7 +9,6 @@ import numpy as np
 from benchmarks._case import DATA
 
 _SHIFT = 4
-_STAGES = ((16, 1), (32, 2), (64, 2))
 _ADULT_NUMBERS = ["age", "education_num", "capital_gain", "capital_loss", "hours_per_week"]
 _ADULT_CATEGORIES = ["workclass", "marital_status", "occupation", "relationship", "race", "sex"]
 
@@ -36,15 +35,22 @@ class Setting(NamedTuple):
         """Gives a module that a plain loop has trained on those rows of two tensors."""
         import torch
 
-        model = self.their_model_fn()
+        model = self.their_model_fn().to(x.device, memory_format=torch.channels_last)
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
         for _ in range(self.epochs):
-            for batch in rows[torch.randperm(len(rows))].split(self.batch_size):
+            for batch in rows[torch.randperm(len(rows), device=rows.device)].split(self.batch_size):
                 inputs = _their_augment(x[batch]) if self.augment else x[batch]
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(inputs), y[batch]).backward()
                 optimizer.step()
         return model.eval()
+
+
+def peer_device() -> str:
+    """Gives PyTorch's name for the kind of device that JAX runs on."""
+    import jax
+
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
 def _location() -> tuple[np.ndarray, np.ndarray]:
@@ -98,25 +104,9 @@ def _their_cnn() -> Any:
 
 
 def _their_resnet() -> Any:
-    """ResNet-8: a stem and three residual blocks, with batch norm."""
-    from torch import nn
+    from benchmarks._architectures import cifar_resnet
 
-    def normed(before: int, after: int, window: int, stride: int) -> list[nn.Module]:
-        convolution = nn.Conv2d(before, after, window, stride, window // 2, bias=False)
-        return [convolution, nn.BatchNorm2d(after)]
-
-    class Block(nn.Module):
-        def __init__(self, width: int, stride: int) -> None:
-            super().__init__()
-            first = normed(width // stride, width, 3, stride)
-            self.main = nn.Sequential(*first, nn.ReLU(), *normed(width, width, 3, 1))
-            self.skip = nn.Sequential(*(normed(width // 2, width, 1, 2) if stride > 1 else ()))
-
-        def forward(self, x: Any) -> Any:
-            return (self.main(x) + self.skip(x)).relu()
-
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
-    return nn.Sequential(*normed(3, 16, 3, 1), nn.ReLU(), *itertools.starmap(Block, _STAGES), *head)
+    return cifar_resnet(20)
 
 
 def _converted(module: Any, *shape: int) -> Any:
@@ -141,8 +131,9 @@ def _their_augment(pictures: Any) -> Any:
 
     count, size = len(pictures), pictures.shape[-1]
     views = torch.nn.functional.pad(pictures, (_SHIFT,) * 4).unfold(2, size, 1).unfold(3, size, 1)
-    moved = views[torch.arange(count), :, *torch.randint(2 * _SHIFT + 1, (2, count))]
-    return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(-1), moved)
+    with torch.device(pictures.device):
+        moved = views[torch.arange(count), :, *torch.randint(2 * _SHIFT + 1, (2, count))]
+        return torch.where(torch.rand(count, 1, 1, 1) < 0.5, moved.flip(-1), moved)
 
 
 RECIPES = {
@@ -170,12 +161,12 @@ RECIPES = {
         epochs=2,
         batch_size=64,
     ),
-    "ResNet": Setting(
+    "ResNet-20": Setting(
         lambda: _pictures("cifar10", (32, 32, 3)),
         lambda: _converted(_their_resnet(), 3, 32, 32),
         _their_resnet,
         train_size=1024,
-        epochs=1,
+        epochs=2,
         batch_size=64,
         augment=True,
     ),

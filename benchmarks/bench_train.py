@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks._case import Case, SelfTimed
-from benchmarks._recipes import RECIPES, Setting
+from benchmarks._recipes import RECIPES, Setting, peer_device
 
 _CHECKED_ROWS = 200
-_VMAP_CHUNK = 128
+_VMAP_CHUNKS = {"cpu": 128, "cuda": 1024}
 
 
 class _Job(NamedTuple):
@@ -31,10 +31,10 @@ def cases() -> list[Case]:
     peers = {"PyTorch loop": _loop, "torch.func.vmap": _vmap}
     listed = [
         ("A", 48, "PyTorch loop"),
-        ("A", 256, "torch.func.vmap"),
+        ("A", 1024, "torch.func.vmap"),
         ("L", 8, "PyTorch loop"),
         ("C", 32, "PyTorch loop"),
-        ("ResNet", 2, "PyTorch loop"),
+        ("ResNet-20", 4, "PyTorch loop"),
     ]
     return [
         Case(
@@ -53,49 +53,69 @@ def _ours(job: _Job) -> Callable[[], str]:
     (x, y), model, recipe = job.setting.load_fn(), job.setting.our_model_fn(), job.setting.recipe()
     rows = job.rows(len(x))
 
-    def check(trained: Any) -> float:
-        return (np.asarray(trained(x[:_CHECKED_ROWS])).argmax(1) == y[:_CHECKED_ROWS]).mean()
+    def check(_: Any, scores: np.ndarray) -> float:
+        return (scores.argmax(1) == y[:_CHECKED_ROWS]).mean()
 
-    return lambda: _answer(train_many(model, x, y, rows, recipe=recipe, seed=0, measure_fn=check))
+    options: Any = {"measure_fn": check, "scored_rows": np.arange(_CHECKED_ROWS)[None]}
+    return lambda: _answer(train_many(model, x, y, rows, recipe=recipe, seed=0, **options))
 
 
 def _loop(job: _Job) -> Callable[[], SelfTimed]:
     import torch
 
-    x, y = map(torch.tensor, job.setting.load_fn())
+    x, y, rows = _tensors(job)
 
     def train(lines: torch.Tensor) -> list[float]:
         models = (job.setting.train_in_torch(x, y, own) for own in lines)
         return [_accuracy(model(x[:_CHECKED_ROWS]), y) for model in models]
 
-    return _warmed(train, torch.tensor(job.rows(len(x))))
+    return _warmed(train, rows)
 
 
 def _vmap(job: _Job) -> Callable[[], SelfTimed]:
     import torch
 
     setting = job.setting
-    x, y = map(torch.tensor, setting.load_fn())
+    x, y, rows = _tensors(job)
     template = setting.their_model_fn()
     outputs_fn = torch.func.vmap(functools.partial(torch.func.functional_call, template))
 
     def train_chunk(lines: torch.Tensor) -> list[float]:
         weights, _ = torch.func.stack_module_state([setting.their_model_fn() for _ in lines])
+        weights = {k: w.detach().to(x.device).requires_grad_() for k, w in weights.items()}
         optimizer = torch.optim.Adam(weights.values(), lr=1e-3)
         for _ in range(setting.epochs):
-            shuffled = torch.stack([own[torch.randperm(len(own))] for own in lines])
+            shuffled = _shuffled(lines)
             for batch in shuffled.split(setting.batch_size, dim=1):
                 optimizer.zero_grad()
                 logits = outputs_fn(weights, x[batch]).transpose(1, 2)
                 (len(lines) * torch.nn.functional.cross_entropy(logits, y[batch])).backward()
                 optimizer.step()
         checked = x[:_CHECKED_ROWS].expand(len(lines), -1, -1)
-        return [_accuracy(each, y) for each in outputs_fn(weights, checked)]
+        return _accuracy(outputs_fn(weights, checked), y)
 
     def train(lines: torch.Tensor) -> list[float]:
-        return [each for chunk in lines.split(_VMAP_CHUNK) for each in train_chunk(chunk)]
+        chunks = lines.split(_VMAP_CHUNKS[peer_device()])
+        return [each for chunk in chunks for each in train_chunk(chunk)]
 
-    return _warmed(train, torch.tensor(job.rows(len(x))))
+    return _warmed(train, rows)
+
+
+def _tensors(job: _Job) -> list[Any]:
+    """Gives the records, their labels and each model's rows, on the device that JAX uses."""
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    x, y = job.setting.load_fn()
+    return [torch.tensor(each, device=peer_device()) for each in (x, y, job.rows(len(x)))]
+
+
+def _shuffled(lines: Any) -> Any:
+    import torch
+
+    if lines.is_cuda:  # one sort, in place of a kernel for each line
+        return lines.gather(1, torch.rand(lines.shape, device=lines.device).argsort(1))
+    return torch.stack([own[torch.randperm(len(own))] for own in lines])
 
 
 def _warmed(train_fn: Callable[[Any], list[float]], rows: Any) -> Callable[[], SelfTimed]:
@@ -112,8 +132,9 @@ def _warmed(train_fn: Callable[[Any], list[float]], rows: Any) -> Callable[[], S
     return job
 
 
-def _accuracy(logits: Any, y: Any) -> float:
-    return (logits.argmax(1) == y[:_CHECKED_ROWS]).float().mean().item()
+def _accuracy(logits: Any, y: Any) -> Any:
+    """Gives that of one model or of a stack, which waits for the device."""
+    return (logits.argmax(-1) == y[:_CHECKED_ROWS]).float().mean(-1).tolist()
 
 
 def _answer(accuracies: list[float]) -> str:
