@@ -17,7 +17,17 @@ from jaxtrust.core import (
     warn,
 )
 from jaxtrust.core.data import Dataset, Schema, as_dataset, warn_if_near_chance
-from jaxtrust.models import Classifier, Forest, Hosted, Judge, Network, check_attackable, own_range
+from jaxtrust.models import (
+    Classifier,
+    Forest,
+    Function,
+    Hosted,
+    Judge,
+    Network,
+    check_attackable,
+    own_range,
+    stays_in_unit_range,
+)
 
 _FEWEST_TELLING_ROWS = 3
 _FIX = "Give a model that returns logits."
@@ -133,20 +143,15 @@ def _are_probabilities(scores: np.ndarray) -> bool:
     return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
 
 
-def _stays_in_unit_range(model: Classifier, x: np.ndarray) -> bool:
-    """Whether the scores vary, but only in [0, 1], also far from `x`, on either side."""
-    noise = np.random.default_rng(0).standard_normal((4, *x.shape[1:])) * (1 + np.abs(x[:1]))
-    far = x[:1] + np.concatenate([size * noise for size in (-100, -1, 1, 100)])
-    scores = model.host_scores(far.astype(x.dtype))
-    return bool(scores.min() >= 0 and scores.max() <= 1 and np.ptp(scores) > 0)
-
-
 def _warn_if_probabilities(model: Classifier, x: np.ndarray, scores: np.ndarray) -> tuple[str, ...]:
+    if isinstance(model, Function) and model.gives_chance:
+        reading = "and is read as one, whose label changes at 0.5"
+        return (warn(f"The model's one output may be a probability, {reading}. {_FIX}"),)
     if _is_split(model) or isinstance(model, Hosted) or scores.min() < 0 or scores.max() > 1:
         return ()
     is_telling = len(scores) >= _FEWEST_TELLING_ROWS
     is_single = scores.shape[1] == 2 and not scores[:, 0].any()
-    if is_single and (is_telling or _stays_in_unit_range(model, x)):
+    if is_single and (is_telling or stays_in_unit_range(model, x)):
         effect = "is read as a logit, whose label changes at 0 and not at 0.5. If so, every"
         return (
             warn(

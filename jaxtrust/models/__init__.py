@@ -8,6 +8,7 @@ from jaxtrust.models._builder import Value as Value
 from jaxtrust.models._checking import check_conversion
 from jaxtrust.models._checking import row_distances as row_distances
 from jaxtrust.models._classifier import Classifier as Classifier
+from jaxtrust.models._classifier import Function as Function
 from jaxtrust.models._classifier import as_class_scores as as_class_scores
 from jaxtrust.models._classifier import compiled_scores as compiled_scores
 from jaxtrust.models._converters import convert as convert
@@ -39,6 +40,7 @@ from jaxtrust.models._intake import check_attackable as check_attackable
 from jaxtrust.models._intake import check_changeable as check_changeable
 from jaxtrust.models._intake import has_gradients as has_gradients
 from jaxtrust.models._intake import is_traceable as is_traceable
+from jaxtrust.models._intake import stays_in_unit_range as stays_in_unit_range
 from jaxtrust.models._intake import with_example_from as with_example_from
 from jaxtrust.models._judge import Judge as Judge
 from jaxtrust.models._judge import judged as judged

@@ -108,11 +108,17 @@ def compiled_scores(model: Classifier, x: Array) -> Array:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Function(Classifier):
-    """A JAX function from a batch to its logits. It is compiled again only once it has changed."""
+    """A JAX function from a batch to its logits. It is compiled again only once it has changed.
+
+    Attributes:
+        gives_chance: Whether `fn` is the logit of what the user's function seems to give.
+    """
 
     fn: Snapshot
     example: jax.ShapeDtypeStruct
     num_outputs: int
+    clip: tuple[float, float] | None = None
+    gives_chance: bool = False
 
     @classmethod
     def traced(cls, fn: Callable[[Array], Array], example: Any) -> "Function":

@@ -1,10 +1,13 @@
 """How engines take an unconverted model: their data stands in for the example."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import FrameHead, image_layout
@@ -54,13 +57,56 @@ def as_network(model: Any, example_fn: ExampleFn | None = None) -> Network:
 
 
 def as_classifier(model: Any, example_fn: ExampleFn) -> Classifier:
-    """Does as `as_model`, but leaves a JAX function as it is, whatever its ops."""
+    """Does as `as_model`, but leaves a JAX function of logits as it is, whatever its ops."""
     if isinstance(model, Classifier):
         return model
     converter = converter_for(model)
     if callable(model) and (converter is None or converter.fallback):
-        return Function.traced(model, np.asarray(example_fn()))
+        return _as_function(model, np.asarray(example_fn()))
     return as_model(model, example_fn)
+
+
+def _as_function(fn: Callable[..., Any], example: np.ndarray) -> Classifier:
+    """Converts `fn` only where that shows what it takes or gives, so both ways answer alike."""
+    try:
+        function = Function.traced(fn, example)
+    except InputError:
+        # It may take integers or another layout, or give its logits in a dict.
+        network = _converted(fn, example)
+        if network is None or np.dtype(network.graph.nodes[-1].dtype).kind != "f":
+            raise
+        return network
+    if image_layout(example.shape[1:]) and example.min() >= 0 and 1 < example.max() <= 255:
+        network = _converted(fn, example.astype(function.dtype))
+        if network is not None and network.scales_bytes:
+            function = dataclasses.replace(function, clip=(0.0, 255.0))
+    if function.num_outputs > 1 or not stays_in_unit_range(function, example):
+        return function
+    network = _converted(fn, example.astype(function.dtype))
+    if network is not None and network.graph.logits < len(network.graph.nodes) - 1:
+        return network
+    as_logit = Function.traced(lambda x: _logit(fn(x)), example)
+    return dataclasses.replace(as_logit, clip=function.clip, gives_chance=True)
+
+
+def _converted(fn: Callable[..., Any], example: np.ndarray) -> Network | None:
+    try:
+        return as_network(fn, lambda: example)
+    except InputError:
+        return None
+
+
+def _logit(chance: Array) -> Array:
+    tiny = jnp.finfo(chance.dtype).tiny
+    return jnp.log(jnp.maximum(chance, tiny)) - jnp.log(jnp.maximum(1 - chance, tiny))
+
+
+def stays_in_unit_range(model: Classifier, x: np.ndarray) -> bool:
+    """Whether the scores vary, but only in [0, 1], also far from `x`, on either side."""
+    noise = np.random.default_rng(0).standard_normal((4, *x.shape[1:])) * (1 + np.abs(x[:1]))
+    far = x[:1] + np.concatenate([size * noise for size in (-100, -1, 1, 100)])
+    scores = model.host_scores(far.astype(model.dtype))
+    return bool(scores.min() >= 0 and scores.max() <= 1 and np.ptp(scores) > 0)
 
 
 def as_queryable(model: Any, example_fn: ExampleFn, labels: Any = None) -> Classifier:

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxtrust.core import InputError, check_choice, check_count, read_bytes
-from jaxtrust.core.data import Dataset, peek_examples, quote_all, read_arrays, read_dataset
+from jaxtrust.core.data import (
+    Dataset,
+    choose_rows,
+    peek_examples,
+    quote_all,
+    read_arrays,
+    read_dataset,
+)
 from jaxtrust.core.data._fitting import fit
 from jaxtrust.core.data._numbers import MARKS
 from jaxtrust.core.data._numpy_files import NPY_START, ZIP_STARTS, read_npy, read_npz
@@ -68,7 +75,11 @@ def read_output_arrays(
                 f"row of {keys[0]!r} and {keys[1]!r}. Check the names and their order."
             )
         for name, mask in {"members": flags == 1, "non_members": flags == 0}.items():
-            groups[prefix + name] = outputs[mask][:limit], y[mask][:limit]
+            rows = np.flatnonzero(mask)
+            if limit and len(rows) > limit:
+                classes = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
+                rows = rows[choose_rows(classes, limit, seed=0)]
+            groups[prefix + name] = outputs[rows], y[rows]
     return groups
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import catboost
 import joblib
@@ -279,3 +280,23 @@ def test_odd_but_valid_models_convert():
         )
     summed = catboost.sum_models([cat().fit(spaced, y)] * 2)
     np.testing.assert_allclose(jt.convert(summed).logits(spaced)[:, 1], summed.predict(spaced))
+
+
+def test_a_dump_is_read_only_if_it_is_from_before_starting_scores(tmp_path):
+    frame, y = graded("text")
+    x, path = frame[["a", "region"]].to_numpy(), tmp_path / "dump.json"
+    source = xgb(base_score=0.5).fit(x, y)
+    source.get_booster().dump_model(path, dump_format="json")
+    with pytest.raises(jt.UnsupportedError, match="save_model"):
+        jt.load(path)
+    path.write_text(re.sub(r'"f(\d)"', r"\1", path.read_text()))
+    np.testing.assert_array_equal(jt.load(path, example=x).predict(x), source.predict(x))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_free_covers_a_code_that_no_split_lists(seed):
+    x = np.random.default_rng(seed).choice(3, (200, 1), p=[0.4, 0.4, 0.2]).astype(float)
+    source = xgb(feature_types=["c"], enable_categorical=True, max_cat_to_onehot=seed + 2)
+    source.fit(x, x[:, 0] == 2 if seed % 2 else x[:, 0] != 2)
+    result = jt.certify(source, x[:9], source.predict(x[:9]), eps=0, free=[0])
+    assert result.num_unsafe == 9

@@ -8,7 +8,6 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-import skl2onnx
 import xgboost
 from hypothesis import given
 from hypothesis import strategies as st
@@ -111,6 +110,7 @@ def mostly_slow(names, *quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
+@pytest.mark.filterwarnings("ignore:.*booster=dart. is deprecated")
 @pytest.mark.parametrize("num_classes", mostly_slow([2, 3], 2))
 @pytest.mark.parametrize("name", mostly_slow(MODELS, "xgboost", "lightgbm"))
 def test_verdicts_are_exact_for_the_library(name, num_classes):
@@ -205,7 +205,7 @@ def test_a_booster_uses_all_trees_and_an_estimator_stops_early(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_onnx_ensembles(name, num_classes):
     source = MODELS[name]().fit(X, Y.clip(0, num_classes - 1))
-    proto = skl2onnx.to_onnx(source, X[:1].astype(np.float32))
+    proto = pytest.importorskip("skl2onnx").to_onnx(source, X[:1].astype(np.float32))
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     check_verdicts(jt.convert(proto), lambda x: session.run(None, {"X": x.astype("f4")})[0], X[:30])
 

@@ -67,6 +67,7 @@ def test_no_lead_that_saturation_hides_is_safe(one_against_all):
     assert outcomes == {(True, True), (False, True), (False, False)}
 
 
+@pytest.mark.filterwarnings("ignore:.*booster=dart. is deprecated")
 def test_a_dart_margin_too_small_to_move_the_probability():
     options = {"rate_drop": 0.9, "n_estimators": 3, "learning_rate": 1e-8, "base_score": 0.5}
     source = xgboost.XGBClassifier(booster="dart", n_jobs=1, **options).fit(X, Y == 0)

@@ -22,8 +22,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import jaxtrust as jt
 from jaxtrust.attacks import Subject
 from jaxtrust.certification import branch
-from jaxtrust.core.data import Form
-from jaxtrust.models import GraphBuilder, check_conversion, narrow_error, original_of
+from jaxtrust.core.data import Form, as_dataset
+from jaxtrust.models import GraphBuilder, as_classifier, check_conversion, narrow_error, original_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 2)).astype(np.float32)
@@ -217,3 +217,31 @@ def test_saved_results_keep_only_what_the_model_reads(tmp_path):
         assert "person" not in path.read_text()
         assert "7654321" not in path.read_text()
         assert jt.load_result(path).figures() == result.figures()
+
+
+W = np.float32(RNG.normal(size=(64, 2)))
+PIXELS = RNG.integers(0, 256, (20, 8, 8), np.uint8)
+FUNCTIONS = {
+    "sigmoid": (lambda x: jax.nn.sigmoid(30 * (x[:, 1] - x[:, 0])), X),
+    "sigmoid written out": (lambda x: 1 / (1 + jnp.exp(x[:, :1] - x[:, 1:])), X),
+    "dict": (lambda x: {"hidden": -x, "logits": x}, X),
+    "scales pixels": (lambda x: (x / 255 - 0.5).reshape(len(x), -1) @ W, PIXELS),
+    "flat pictures": (lambda x: (x - 0.5) @ W, PIXELS),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_is_read_as_its_conversion_is(name):
+    fn, x = FUNCTIONS[name]
+    example = x[:2].reshape(2, -1) if name == "flat pictures" else x[:2]
+    network = jt.convert(fn, example=example.astype(np.float32))
+    y = network.predict(as_dataset(x, np.zeros(len(x)), network).x)
+    direct = Subject.checked(as_classifier(fn, lambda: x[:2]), x, y)
+    first = Subject.checked(network, x, y)
+    np.testing.assert_allclose(direct.scores, first.scores, atol=1e-5)
+    assert direct.ball("linf", 1, "auto") == first.ball("linf", 1, "auto")
+
+
+def test_a_probability_that_does_not_convert_is_still_read_as_one():
+    model = as_classifier(lambda x: jax.nn.sigmoid(jnp.sort(x)[:, 0]), lambda: X)
+    np.testing.assert_allclose(model.host_scores(X)[:, 1], X.min(axis=1), atol=1e-5)

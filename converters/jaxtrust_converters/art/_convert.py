@@ -96,6 +96,8 @@ def _check_labels(network: Network | Forest, estimator: Any, example: np.ndarray
     is_clear = ours[:, -1] - ours[:, -2] > 1e-4 * np.abs(ours).max(axis=1)
     if (predict_with(estimator)(example).argmax(axis=1) != scores.argmax(axis=1))[is_clear].any():
         raise UnsupportedError("Its labels differ from those of the model inside it.")
+    if isinstance(estimator.model, Network | Forest):  # which keeps its own source
+        return
     predict_fn, classes = predict_with(estimator), np.array(network.classes or range(len(ours[0])))
 
     def ask_fn(x: np.ndarray) -> Answer:

@@ -1,12 +1,11 @@
 """XGBoost's JSON dumps, which hold trees and nothing else."""
 
-import re
 from typing import Any
 
 import numpy as np
 
 from jaxtrust.core import UnsupportedError, check_size
-from jaxtrust.core.data import Column, Schema, quote
+from jaxtrust.core.data import Column, Schema
 from jaxtrust.core.trees import Nodes, assemble, float32_threshold, join
 from jaxtrust.models import Conventions, Forest
 from jaxtrust_converters.xgboost._model import RULE
@@ -55,12 +54,13 @@ def _tree(root: dict[str, Any]) -> Nodes:
 
 
 def _feature(split: Any) -> int:
-    if not (match := re.fullmatch(r"f?([0-9]+)", str(split))):
+    """Only versions that started every model from a margin of 0 wrote a feature as a number."""
+    if not isinstance(split, int):
         raise UnsupportedError(
-            f"The dump calls a feature {quote(split)} and does not say which column that is. Save "
-            "the model with `save_model`."
+            "A dump holds no objective or starting score, and XGBoost now fits that score to the "
+            "data, so the labels cannot be known. Save the model with `save_model`, and give that."
         )
-    return int(match[1])
+    return split
 
 
 def _threshold(condition: Any) -> float:

@@ -146,7 +146,9 @@ def _columns(learner: dict[str, Any], stored: dict[str, Any]) -> list[Column]:
     columns = [Column(str(name), takes_missing=True) for name in names]
     for at, seen in codes.items():
         known = _decoded(encodings[at]) if encodings else ()
-        categories = known or tuple(range(max(seen, default=0) % 2**24 + 1))
+        # Codes that no split lists all act alike. One of them must be there, to stand for the rest.
+        count = max(max(seen, default=0) % 2**24, len(seen)) + 1
+        categories = known or tuple(range(count))
         columns[at] = Column(columns[at].name, categories, True, takes_unknown=not known)
     return columns
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxtrust import InputError
-from jaxtrust.core.data import read_dataset
+from jaxtrust import InputError, JaxtrustWarning
+from jaxtrust.core.data import read_dataset, warn_if_near_chance
 
 NAMES = ["ant", "cat", "dog"]
 
@@ -82,3 +82,16 @@ def test_pictures_of_other_sizes_are_resized_only_when_asked(tmp_path, model):
     np.testing.assert_array_equal(stretched.x[0], stretched.x[2].swapaxes(1, 2))
     assert read_dataset(tmp_path, model(8, 10, 3), resize="crop").x.shape == (3, 8, 10, 3)
     assert "resized pictures to 8 by 8" in cropped.notes[0]
+
+
+def test_the_order_of_numbered_folders_is_stated_and_the_other_offered(tmp_path, pixels, model):
+    names = sorted(map(str, range(12)))
+    write(tmp_path, np.resize(pixels, (24, 8, 10, 3)), names * 2)
+    data = read_dataset(tmp_path, model(3, 8, 10, num_classes=12))
+    assert "10 comes after 9" in data.notes[0]
+    assert warn_if_near_chance(data, data.y, 12) == ()
+    as_text = [names.index(str(label)) for label in data.y]
+    with pytest.warns(JaxtrustWarning, match=f"100% with them sorted.*--classes {','.join(names)}"):
+        warn_if_near_chance(data, as_text, 12)
+    offered = read_dataset(tmp_path, model(3, 8, 10, num_classes=12), classes=names)
+    assert offered.y.tolist() == as_text

@@ -3,8 +3,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from jaxtrust import InputError, JaxtrustWarning
 from jaxtrust.core.data import (
@@ -16,12 +14,14 @@ from jaxtrust.core.data import (
     warn_if_near_chance,
 )
 
+torch = pytest.importorskip("torch")
+
 X = np.arange(24, dtype=np.float32).reshape(6, 4) / 4
 Y = np.array([2, 0, 1, 1, 0, 2])
-TENSORS = TensorDataset(torch.tensor(X), torch.tensor(Y))
+TENSORS = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
 
 
-class Stream(IterableDataset):
+class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return zip(X, Y.tolist(), strict=True)
 
@@ -43,8 +43,8 @@ SOURCES = {
     "list of dicts": ([{"image": x, "label": y} for x, y in zip(X, Y, strict=True)], None),
     "torch dataset": (TENSORS, None),
     "iterable dataset": (Stream(), None),
-    "loader": (DataLoader(TENSORS, batch_size=5), None),
-    "loader without batches": (DataLoader(TENSORS, batch_size=None), None),
+    "loader": (torch.utils.data.DataLoader(TENSORS, batch_size=5), None),
+    "loader without batches": (torch.utils.data.DataLoader(TENSORS, batch_size=None), None),
     "whole floats": (X, Y.astype(float)),
     "column": (X, Y[:, None]),
     "one-hot": (X, np.eye(3)[Y]),
@@ -70,7 +70,7 @@ def test_an_iterator_is_read_whole_or_not_at_all(model):
 
 
 def test_a_loader_that_shuffles_or_drops_rows_is_noted(model):
-    loader = DataLoader(TENSORS, batch_size=4, shuffle=True, drop_last=True)
+    loader = torch.utils.data.DataLoader(TENSORS, batch_size=4, shuffle=True, drop_last=True)
     (note,) = as_dataset(loader, None, model(4)).notes
     assert "shuffles" in note
     assert "drops" in note

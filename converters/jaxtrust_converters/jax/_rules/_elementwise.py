@@ -91,7 +91,7 @@ def _behind_sigmoid(emit: Emitter, total: Tensor) -> Tensor | None:
         exp = emit.origin(other)
         if scalar_of(one) == 1 and exp.op == "exp" and other.shape == total.shape:
             negated = emit.origin(exp.inputs[0])
-            return negated.inputs[0] if negated.op == "neg" else None
+            return negated.inputs[0] if negated.op == "neg" else emit.op("neg", exp.inputs[0])
     return None
 
 
