@@ -40,7 +40,7 @@ def pytest_configure(config):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("XLA_FLAGS", " ".join(flags))
             jax.jit(lambda x: x + 1)(0)
-        importlib.import_module("jaxtrust.attacks._lanes").CPU_OPTIONS.clear()
+        importlib.import_module("jaxtrust.attacks._runner").CPU_OPTIONS.clear()
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,9 @@
 
 from jaxtrust.attacks import threats
 from jaxtrust.attacks._adaptive import adapt as adapt
-from jaxtrust.attacks._boundary import find_boundary as find_boundary
 from jaxtrust.attacks._curve import search_curve as search_curve
 from jaxtrust.attacks._gradient_attacks import apgd, fab, fgsm, pgd
+from jaxtrust.attacks._hop_skip_jump import find_boundary as find_boundary
 from jaxtrust.attacks._perturbing import perturb as perturb
 from jaxtrust.attacks._plans import quick as quick
 from jaxtrust.attacks._plans import square_plan as square_plan
@@ -13,7 +13,7 @@ from jaxtrust.attacks._result import AttackResult
 from jaxtrust.attacks._search import Outcome as Outcome
 from jaxtrust.attacks._search import Plan as Plan
 from jaxtrust.attacks._search import search as search
-from jaxtrust.attacks._shell import Setting as Setting
+from jaxtrust.attacks._setup import Setting as Setting
 from jaxtrust.attacks._subject import Subject as Subject
 from jaxtrust.attacks._suites import autoattack, evaluate
 

@@ -4,22 +4,32 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jaxtrust.attacks import _masking
-from jaxtrust.attacks._ascent import Ascent
-from jaxtrust.attacks._board import Board, Mask, Method
+from jaxtrust.attacks import _plans
+from jaxtrust.attacks._frank_wolfe import FrankWolfeL1
+from jaxtrust.attacks._hop_skip_jump import Hops
+from jaxtrust.attacks._masking import find_suspects
+from jaxtrust.attacks._method import Method
 from jaxtrust.attacks._narrowing import Narrowing
-from jaxtrust.attacks._plans import NUM_TARGETS
-from jaxtrust.attacks._vertices import Vertices
+from jaxtrust.attacks._pgd import PGD
+from jaxtrust.attacks._plans import NUM_QUERIES, NUM_TARGETS, LpBatch
+from jaxtrust.attacks._square import Square
+from jaxtrust.attacks._threat import Mask, Points, Strengths, per_row
+from jaxtrust.attacks._views import gives_labels
 from jaxtrust.models import has_gradients
+
+MethodsFn = Callable[[int], Sequence[Method]]
 
 
 class Round(NamedTuple):
-    """Restarts on an example's `num_targets` nearest targets that have less than `share` left."""
+    """Restarts on an example's `num_targets` nearest targets with less than `gap_left` to go.
+
+    A run evaluates one point more than it takes steps, and the runner takes five at a time.
+    """
 
     num_targets: int
-    share: float
+    gap_left: float
     num_steps: int
     num_restarts: int = 1
 
@@ -35,30 +45,30 @@ class Schedule(NamedTuple):
     """
 
     look_fn: Callable[[int], Method]
-    restarts_fn: Callable[[int], Sequence[Method]]
+    restarts_fn: MethodsFn
     rounds: Sequence[Round]
     opening: Sequence[Method] = ()
-    jolted_fn: Callable[[int], Sequence[Method]] | None = None
+    jolted_fn: MethodsFn | None = None
 
 
 def _narrowing(num_steps: int) -> list[Method]:
-    return [Narrowing(num_steps, 3, 1, True), Narrowing(num_steps, 20, 2, True)]
+    return [Narrowing(num_steps, 3.0, 1.0, True), Narrowing(num_steps, 20.0, 2.0, True)]
 
 
 def _jolted(num_steps: int) -> list[Method]:
-    num_steps = min(num_steps + 9, 49)
-    return [Ascent(num_steps, 3, num_jolts=2 * num_steps // 3)]
+    num_steps = min(num_steps + 10, 49)
+    return [PGD(num_steps, 3.0, num_jolts=2 * num_steps // 3)]
 
 
 _DENSE = Schedule(
-    Ascent,
-    lambda num_steps: [Ascent(num_steps, random_start=True)],
-    [Round(3, 0.5, 20), Round(2, 0.2, 100), Round(2, 0.07, 100, 3)],
+    PGD,
+    lambda num_steps: [PGD(num_steps, random_start=True)],
+    [Round(3, 0.5, 19), Round(2, 0.2, 99), Round(2, 0.07, 99, 3)],
 )
 _LEANING = Schedule(
-    Ascent,
-    lambda num_steps: [Ascent(num_steps, 1, leaning=0.9)],
-    [Round(3, 0.5, 20), Round(2, 0.2, 69), Round(2, 0.07, 69, 3)],
+    PGD,
+    lambda num_steps: [PGD(num_steps, 1.0, random_start=True, leaning=0.9)],
+    [Round(3, 0.5, 19), Round(2, 0.2, 69), Round(2, 0.07, 69, 3)],
 )
 _SPARSE = Schedule(
     Narrowing,
@@ -66,108 +76,107 @@ _SPARSE = Schedule(
     [Round(3, np.inf, 19), Round(3, 0.5, 19, 2), Round(2, 0.2, 49, 2), Round(2, 0.1, 99, 2)],
     _narrowing(19),
 )
-SCHEDULES = {"linf": _LEANING, "l2": _DENSE._replace(jolted_fn=_jolted), "l1": _SPARSE}
+_SCHEDULES = {"linf": _LEANING, "l2": _DENSE._replace(jolted_fn=_jolted), "l1": _SPARSE}
 
-_FIRST_STEPS, _OTHER_STEPS, _VERTEX_STEPS = 5, 4, 9
+_LOOK_STEPS = 4
+_FRANK_WOLFE_STEPS = 9
 # With few inputs gradients are cheap, and a look from the example itself misses more.
 _FEW_INPUTS = 100
 _WIDE_ROUND = Round(NUM_TARGETS, np.inf, 9, 3)
-_JOLTED_LOOK = Round(1, np.inf, 5)
-_SHARE_GAINED_BY_JOLTS = 0.05
+_JOLTED_LOOK = Round(1, np.inf, 4)
+_GAP_CLOSED_BY_JOLTS = 0.05
+_HOPS = Hops(num_rounds=15)
 
 
-def adapt(board: Board) -> None:
+def adapt(batch: LpBatch) -> None:
     """Follows the gradients, and then does without them wherever they look masked."""
-    if not has_gradients(board.view.model):
-        _masking.search_without_gradients(board, board.open)
+    if not has_gradients(batch.view.model):
+        _search_without_gradients(batch, batch.is_open)
         return
-    schedule = SCHEDULES[board.ball.norm]
-    if schedule is _LEANING and board.points[0].size <= _FEW_INPUTS:
+    schedule = _SCHEDULES[batch.threat.ball.norm]
+    if schedule is _LEANING and _has_few_inputs(batch):
         schedule = _DENSE  # leaning restarts would be too much alike
-    race = _Race(board, schedule)
-    race.first_look()
-    rugged = race.find_rugged()
-    if rugged.any():
-        race.restart(schedule.rounds, rugged, schedule.jolted_fn)
-    race.restart(schedule.rounds, ~rugged)
-    suspects = _masking.suspects(board, race.gains, race.promises)
-    race.restart([_WIDE_ROUND, *schedule.rounds[1:]], suspects)
-    board.masked |= suspects & board.open
-    _masking.search_without_gradients(board, board.masked)
+    _first_look(batch, schedule)
+    is_rugged = np.zeros(len(batch.rows), bool)
+    if schedule.jolted_fn:
+        before = _gaps_left(batch).min(axis=1)
+        _restart(batch, [_JOLTED_LOOK], schedule.jolted_fn, batch.is_open)
+        is_rugged = before - _gaps_left(batch).min(axis=1) > _GAP_CLOSED_BY_JOLTS
+        _restart(batch, schedule.rounds, schedule.jolted_fn, is_rugged)
+    _restart(batch, schedule.rounds, schedule.restarts_fn, ~is_rugged)
+    suspects = find_suspects(batch)
+    _restart(batch, [_WIDE_ROUND, *schedule.rounds[1:]], schedule.restarts_fn, suspects)
+    batch.is_masked |= suspects & batch.is_open
+    _search_without_gradients(batch, batch.is_masked)
 
 
-def _is_uneven(board: Board) -> Mask:
+def probe(batch: LpBatch, last_points: Points, last_radii: Strengths) -> None:
+    """Takes a few steps from each example's last counterexample, scaled to its new radius."""
+    ball, centres = batch.threat.ball, batch.problems.centre
+    scales = (batch.strengths / np.where(last_radii > 0, last_radii, 1)).astype(centres.dtype)
+    starts = centres + per_row(scales, centres) * (ball.centres(last_points) - centres)
+    method = _SCHEDULES[ball.norm].look_fn(_LOOK_STEPS)
+    batch.run(method, np.flatnonzero(batch.is_open), starts=starts)
+
+
+def _first_look(batch: LpBatch, schedule: Schedule) -> None:
+    """Takes a few steps from each example towards every target."""
+    for method in schedule.opening:
+        batch.run(method, np.flatnonzero(batch.is_open))
+    ranks = np.indices(batch.rivals[:, :NUM_TARGETS].shape)[1]
+    _run_towards(batch, schedule.look_fn(_LOOK_STEPS), ranks >= 0, ranks)
+    if batch.threat.ball.norm == "l1":
+        wanted = _is_uneven(batch)[:, None] & (ranks >= 0)
+        _run_towards(batch, FrankWolfeL1(_FRANK_WOLFE_STEPS), wanted, ranks)
+    if batch.rivals.shape[1] > NUM_TARGETS:  # a class that starts far behind may still win
+        batch.run(schedule.look_fn(19), np.flatnonzero(batch.is_open))
+    if _has_few_inputs(batch):
+        _restart(batch, [_WIDE_ROUND], schedule.restarts_fn, batch.is_open)
+
+
+def _restart(batch: LpBatch, rounds: Sequence[Round], methods_fn: MethodsFn, among: Mask) -> None:
+    """Runs from random points, towards the targets that have come nearest."""
+    for each in rounds if among.any() else ():
+        left = _gaps_left(batch)
+        ranks = np.argsort(np.argsort(left, axis=1, kind="stable"), axis=1)
+        wanted = (ranks < each.num_targets) & (left < each.gap_left) & among[:, None]
+        for method in methods_fn(each.num_steps):
+            _run_towards(batch, method, wanted, ranks, each.num_restarts)
+
+
+def _run_towards(
+    batch: LpBatch,
+    method: Method,
+    wanted: Bool[np.ndarray, "rows targets"],
+    ranks: Int[np.ndarray, "rows targets"],
+    repeats: int = 1,
+) -> None:
+    """Runs towards the `wanted` rivals: first all that have rank 0, then rank 1, and so on."""
+    rows, rivals = np.nonzero(wanted & batch.is_open[:, None])
+    order = np.tile(np.argsort(ranks[rows, rivals], kind="stable"), repeats)
+    batch.run(method, rows[order], batch.rivals[rows, rivals][order])
+
+
+def _search_without_gradients(batch: LpBatch, among: Mask) -> None:
+    """Runs Square if the model gives scores, and HopSkipJump where those are flat."""
+    rows, is_l1 = np.flatnonzero(among), batch.threat.ball.norm == "l1"
+    if is_l1 or not gives_labels(batch.view.model):
+        batch.run(Square(NUM_QUERIES), rows)
+    if len(rows) and not is_l1:
+        first_leads = np.sort(batch.clean_leads(), axis=1)[:, -2]
+        is_flat = batch.leads <= first_leads * (1 - batch.view.rounding)
+        _plans.hop_skip_jump(batch, _HOPS, rows[(is_flat & batch.is_open)[rows]])
+
+
+def _gaps_left(batch: LpBatch) -> Float[np.ndarray, "rows targets"]:
+    return np.take_along_axis(batch.gaps_left(), batch.rivals[:, :NUM_TARGETS], axis=1)
+
+
+def _has_few_inputs(batch: LpBatch) -> bool:
+    return batch.subject.data.x[0].size <= _FEW_INPUTS
+
+
+def _is_uneven(batch: LpBatch) -> Mask:
     """Marks the examples whose values differ in how far they may move."""
-    widths = (board.region.upper - board.region.lower).reshape(len(board.points), -1)
+    widths = (batch.problems.upper - batch.problems.lower).reshape(len(batch.rows), -1)
     return ((widths > 0) & (widths < 0.9 * widths.max(axis=1, keepdims=True))).any(axis=1)
-
-
-class _Race:
-    """How near each example has come to each of its likeliest other classes.
-
-    Attributes:
-        promises: What each example's first gradient foretold for its likeliest.
-    """
-
-    def __init__(self, board: Board, schedule: Schedule) -> None:
-        self._board, self._schedule, self._targets = board, schedule, board.rivals[:, :NUM_TARGETS]
-        scores = board.view.scaled(board.subject.scores).astype(np.float64)
-        self._gaps = np.take_along_axis(scores, self._targets, 1) - scores.max(1, keepdims=True)
-        self._peaks, self.promises = self._gaps.copy(), np.zeros(len(scores))
-
-    @property
-    def gains(self) -> Float[np.ndarray, "rows targets"]:
-        """How far the runs have raised each target above where it began."""
-        return self._peaks - self._gaps
-
-    def first_look(self) -> None:
-        """Takes a few steps from each example towards every target."""
-        board, look_fn = self._board, self._schedule.look_fn
-        for method in self._schedule.opening:
-            board.run(method, np.flatnonzero(board.open))
-        ranks, rows = np.indices(self._targets.shape)[1], np.flatnonzero(board.open)
-        self.promises[rows] = self._climb(look_fn(_FIRST_STEPS), ranks == 0, ranks)
-        self._climb(look_fn(_OTHER_STEPS), ranks > 0, ranks)
-        if board.ball.norm == "l1" and (uneven := _is_uneven(board)).any():
-            self._climb(Vertices(_VERTEX_STEPS), uneven[:, None] & (ranks >= 0), ranks)
-        if board.rivals.shape[1] > NUM_TARGETS:  # a class that starts far behind may still win
-            board.run(look_fn(20), np.flatnonzero(board.open))
-        self.restart([_WIDE_ROUND], board.points[0].size <= _FEW_INPUTS)
-
-    def find_rugged(self) -> Mask:
-        """Marks the examples that a jolted run brings clearly nearer to breaking."""
-        before = self._left().min(axis=1)
-        if self._schedule.jolted_fn:
-            self.restart([_JOLTED_LOOK], True, self._schedule.jolted_fn)
-        return before - self._left().min(axis=1) > _SHARE_GAINED_BY_JOLTS
-
-    def restart(
-        self,
-        rounds: Sequence[Round],
-        among: Mask | bool = True,
-        methods_fn: Callable[[int], Sequence[Method]] | None = None,
-    ) -> None:
-        """Runs from random points, ranking targets by the share of their first gap that is left."""
-        for each in rounds:
-            left = self._left()
-            places = np.argsort(np.argsort(left, axis=1, kind="stable"), axis=1)
-            wanted = (places < each.num_targets) & (left < each.share) & np.reshape(among, (-1, 1))
-            for method in (methods_fn or self._schedule.restarts_fn)(each.num_steps):
-                self._climb(method, wanted, places, each.num_restarts)
-
-    def _left(self) -> Float[np.ndarray, "rows targets"]:
-        return self._peaks / np.where(self._gaps < 0, self._gaps, -np.inf)
-
-    def _climb(
-        self,
-        method: Method,
-        wanted: Bool[np.ndarray, "rows targets"],
-        places: np.ndarray,
-        repeats: int = 1,
-    ) -> Float[np.ndarray, " runs"]:
-        rows, ranks = np.nonzero(wanted & self._board.open[:, None])
-        order = np.argsort(places[rows, ranks], kind="stable")
-        rows, ranks = np.tile(rows[order], repeats), np.tile(ranks[order], repeats)
-        report = self._board.run(method, rows, self._targets[rows, ranks])
-        np.fmax.at(self._peaks, (rows, ranks), report.peaks)
-        return report.promises

@@ -8,7 +8,7 @@ from jaxtrust.attacks import _plans
 from jaxtrust.attacks._losses import LOSSES
 from jaxtrust.attacks._plans import NUM_STEPS, NUM_TARGETS
 from jaxtrust.attacks._result import AttackResult
-from jaxtrust.attacks._shell import Setting, counts
+from jaxtrust.attacks._setup import Setting, counts
 from jaxtrust.core import Clip, Eps, InputError, check_choice, check_number
 
 

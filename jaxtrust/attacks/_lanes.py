@@ -1,203 +1,244 @@
-"""The compiled kernel: a fixed number of lanes, each running its own attack at its own step."""
+"""The compiled steps of all attacks. A lane holds one run on one example, at a step of its own.
+
+Outside this module, every leaf of a `Lane` has a leading axis with an entry for each lane.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrust.attacks._losses import Goal, Scores, margin
-from jaxtrust.attacks._norms import NORMS, Norm, Region, in_radii, peak_one
+from jaxtrust.attacks._losses import Goal, LossFn, class_leads, margin
+from jaxtrust.attacks._method import Iterate, Method, Proposal, choose
+from jaxtrust.attacks._random import Seed
 from jaxtrust.attacks._solving import Point, Scalar
 from jaxtrust.attacks._views import View
 
-Tree = TypeVar("Tree")
-State = Any
-"""A rule's own pytree. Its `steps_taken` counts the steps that led to the next point."""
+Draws = Float[Array, "draws classes"]
 
-# A lead below this share of the logits might not survive another runtime's rounding.
-_CLEAR_LEAD = 1e-4
-
-CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
-"""These halve the time to compile the kernel. It runs as fast, since libraries do the products."""
-if jax.__version__.startswith("0.10."):
-    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+NO_TICKET = np.iinfo(np.int32).max
 
 
-class Job(NamedTuple):
-    """One run on one example."""
+class Run(NamedTuple):
+    """An entry of the queue: its position there, and the index of its example."""
 
-    region: Region
+    ticket: Int[Array, ""]
+    row: Int[Array, ""]
+    seed: Seed
     goal: Goal
-    num_steps: Int[Array, ""]
 
 
-class Iterate(NamedTuple):
-    """A point with its loss and the loss's gradient."""
-
-    x: Point
-    loss: Scalar
-    gradient: Point
-
-
-class Rule(NamedTuple):
-    """The compiled part of an attack, for one lane.
+class Tally(NamedTuple):
+    """Counts of a run's evaluations.
 
     Attributes:
-        place: Gives the point to evaluate next.
-        step: Moves on from that evaluation, which is told whether it was misclassified.
-        strays: Whether points may lie outside the job's region, and then do not count.
-        is_trial: Tells whether the next point serves only for its gradient.
-        keeps_last: Whether a run goes on to its last point, and gives that as its witness.
+        num_with_gradient: Those with a gradient that is not zero.
+        num_changes: Those at which the loss had changed beyond rounding, or should have.
+        num_foretold: Those of the changes that the gradients foretold, to a factor of 2.
     """
 
-    loss: Callable[[Scores, Goal], Scalar]
-    place: Callable[[State, Job, Norm], Point]
-    step: Callable[[State, Iterate, Bool[Array, ""], Job, Norm], State]
-    uses_gradient: bool = True
-    strays: bool = False
-    is_trial: Callable[[State], Bool[Array, ""]] | None = None
-    keeps_last: bool = False
+    num_evaluations: Any
+    num_with_gradient: Any
+    num_with_nan: Any
+    num_changes: Any
+    num_foretold: Any
 
 
 class Finding(NamedTuple):
     """What a run has seen.
 
     Attributes:
-        witness: The point at which another class came furthest, with `lead` over the label.
-        clear: Whether it is misclassified beyond doubt, which ends the run.
-        peak: The highest loss.
-        promise: The gain that the first gradient foretold for a step of one radius.
-        felt: Marks the values that have had a gradient.
+        witness: The allowed input at which another class came furthest, by `lead` over the label.
+        class_leads: The highest lead of each class over the label.
+        is_clear: Whether the witness is misclassified beyond rounding, which ends the run.
+        had_gradient: Marks the input values that have had a gradient.
+        tally: The fields of a `Tally`.
     """
 
     witness: Point
     lead: Scalar
-    clear: Bool[Array, ""]
-    peak: Scalar
-    promise: Scalar
-    had_gradient: Bool[Array, ""]
-    had_nan: Bool[Array, ""]
-    felt: Bool[Array, " *shape"]
+    class_leads: Float[Array, " classes"]
+    is_clear: Bool[Array, ""]
+    had_gradient: Bool[Array, " *shape"]
+    tally: Int[Array, " 5"]
+
+
+class Carry(NamedTuple):
+    """The part of a lane that a step changes. `previous` has the gradient at the model's input."""
+
+    state: Any
+    finding: Finding
+    previous: Iterate | None
+    is_over: Bool[Array, ""]
 
 
 class Lane(NamedTuple):
-    """A job under way. Every leaf has a leading lane axis outside this module."""
+    """A run under way."""
 
-    job: Job
-    state: State
-    finding: Finding
-
-
-def new_lanes(jobs: Any, states: State) -> Lane:
-    """Gives lanes, on the host, that have seen nothing yet."""
-    centres = jobs.region.centre
-    lowest, no = np.full(len(centres), -np.inf, centres.dtype), np.zeros(len(centres), bool)
-    felt = np.zeros(centres.shape, bool)
-    finding: Any = (centres, lowest, no, lowest, np.zeros_like(lowest), no, no, felt)
-    return Lane(jobs, states, Finding(*finding))
+    run: Run
+    problem: Any
+    carry: Carry
 
 
-def choose(condition: Bool[Array, ""], if_true: Tree, if_false: Tree) -> Tree:
-    """Gives one of two pytrees of the same structure."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+def start(
+    method: Method,
+    problems: Any,
+    starts: Float[Array, " rows *shape"] | None,
+    runs: Run,
+    *,
+    example: jax.ShapeDtypeStruct,
+    num_classes: int,
+) -> Lane:
+    """Gives lanes at the starts of `runs`. Those without a ticket are over already."""
+    zeros = jnp.zeros(example.shape, example.dtype)
+    lowest = jnp.full((), -jnp.inf, example.dtype)
+    nothing = Finding(
+        witness=zeros,
+        lead=lowest,
+        class_leads=jnp.full(num_classes, lowest),
+        is_clear=jnp.array(False),
+        had_gradient=jnp.zeros(example.shape, bool),
+        tally=jnp.zeros(len(Tally._fields), jnp.int32),
+    )
+    previous = Iterate(zeros, lowest, zeros) if method.uses_gradient else None
+
+    def start_one(run: Run) -> Lane:
+        problem, point = jax.tree.map(lambda leaf: leaf[run.row], (problems, starts))
+        problem = method.prepare(problem)
+        state = method.init(problem, run.seed, point)
+        return Lane(run, problem, Carry(state, nothing, previous, run.ticket == NO_TICKET))
+
+    return jax.vmap(start_one)(runs)
 
 
-@functools.cache
-def compiled_advance() -> Callable[..., Lane]:
-    """Gives `advance`, compiled for this platform."""
-    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
-    return jax.jit(advance, static_argnames=("rule", "norm"), compiler_options=options)
+def refill(lanes: Lane, fresh: Lane) -> Lane:
+    """Puts the fresh lanes in the places of those that are over."""
+    return jax.vmap(choose)(lanes.carry.is_over, fresh, lanes)
 
 
-def advance(view: View, lanes: Lane, count: Array | None, *, rule: Rule, norm: str) -> Lane:
-    """Evaluates and moves all lanes `count` times in a loop, or once if that is None."""
-
-    def step(_: Any, moving: tuple[State, Finding]) -> tuple[State, Finding]:
-        current = Lane(lanes.job, *moving)
-        x = place(current, rule=rule, norm=norm)
-        if not rule.uses_gradient:
-            return update(current, x, view.draws(x), None, rule=rule, norm=norm)
-        scores, pull_back = jax.vjp(view.draws, x)
-        slopes = jax.vmap(jax.grad(functools.partial(_mean, rule.loss)))(scores, lanes.job.goal)
-        return update(current, x, scores, *pull_back(slopes), rule=rule, norm=norm)
-
-    moving = lanes.state, lanes.finding
-    moved = step(0, moving) if count is None else jax.lax.fori_loop(0, count, step, moving)
-    return Lane(lanes.job, *moved)
+def split(lanes: Lane, *, num_parts: int) -> list[Lane]:
+    """Divides the lanes into equal parts, with all that are still running in the first ones."""
+    orders = jnp.argsort(lanes.carry.is_over).reshape(num_parts, -1)
+    return [jax.tree.map(lambda leaf, order=order: leaf[order], lanes) for order in orders]
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "norm"))
-def place(lanes: Lane, *, rule: Rule, norm: str) -> Float[Array, " lanes *shape"]:
-    """Gives the points to evaluate next."""
-    return jax.vmap(lambda lane: rule.place(lane.state, lane.job, NORMS[norm]))(lanes)
+def advance(
+    view: View, method: Method, lanes: Lane, count: Array | None = None, *, length: int = 1
+) -> Carry:
+    """Takes `count` steps in all lanes, or else `length` of them in a loop of known length."""
+
+    def step(_: Any, carry: Carry) -> Carry:
+        current = lanes._replace(carry=carry)
+        proposals = propose(method, current)
+        loss_fn = method.loss_fn if method.uses_gradient else None
+        draws, gradients = evaluate(view, proposals.x, lanes.run.goal, loss_fn=loss_fn)
+        return update(method, current, proposals, draws, gradients, rounding=view.rounding)
+
+    if count is None and length == 1:
+        return step(0, lanes.carry)
+    return jax.lax.fori_loop(0, length if count is None else count, step, lanes.carry)
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "norm"))
+def propose(method: Method, lanes: Lane) -> Proposal:
+    """Gives the inputs to evaluate next."""
+    return jax.vmap(method.propose)(lanes.problem, lanes.carry.state)
+
+
+def evaluate(
+    view: View, x: Float[Array, " lanes *shape"], goals: Goal, *, loss_fn: LossFn | None
+) -> tuple[Float[Array, "lanes draws classes"], Float[Array, " lanes *shape"] | None]:
+    """Gives the model's scores, and the gradients of `loss_fn` if there is one."""
+    if loss_fn is None:
+        return view.draws(x), None
+    draws, pull_back = jax.vjp(view.draws, x)
+    slopes = jax.vmap(jax.grad(functools.partial(_mean, loss_fn)))(draws, goals)
+    return draws, *pull_back(slopes)
+
+
 def update(
+    method: Method,
     lanes: Lane,
-    x: Float[Array, " lanes *shape"],
-    scores: Float[Array, "lanes draws classes"],
+    proposals: Proposal,
+    draws: Float[Array, "lanes draws classes"],
     gradients: Float[Array, " lanes *shape"] | None,
     *,
-    rule: Rule,
-    norm: str,
-) -> tuple[State, Finding]:
-    """Records the evaluation of `x`, and moves on from it."""
-    update_fn = functools.partial(_update_one, rule=rule, norm=NORMS[norm])
-    return jax.vmap(update_fn)(lanes, x, scores, gradients)
-
-
-def _mean(loss_fn: Callable[[Scores, Goal], Scalar], draws: Array, goal: Goal) -> Scalar:
-    return jax.vmap(loss_fn, (0, None))(draws, goal).mean()
+    rounding: float,
+) -> Carry:
+    """Records the evaluation of the proposals, and moves on from it."""
+    update_fn = functools.partial(_update_one, method, rounding)
+    return jax.vmap(update_fn)(lanes, proposals, draws, gradients)
 
 
 def _update_one(
-    lane: Lane, x: Point, draws: Array, gradient: Point | None, *, rule: Rule, norm: Norm
-) -> tuple[State, Finding]:
-    (region, goal, num_steps), state, found = lane
-    loss = _mean(rule.loss, draws, goal).astype(x.dtype)
-    leads = jax.vmap(margin, (0, None))(draws, goal).astype(x.dtype)
+    method: Method,
+    rounding: float,
+    lane: Lane,
+    proposal: Proposal,
+    draws: Draws,
+    gradient: Point | None,
+) -> Carry:
+    state, finding, previous, is_over = lane.carry
+    x, goal = proposal.x, lane.run.goal
+    loss = _mean(method.loss_fn, draws, goal).astype(x.dtype)
+    tolerance = rounding * jnp.abs(draws).max()
+    lead, least_lead = _leads(draws, goal, x.dtype)
+
+    # Lanes run in whole segments, so one that is over must stop recording.
+    counts = ~is_over & proposal.is_allowed
+    is_better = counts & ((lead > finding.lead) | method.keeps_last)
+    leads = _mean(class_leads, draws, goal).astype(x.dtype)
+    finding = finding._replace(
+        witness=jnp.where(is_better, x, finding.witness),
+        lead=jnp.where(is_better, lead, finding.lead),
+        class_leads=jnp.where(counts & (leads > finding.class_leads), leads, finding.class_leads),
+        is_clear=finding.is_clear
+        | (is_better & (least_lead > tolerance) & (not method.keeps_last)),
+    )
+
+    tally = Tally(True, False, jnp.isnan(lead) | jnp.isnan(x).any(), False, False)
+    here = Iterate(x, loss, x)
+    if gradient is not None and previous is not None:
+        pulled = method.pull_back(lane.problem, state, gradient)
+        steepest = jnp.abs(pulled).max()
+        latest = Iterate(x, loss, jnp.where(jnp.isfinite(gradient), gradient, 0))
+        noise = goal.gain * tolerance + rounding * jnp.abs(loss)
+        tally = Tally(
+            True,
+            steepest > 0,
+            tally.num_with_nan | ~jnp.isfinite(pulled).all(),
+            *_is_foretold(previous, latest, noise),
+        )
+        finding = finding._replace(had_gradient=finding.had_gradient | (~is_over & (gradient != 0)))
+        here = Iterate(x, loss, jnp.where(jnp.isfinite(pulled), pulled, 0))
+        previous = latest
+    finding = finding._replace(tally=finding.tally + (jnp.array(tally) & ~is_over))
+
+    state = method.step(lane.problem, state, here, lead > 0)
+    is_over |= finding.is_clear | (state.steps_taken > method.num_steps)
+    return Carry(state, finding, previous, is_over)
+
+
+def _mean(fn: Callable[[Array, Goal], Array], draws: Draws, goal: Goal) -> Array:
+    return jax.vmap(fn, (0, None))(draws, goal).mean(axis=0)
+
+
+def _leads(draws: Draws, goal: Goal, dtype: Any) -> tuple[Scalar, Scalar]:
+    """Gives the best other class's mean lead over the label, and its least lead in any draw."""
+    leads = jax.vmap(margin, (0, None))(draws, goal).astype(dtype)
     # A tie goes to the first class, so it counts as a lead only if that is another.
     earlier = jnp.where(jnp.arange(draws.shape[1])[None] < goal.label, draws, -jnp.inf)
     wins_tie = (leads.mean() == 0) & (earlier.max() == draws.max())
-    lead = jnp.where(wins_tie, jnp.finfo(x.dtype).tiny, leads.mean())
-    # Lanes run in whole segments, so a finished or successful one must stop recording.
-    live = (state.steps_taken <= num_steps) & ~found.clear
-    counts = live & _is_inside(x, region, norm) if rule.strays else live
-    counts = counts & ~rule.is_trial(state) if rule.is_trial else counts
-    better = counts & ((lead > found.lead) | rule.keeps_last)
-    is_clear = (leads.min() > _CLEAR_LEAD * jnp.abs(draws).max()) & (not rule.keeps_last)
-    found = found._replace(
-        witness=jnp.where(better, x, found.witness),
-        lead=jnp.where(better, lead, found.lead),
-        clear=found.clear | (better & is_clear),
-        peak=jnp.where(counts & (loss > found.peak), loss, found.peak),
-    )
-    if gradient is not None:
-        gradient = jnp.where(region.lower < region.upper, gradient, 0)
-        promise = norm.dual_length(gradient * _usable_radius(region))
-        found = found._replace(
-            promise=jnp.where(state.steps_taken == 0, promise, found.promise),
-            had_gradient=found.had_gradient | (live & (promise > 0)),
-            had_nan=found.had_nan | (live & ~jnp.isfinite(promise + lead)),
-            felt=found.felt | (live & (gradient != 0)),
-        )
-        gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-    here = Iterate(x, loss, x if gradient is None else gradient)
-    return rule.step(state, here, lead > 0, lane.job, norm), found
+    return jnp.where(wins_tie, jnp.finfo(dtype).tiny, leads.mean()), leads.min()
 
 
-def _usable_radius(region: Region) -> Point:
-    """Gives the radius, cut down for values with a far narrower range than the others."""
-    widths = region.upper - region.lower
-    return jnp.minimum(region.radius, 2 * region.radius.max() * peak_one(widths))
-
-
-def _is_inside(x: Point, region: Region, norm: Norm) -> Bool[Array, ""]:
-    in_box = ((region.lower <= x) & (x <= region.upper)).all()
-    # Outside Linf, a region's radius is short of the true one by more than this.
-    return in_box & (norm.length(in_radii(x - region.centre, region)) <= 1 + 3e-6)
+def _is_foretold(before: Iterate, after: Iterate, noise: Scalar) -> tuple[Array, Array]:
+    """Says whether the loss changed or should have, and whether as the trapezoid rule has it."""
+    foretold = jnp.sum((after.x - before.x) * (after.gradient + before.gradient)) / 2
+    change = after.loss - before.loss
+    size = jnp.maximum(jnp.abs(change), jnp.abs(foretold))
+    is_change = jnp.isfinite(change) & (size > noise)
+    return is_change, is_change & (jnp.abs(change - foretold) < size / 2)

@@ -10,16 +10,30 @@ from jaxtyping import Array, Float, Int
 from jaxtrust.attacks._solving import Scalar
 
 Scores = Float[Array, " classes"]
+LossFn = Callable[[Scores, "Goal"], Scalar]
 
 ANY_CLASS = -1
 
 
 class Goal(NamedTuple):
-    """The label to lose, the position of a loss in `LOSSES`, and a target class or `ANY_CLASS`."""
+    """What a run is after.
+
+    Attributes:
+        label: The class to lose.
+        loss: The position of a loss in `LOSSES`, for `named_loss`.
+        target: A class, or `ANY_CLASS`.
+        gain: A factor on the scores in `gap`.
+    """
 
     label: Int[Array, ""]
     loss: Int[Array, ""]
     target: Int[Array, ""]
+    gain: Scalar
+
+
+def class_leads(scores: Scores, goal: Goal) -> Scores:
+    """Gives how far each class is ahead of the label."""
+    return scores - _score_of(goal.label, scores)
 
 
 def margin(scores: Scores, goal: Goal) -> Scalar:
@@ -38,6 +52,7 @@ def gap(scores: Scores, goal: Goal) -> Scalar:
     The cross-entropy is the softplus of the latter. So both have one gradient direction and one
     order, but this form's gradient does not round to zero on a confident model.
     """
+    scores = goal.gain.astype(scores.dtype) * scores
     is_rival = (jnp.arange(len(scores)) == goal.target) | (goal.target == ANY_CLASS)
     rivals = jnp.where(is_rival, _others(scores, goal), -jnp.inf)
     top = jax.lax.stop_gradient(rivals.max())
@@ -67,7 +82,7 @@ def _targeted_dlr(scores: Scores, goal: Goal) -> Scalar:
     return gap(scores, goal) / (top[0] - (top[2] + top[3]) / 2 + 1e-12)
 
 
-LOSSES: dict[str, Callable[[Scores, Goal], Scalar]] = {
+LOSSES: dict[str, LossFn] = {
     "ce": gap,
     "dlr": _dlr,
     "targeted": _targeted_dlr,

@@ -1,16 +1,20 @@
 """What an optimiser needs to know about each norm: where to start, step and stay."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxtrust.attacks._random import Seed, normal, uniform
 from jaxtrust.attacks._solving import Point, Scalar, reach_total
 
 
-class Region(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Region:
     """A ball of `radius` around `centre`, cut by a box that lies within `radius` on each axis.
 
     In Linf, each axis may have a radius of its own.
@@ -20,24 +24,57 @@ class Region(NamedTuple):
     lower: Point
     upper: Point
     radius: Float[Array, " *axes"]
+    norm_name: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def norm(self) -> "Norm":
+        """The norm of the ball."""
+        return NORMS[self.norm_name]
+
+    def project(self, x: Point) -> Point:
+        """Gives a point of the region near `x`."""
+        return self.norm.project(x, self)
+
+    def with_radius(self, radius: Array) -> "Region":
+        """Gives another ball, cut by the same box."""
+        return dataclasses.replace(self, radius=radius)
+
+    def widened(self, multiple: float, limits: tuple[Point, Point]) -> "Region":
+        """Gives the region at a multiple of its radius, in the range `limits` of valid inputs."""
+        radius = multiple * self.radius
+        is_free = self.lower < self.upper
+        lower = jnp.where(is_free, jnp.maximum(self.centre - radius, limits[0]), self.lower)
+        upper = jnp.where(is_free, jnp.minimum(self.centre + radius, limits[1]), self.upper)
+        return dataclasses.replace(self, lower=lower, upper=upper, radius=radius)
+
+    def contains(self, x: Point) -> Bool[Array, ""]:
+        """Whether `x` lies in the region."""
+        in_box = ((self.lower <= x) & (x <= self.upper)).all()
+        # Outside Linf, a region's radius is short of the true one by more than this.
+        return in_box & (self.norm.length(in_radii(x - self.centre, self)) <= 1 + 3e-6)
+
+    def random_point(self, seed: Seed) -> Point:
+        """Gives a random point that projects on the ball's surface."""
+        if self.norm_name == "l1":
+            # The projection keeps the largest changes, and none that the box bars.
+            return self.centre + (self.upper - self.lower) * normal(seed, self.centre.shape)
+        return self.centre + self.radius * self.norm.draw(seed, self.centre.shape)
 
 
 class Norm(NamedTuple):
     """One norm.
 
     Attributes:
-        draw: Gives on the host a random offset of a shape, for a ball of radius 1.
+        draw: Gives a random offset of a shape, of length 1.
         length: Of an offset.
-        dual_length: Of a gradient: the most that a step of length 1 gains from it.
         direction: The step that a gradient calls for, in radii.
         project: Gives a nearby point of a region.
         spend: From the sizes of a plane's normal and the room on each axis, gives the sizes of the
             shortest move that climbs by an amount.
     """
 
-    draw: Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+    draw: Callable[[Seed, tuple[int, ...]], Point]
     length: Callable[[Point], Scalar]
-    dual_length: Callable[[Point], Scalar]
     direction: Callable[[Point], Point]
     project: Callable[[Point, Region], Point]
     spend: Callable[[Point, Point, Scalar], Point]
@@ -118,30 +155,26 @@ def _spend_in_shares(shares_fn: Callable[[Point], Any]) -> Callable[[Point, Poin
     return spend
 
 
-def _spend_on_steepest(slopes: Point, room: Point, climb: Scalar) -> Point:
+def _climb_by_steepest(slopes: Point, room: Point, climb: Scalar) -> Point:
     largest = 1.001 * slopes.max()
     return reach_total(lambda cut: jnp.where(slopes > cut, room, 0), slopes, climb, largest)
 
 
-def _draw_linf(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    noise = 2 * rng.random(shape, np.float32) - 1
-    return noise / (np.abs(noise).max() or 1)
+def _draw_linf(seed: Seed, shape: tuple[int, ...]) -> Point:
+    return peak_one(2 * uniform(seed, shape) - 1)
 
 
-def _draw_l2(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    noise = rng.standard_normal(shape, np.float32)
-    return noise / (np.sqrt(np.square(noise).sum()) or 1)
+def _draw_l2(seed: Seed, shape: tuple[int, ...]) -> Point:
+    return _length_one(normal(seed, shape))
 
 
-def _draw_l1(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    noise = rng.standard_normal(shape, np.float32) ** 7  # a few values take most of the length
-    return noise / (np.abs(noise).sum() or 1)
+def _draw_l1(seed: Seed, shape: tuple[int, ...]) -> Point:
+    noise = peak_one(normal(seed, shape)) ** 7  # a few values take most of the length
+    return noise / jnp.maximum(_total(noise), 1)
 
 
 NORMS = {
-    "linf": Norm(_draw_linf, _peak, _total, jnp.sign, _into_box, _spend_in_shares(jnp.ones_like)),
-    "l2": Norm(
-        _draw_l2, _euclidean, _euclidean, _length_one, _into_l2_ball, _spend_in_shares(jnp.abs)
-    ),
-    "l1": Norm(_draw_l1, _total, _peak, peak_one, _into_l1_ball, _spend_on_steepest),
+    "linf": Norm(_draw_linf, _peak, jnp.sign, _into_box, _spend_in_shares(jnp.ones_like)),
+    "l2": Norm(_draw_l2, _euclidean, _length_one, _into_l2_ball, _spend_in_shares(jnp.abs)),
+    "l1": Norm(_draw_l1, _total, peak_one, _into_l1_ball, _climb_by_steepest),
 }

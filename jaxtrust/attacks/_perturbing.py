@@ -1,22 +1,24 @@
 """PGD that gives its last point for every example, broken or not, as training on them needs."""
 
 import dataclasses
-import math
-from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxtrust.attacks._ascent import Ascent
-from jaxtrust.attacks._board import Board, Points
-from jaxtrust.attacks._search import in_groups, warn_of_masking
-from jaxtrust.attacks._shell import Setting
-from jaxtrust.attacks._views import View
+from jaxtrust.attacks._batch_state import BatchState, Search
+from jaxtrust.attacks._lp_ball import LpBall
+from jaxtrust.attacks._masking import warn_of_masking
+from jaxtrust.attacks._pgd import PGD
+from jaxtrust.attacks._search import in_batches, view_of
+from jaxtrust.attacks._setup import Setting
+from jaxtrust.attacks._threat import Points
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _ToTheEnd(Ascent):
-    rule = Ascent.rule._replace(keeps_last=True)
+class _ToTheEnd(PGD):
+    keeps_last = True
 
 
 def perturb(
@@ -33,13 +35,14 @@ def perturb(
     """
     subject, ball = setting.subject, setting.ball
     method = _ToTheEnd.plain(num_steps, size, random_start=num_random_starts > 0)
-    view, x = View(subject.model, subject.gives_probabilities), subject.data.x
-    points, blind = x.copy(), np.zeros(len(x), bool)
-    for rows in in_groups(subject, ~blind):
-        options: Any = {"numbers": rows, "others": x, "seed": setting.seed, "deadline": math.inf}
-        board = Board(subject.take(rows), view, ball, np.full(len(rows), ball.eps), **options)
-        board.labels = labels[rows]
-        board.run(method, np.tile(np.arange(len(rows)), max(1, num_random_starts)))
-        points[rows], blind[rows] = board.points, board.blind & (board.leads <= 0)
+    whole = Search(subject, LpBall(ball), view_of(subject), setting.seed)
+    points = subject.data.x.copy()
+    blind = np.zeros(len(points), bool)
+    for rows in in_batches(whole, ~blind):
+        batch = BatchState(whole, rows, np.full(len(rows), ball.eps))
+        batch.labels = labels[rows]
+        batch.run(method, np.tile(np.arange(len(rows)), max(1, num_random_starts)))
+        points[rows] = batch.witnesses()
+        blind[rows] = batch.is_blind & (batch.leads <= 0)
     warn_of_masking(blind, blind, ~blind)
-    return np.where(np.isnan(x), np.nan, points)
+    return points

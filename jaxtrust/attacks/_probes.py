@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxtrust.attacks._board import Points, per_row
+from jaxtrust.attacks._threat import Points, per_row
 from jaxtrust.core import map_batches, pad_rows, precision_scope
 from jaxtrust.models import Classifier, is_traceable
 

@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from jaxtrust.attacks import _plans
-from jaxtrust.attacks._boundary import Hops
+from jaxtrust.attacks._hop_skip_jump import Hops
 from jaxtrust.attacks._result import AttackResult
-from jaxtrust.attacks._shell import Setting, counts
+from jaxtrust.attacks._setup import Setting, counts
 from jaxtrust.core import Clip, Eps, check_choice
 
 

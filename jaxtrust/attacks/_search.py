@@ -1,31 +1,33 @@
-"""Carries out a plan of attack on a data set, a bounded number of examples at a time."""
+"""Carries out a plan of attack a batch at a time, and confirms what it finds."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxtrust.attacks._board import Board, Mask, Points
+from jaxtrust.attacks._batch_state import BatchState, Rows, Search
+from jaxtrust.attacks._lp_ball import LpBall
+from jaxtrust.attacks._masking import warn_of_masking
 from jaxtrust.attacks._subject import Subject
-from jaxtrust.attacks._views import View
-from jaxtrust.core import Ball, on_accelerator, progress, shrinks_batches, warn
+from jaxtrust.attacks._threat import Mask, Points, Strengths
+from jaxtrust.attacks._views import View, gains_from_tf32
+from jaxtrust.core import Ball, progress, shrinks_batches
 
-Plan = Callable[[Board], Any]
-"""Makes runs on a board."""
-
-_VALUES_A_BOARD = 2**21
-_FEWEST_ROWS = 16
-_MOST_ROWS = 2048
+Plan = Callable[[BatchState[Any]], Any]
+"""Makes runs on a batch."""
 
 
-class Outcome(NamedTuple):
+@dataclasses.dataclass
+class Outcome:
     """`points` holds a confirmed counterexample where `broken`, and the example itself elsewhere.
 
     Attributes:
         blind: Marks unbroken examples where every gradient was zero, or some value was NaN.
         masked: Marks examples where gradients failed or looked useless, so that others were tried.
+        refuted: Marks examples that were clearly misclassified in the search, but not afresh.
         finished: False if the deadline cut the search short.
     """
 
@@ -34,30 +36,28 @@ class Outcome(NamedTuple):
     broken: Mask
     blind: Mask
     masked: Mask
-    num_gradients: int
-    num_queries: int
-    finished: bool
+    refuted: Mask
+    num_gradients: int = 0
+    num_queries: int = 0
+    finished: bool = True
+
+    @classmethod
+    def nothing(cls, subject: Subject) -> "Outcome":
+        """Gives the state before any attack."""
+        flags = np.zeros((4, len(subject.data)), bool)
+        return cls(subject.data.x.copy(), subject.predictions, *flags)
+
+    def enter(self, rows: Rows, part: "Outcome") -> None:
+        """Takes over the outcome of an attack on some of the examples."""
+        for name in ("points", "predictions", "broken", "blind", "masked", "refuted"):
+            getattr(self, name)[rows] = getattr(part, name)
+        self.num_gradients += part.num_gradients
+        self.num_queries += part.num_queries
+        self.finished &= part.finished
 
     def warn_if_masked(self, matters: Mask | bool = True) -> tuple[str, ...]:
         """Keeps a failed gradient from passing as robustness, on the rows where it `matters`."""
         return warn_of_masking(self.blind & matters, self.masked & matters, self.broken)
-
-
-def warn_of_masking(blind: Mask, masked: Mask, broken: Mask) -> tuple[str, ...]:
-    """Warns of gradients that failed, and gives the warnings as notes."""
-    notes = []
-    if blind.any():
-        notes.append(
-            f"On {blind.sum()} unbroken example(s) the gradient was zero throughout, or NaN, so "
-            "gradient attacks could not search there and may overstate robustness."
-        )
-    if (masked & ~blind).any():
-        notes.append(
-            f"The gradients look masked on {masked.sum()} example(s) that they did not break. "
-            f"Attacks without gradients broke {(masked & broken).sum()} of those; they are weaker, "
-            "so the result may overstate robustness."
-        )
-    return tuple(map(warn, notes))
 
 
 @shrinks_batches
@@ -75,52 +75,64 @@ def search(
 
     `deadline`, on the monotonic clock, ends the search early.
     """
-    view = View(subject.model, subject.gives_probabilities, num_draws)
-    arrays = (subject.data.x.copy(), subject.predictions, *np.zeros((3, len(among)), bool))
-    num_gradients, num_queries, finished = 0, 0, True
-    for rows in in_groups(subject, among):
-        radii = np.full(len(rows), ball.eps)
-        options: Any = {"numbers": rows, "seed": seed, "deadline": deadline}
-        board = Board(subject.take(rows), view, ball, radii, others=subject.data.x, **options)
-        plan(board)
-        for whole, part in zip(arrays, (*confirm(board), board.blind, board.masked), strict=True):
-            whole[rows] = part
-        num_gradients += board.num_gradients
-        num_queries += board.num_queries
-        finished = not board.is_late()
-    points, predictions, broken, blind, masked = arrays
-    counts = num_gradients, num_queries, finished
-    return Outcome(points, predictions, broken, blind & ~broken, masked, *counts)
+    whole = Search(subject, LpBall(ball), view_of(subject, num_draws), seed, deadline=deadline)
+    outcome = Outcome.nothing(subject)
+    for rows in in_batches(whole, among):
+        outcome.enter(rows, attack_batch(whole, rows, np.full(len(rows), ball.eps), plan))
+    return outcome
 
 
-def in_groups(subject: Subject, among: Mask) -> Iterator[Int[np.ndarray, " count"]]:
-    """Yields the rows in `among`, as many at a time as make a board, and shows the progress."""
-    rows, values = np.flatnonzero(among), subject.data.x[:1].size or 1
-    size = int(np.clip(_VALUES_A_BOARD // values, _FEWEST_ROWS, _MOST_ROWS))
-    size *= 8 if on_accelerator() else 1
+def view_of(subject: Subject, num_draws: int = 1) -> View:
+    """Gives the view of the model that is fastest to search."""
+    model = subject.model
+    return View(model, subject.gives_probabilities, num_draws, gains_from_tf32(model))
+
+
+def in_batches(whole: Search[Any], among: Mask) -> Iterator[Rows]:
+    """Yields the rows in `among`, as many at a time as make a batch, and shows the progress."""
+    rows, size = np.flatnonzero(among), whole.batch_size
     with progress("Attacking", len(rows)) as advance:
-        for at in range(0, len(rows), size):
-            yield rows[at : at + size]
-            advance(min(size, len(rows) - at))
+        for first in range(0, len(rows), size):
+            yield rows[first : first + size]
+            advance(min(size, len(rows) - first))
 
 
-def confirm(board: Board) -> tuple[Points, Int[np.ndarray, " rows"], Mask]:
-    """Checks each witness by a fresh forward pass and an exact measure of its distance.
+def attack_batch(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Plan) -> Outcome:
+    """Carries out `plan`. Where TF32's rounding may have misled it, it does so again without."""
+    batch = BatchState(whole, rows, strengths)
+    plan(batch)
+    outcome = _confirm(batch)
+    doubtful = np.flatnonzero(outcome.refuted | (outcome.masked & ~outcome.broken))
+    if whole.view.is_coarse and len(doubtful):
+        exact = dataclasses.replace(whole, view=dataclasses.replace(whole.view, is_coarse=False))
+        outcome.enter(doubtful, attack_batch(exact, rows[doubtful], strengths[doubtful], plan))
+    return outcome
 
-    Returns:
-        The witnesses or else the examples, the model's labels of those, and which are witnesses.
-    """
-    x, predictions = board.subject.data.x, board.labels.copy()
-    # A randomised model may fail on a point where it is right on average.
-    is_candidate = board.leads > (-np.inf if board.view.num_draws > 1 else 0)
-    broken, points = np.zeros(len(x), bool), x.copy()
-    for eps in np.unique(board.radii[is_candidate]).tolist():
-        rows = np.flatnonzero(is_candidate & (board.radii == eps))
-        broken[rows] = board.ball.with_eps(eps).contains(x[rows], board.points[rows])
-    if (rows := np.flatnonzero(broken)).size:
-        points[rows] = np.where(np.isnan(x[rows]), np.nan, board.points[rows])
-        scores = board.subject.model.host_scores(points[rows])
-        broken[rows] = (scores.argmax(axis=1) != predictions[rows]) & ~np.isnan(scores).any(axis=1)
-        predictions[broken] = scores[broken[rows]].argmax(axis=1)
-    points[~broken] = x[~broken]
-    return points, predictions, broken
+
+def _confirm(batch: BatchState[Any]) -> Outcome:
+    """Checks each witness by a fresh pass at full precision, and measures its distance exactly."""
+    subject, view = batch.subject, batch.view
+    outcome = Outcome.nothing(subject)
+    if view.num_draws > 1:  # a randomised model may fail on a point where it is right on average
+        least_lead = -np.inf
+    else:
+        least_lead = -view.is_coarse * view.rounding * np.abs(view.scaled(subject.scores)).max(1)
+    rows = np.flatnonzero(batch.leads > least_lead)
+    if len(rows):
+        points = batch.witnesses()[rows]
+        scores = subject.model.host_scores(points)
+        predictions = scores.argmax(axis=1)
+        holds = (predictions != batch.labels[rows]) & ~np.isnan(scores).any(axis=1)
+        holds &= batch.threat.contains(subject.data.x[rows], batch.strengths[rows], points)
+        outcome.broken[rows[holds]] = True
+        outcome.points[rows[holds]] = points[holds]
+        outcome.predictions[rows[holds]] = predictions[holds]
+    return dataclasses.replace(
+        outcome,
+        blind=batch.is_blind & ~outcome.broken,
+        masked=batch.is_masked,
+        refuted=batch.is_closed & ~outcome.broken,
+        num_gradients=batch.num_gradients,
+        num_queries=batch.num_queries,
+        finished=not batch.is_late(),
+    )

@@ -41,3 +41,9 @@ def reach_total(
     most, least = sum_fn(low), sum_fn(high)
     share = jnp.clip((total - least) / jnp.where(most > least, most - least, 1), 0, 1)
     return move_fn(high) + share * (move_fn(low) - move_fn(high))
+
+
+def spend_on_steepest(slopes: Point, room: Point, budget: Scalar) -> Point:
+    """Gives the move of L1 length `budget` that climbs most: the steepest values, to their room."""
+    largest = 1.001 * slopes.max()
+    return reach_total(lambda cut: jnp.where(slopes > cut, room, 0), 1.0, budget, largest)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int
 
-from jaxtrust.attacks._board import Method, Starts, per_row
-from jaxtrust.attacks._lanes import Iterate, Job, Rule
 from jaxtrust.attacks._losses import margin
+from jaxtrust.attacks._lp_ball import LpMethod
+from jaxtrust.attacks._method import Iterate, Proposal, choose
 from jaxtrust.attacks._norms import NORMS, Norm, Region, in_radii
+from jaxtrust.attacks._random import Seed, fold_in, uniform
 from jaxtrust.attacks._solving import Point, Scalar
 from jaxtrust.core.data import image_layout
 
@@ -29,47 +30,64 @@ class State(NamedTuple):
     best: Point
     margin: Scalar
     steps_taken: Int[Array, ""]
-    key: UInt32[Array, " 2"]
-    first_share: Scalar
-    pace: Scalar
+    seed: Seed
 
 
-def _place(state: State, job: Job, norm: Norm) -> Point:
-    key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-    key, region = jax.random.fold_in(key, state.steps_taken), job.region
-    halvings = (state.pace * state.steps_taken > _HALVED_AFTER).sum().astype(jnp.float32)
-    share = state.first_share * 0.5**halvings
-    offset = in_radii(state.best - region.centre, region)
-    if layout := image_layout(offset.shape):
-        propose_fn = _repaint if norm is NORMS["linf"] else _move_mass
-        proposal = _as_laid_out(propose_fn(key, _as_picture(offset, layout), share, norm), layout)
-    else:
-        proposal = _redraw_values(key, offset, share, norm, region)
-    moved = region.centre + proposal.astype(offset.dtype) * region.radius
-    return norm.project(jnp.where(state.steps_taken > 0, moved, state.best), region)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Square(LpMethod):
+    """Keeps a random change, smaller as queries go by, whenever it raises the margin.
+
+    Attributes:
+        first_share: Of the input, that the first changes cover.
+        pace: How many times as fast as published that share falls.
+    """
+
+    loss_fn = staticmethod(margin)
+    uses_gradient = False
+
+    first_share: float = 0.8
+    pace: float = 1.0
+
+    def init(self, region: Region, seed: Seed, start: Point | None) -> State:
+        x = region.centre + _first_offset(seed, region).astype(region.centre.dtype) * region.radius
+        return State(x, jnp.full((), -jnp.inf, x.dtype), jnp.int32(0), seed)
+
+    def propose(self, region: Region, state: State) -> Proposal:
+        seed = fold_in(state.seed, state.steps_taken)
+        halvings = (self.pace * state.steps_taken > _HALVED_AFTER).sum()
+        share = (self.first_share * 0.5**halvings).astype(jnp.float32)
+        offset = in_radii(state.best - region.centre, region)
+        if layout := image_layout(offset.shape):
+            change_fn = _repaint if region.norm_name == "linf" else _move_mass
+            picture = change_fn(seed, _as_picture(offset, layout), share, region.norm)
+            offset = _as_laid_out(picture, layout)
+        else:
+            offset = _redraw_values(seed, offset, share, region)
+        moved = region.centre + offset.astype(state.best.dtype) * region.radius
+        return Proposal(region.project(jnp.where(state.steps_taken > 0, moved, state.best)))
+
+    def step(self, region: Region, state: State, here: Iterate, is_wrong: Array) -> State:
+        # The scores of trees are flat almost everywhere, so on a table a tie moves on too.
+        is_level = (here.loss == state.margin) & (image_layout(here.x.shape) is None)
+        keeps = (here.loss > state.margin) | is_level | (state.steps_taken == 0)
+        best, highest = choose(keeps, (here.x, here.loss), (state.best, state.margin))
+        return State(best, highest, state.steps_taken + 1, state.seed)
 
 
-def _step(state: State, here: Iterate, _: Array, job: Job, norm: Norm) -> State:
-    # The scores of trees are flat almost everywhere, so on a table a tie moves on too.
-    is_level = (here.loss == state.margin) & (image_layout(here.x.shape) is None)
-    keeps = (here.loss > state.margin) | is_level | (state.steps_taken == 0)
-    best, highest = jnp.where(keeps, here.x, state.best), jnp.where(keeps, here.loss, state.margin)
-    return state._replace(best=best, margin=highest, steps_taken=state.steps_taken + 1)
-
-
-def _repaint(key: PRNGKeyArray, offset: Picture, share: Scalar, _: Norm) -> Picture:
+def _repaint(seed: Seed, offset: Picture, share: Scalar, _: Norm) -> Picture:
     """Sets a random square to the radius, up or down in each channel."""
     channels, height, width = offset.shape
-    dice = jax.random.uniform(key, (2 + channels,), jnp.float32)
+    dice = uniform(seed, (2 + channels,))
     side = jnp.clip(jnp.round(jnp.sqrt(share * height * width)), 1, min(height, width))
     inside = _is_within(*_from_corner(dice[:2], side, offset), side)
     return jnp.where(inside, _signs(dice[2:]), offset)
 
 
-def _move_mass(key: PRNGKeyArray, offset: Picture, share: Scalar, norm: Norm) -> Picture:
+def _move_mass(seed: Seed, offset: Picture, share: Scalar, norm: Norm) -> Picture:
     """Empties one random square, and spends what that frees on a two-signed bump in another."""
     channels, height, width = offset.shape
-    dice = jax.random.uniform(key, (5 + channels,), jnp.float32)
+    dice = uniform(seed, (5 + channels,))
     side = jnp.maximum(jnp.round(jnp.sqrt(share * height * width)), 3) // 2 * 2 + 1
     side = jnp.minimum(side, min(height, width))
     down, across = _from_corner(dice[:2], side, offset)
@@ -93,11 +111,10 @@ def _move_mass(key: PRNGKeyArray, offset: Picture, share: Scalar, norm: Norm) ->
     return proposal if power == 1 else proposal / (norm.length(proposal) + 1e-12)
 
 
-def _redraw_values(
-    key: PRNGKeyArray, offset: Point, share: Scalar, norm: Norm, region: Region
-) -> Point:
+def _redraw_values(seed: Seed, offset: Point, share: Scalar, region: Region) -> Point:
     """Changes a random choice of the values that may change, where there are no squares."""
-    order, signs, sizes = jax.random.uniform(key, (3, *offset.shape), jnp.float32)
+    norm = region.norm
+    order, signs, sizes = uniform(seed, (3, *offset.shape))
     order = jnp.where(region.lower < region.upper, order, 2)
     chosen = order <= jnp.maximum(share, order.min())
     if norm is NORMS["linf"]:
@@ -146,42 +163,20 @@ def _as_laid_out(picture: Any, layout: str) -> Any:
     )
 
 
-def _first_offset(rng: np.random.Generator, like: np.ndarray, norm: str) -> np.ndarray:
+def _first_offset(seed: Seed, region: Region) -> Point:
     """Gives vertical stripes in Linf, and else a tiling of bumps."""
-    layout = image_layout(like.shape)
+    layout = image_layout(region.centre.shape)
     if layout is None:
-        noise = NORMS[norm].draw(rng, like.shape)
-        return np.sign(noise) if norm == "linf" else noise
-    channels, height, width = shape = _as_picture(like, layout).shape
-    if norm == "linf":
-        stripes = rng.choice([-1.0, 1.0], (channels, 1, width))
-        return _as_laid_out(np.broadcast_to(stripes, shape), layout)
+        noise = region.norm.draw(seed, region.centre.shape)
+        return jnp.sign(noise) if region.norm_name == "linf" else noise
+    channels, height, width = shape = _as_picture(region.centre, layout).shape
+    if region.norm_name == "linf":
+        stripes = jnp.sign(uniform(seed, (channels, 1, width)) - 0.5)
+        return _as_laid_out(jnp.broadcast_to(stripes, shape), layout)
     side = max(min(height, width) // _TILES, 2)
     down, across = np.arange(height)[:, None], np.arange(width)[None]
-    signs = rng.choice([-1.0, 1.0], (channels, height // side + 1, width // side + 1))
-    tiles = signs[:, down // side, across // side] * _bump(down % side, across % side, side, np)
-    tiles = tiles / np.linalg.norm(tiles) if norm == "l2" else _L1_EXCESS * tiles / abs(tiles).sum()
-    return _as_laid_out(tiles, layout)
-
-
-@dataclasses.dataclass(frozen=True)
-class Square(Method):
-    """Keeps a random change, smaller as queries go by, whenever it raises the margin.
-
-    Attributes:
-        first_share: Of the input, that the first changes cover.
-        pace: How many times as fast as published that share falls.
-    """
-
-    rule = Rule(margin, _place, _step, uses_gradient=False)
-
-    first_share: float = 0.8
-    pace: float = 1.0
-
-    def init(self, starts: Starts) -> State:
-        rngs, centres = starts.rng_fn(), starts.region.centre
-        offsets = np.stack([_first_offset(rng, centres[0], starts.norm) for rng in rngs])
-        x = centres + offsets.astype(centres.dtype) * per_row(starts.region.radius, centres)
-        keys: Any = np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in rngs])
-        shares = (starts.each(value, np.float32) for value in (self.first_share, self.pace))
-        return State(x, starts.each(-np.inf), starts.each(0, np.int32), keys, *shares)
+    signs = jnp.sign(uniform(seed, (channels, height // side + 1, width // side + 1)) - 0.5)
+    bumps = _bump(down % side, across % side, side, np).astype(np.float32)
+    tiles = signs[:, down // side, across // side] * bumps[None]
+    length = _L1_EXCESS if region.norm_name == "l1" else 1
+    return _as_laid_out(length * tiles / region.norm.length(tiles), layout)

@@ -5,7 +5,7 @@ from typing import Any
 from jaxtrust.attacks import _plans
 from jaxtrust.attacks._adaptive import adapt
 from jaxtrust.attacks._result import AttackResult
-from jaxtrust.attacks._shell import Setting
+from jaxtrust.attacks._setup import Setting
 from jaxtrust.core import Clip, Eps, check_choice
 
 _VERSIONS = {"standard": _plans.standard_suite, "rand": _plans.randomised_suite}

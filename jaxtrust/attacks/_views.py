@@ -10,9 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxtrust.models import Classifier, Hosted, as_class_scores
+from jaxtrust.core import on_accelerator
+from jaxtrust.core.data import image_layout
+from jaxtrust.models import Classifier, Hosted, as_class_scores, is_traceable, search_precision
 
 _STATIC = {"static": True}
+_ROUNDING = 1e-4
+_TF32_ROUNDING = 4e-3
 
 
 @jax.tree_util.register_dataclass
@@ -23,17 +27,25 @@ class View:
     Attributes:
         logs: Whether they are probabilities, whose own gradients vanish near 0 and 1.
         num_draws: How often a randomised model is called for each input.
+        is_coarse: Whether `draws` may round the factors of its products to TF32.
     """
 
     model: Classifier
     logs: bool = dataclasses.field(default=False, metadata=_STATIC)
     num_draws: int = dataclasses.field(default=1, metadata=_STATIC)
+    is_coarse: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+    @property
+    def rounding(self) -> float:
+        """The fraction of the largest score by which another runtime's scores may differ."""
+        return _TF32_ROUNDING if self.is_coarse else _ROUNDING
 
     def draws(self, x: Float[Array, " batch *shape"]) -> Float[Array, "batch draws classes"]:
         """Traces the scores."""
-        if isinstance(self.model, Keyed):
-            return self.scaled(self.model.draws(x, self.num_draws), jnp)
-        return self.scaled(self._repeating(self.model.scores, x), jnp)
+        with search_precision() if self.is_coarse else jax.default_matmul_precision("highest"):
+            if isinstance(self.model, Keyed):
+                return self.scaled(self.model.draws(x, self.num_draws), jnp)
+            return self.scaled(self._repeating(self.model.scores, x), jnp)
 
     def host_draws(self, x: np.ndarray) -> Float[np.ndarray, "rows draws classes"]:
         """Gives the scores of any number of rows, for a model that need not be traceable."""
@@ -46,6 +58,17 @@ class View:
     def scaled(self, scores: Any, xp: Any = np) -> Any:
         """Gives the model's scores as the attack sees them."""
         return xp.log(xp.maximum(scores, xp.finfo(scores.dtype).tiny)) if self.logs else scores
+
+
+def gains_from_tf32(model: Classifier) -> bool:
+    """Whether to search in TF32. A table's model is too small to gain, and its units too uneven."""
+    is_image = image_layout(model.input_shape) is not None
+    return has_tf32() and is_image and is_traceable(model) and model.dtype == np.float32
+
+
+def has_tf32() -> bool:
+    """Whether the device in use multiplies faster at a lower precision."""
+    return on_accelerator() and jax.default_backend() != "cpu"
 
 
 def gives_labels(model: Classifier) -> bool:

@@ -6,6 +6,7 @@ from jaxtrust.core._batching import batch_size_for, map_batches, pad_rows
 from jaxtrust.core._checks import check_choice, check_count, check_number, check_seed, check_version
 from jaxtrust.core._comparisons import COMPARISONS
 from jaxtrust.core._compile_cache import compile_cache_variables, ignore_compile_cache_errors
+from jaxtrust.core._compiling import compile_ahead, cpu_compiler_options
 from jaxtrust.core._devices import (
     num_cores,
     on_accelerator,
@@ -93,7 +94,9 @@ __all__ = [
     "check_writable",
     "clopper_pearson",
     "code_fingerprint",
+    "compile_ahead",
     "compile_cache_variables",
+    "cpu_compiler_options",
     "decode",
     "decode_number",
     "describe_error",

@@ -12,9 +12,8 @@ from scipy import optimize
 
 import jaxtrust as jt
 from jaxtrust.attacks import Subject, apgd, evaluate, find_boundary, search_curve
-from jaxtrust.attacks._auto_pgd import AutoPGD
-from jaxtrust.attacks._board import Starts
-from jaxtrust.attacks._lanes import Iterate, Job
+from jaxtrust.attacks._apgd import APGD
+from jaxtrust.attacks._method import Iterate
 from jaxtrust.attacks._norms import NORMS, Region
 from tests.attacks.problems import ATTACKS, ORDERS, lengths, linear_distances, problem
 from tests.small_networks import exact_margin, relu_network
@@ -81,7 +80,7 @@ def compiled_norms():
 def test_the_l1_projection_is_the_nearest_point(compiled_norms, seed):
     rng = np.random.default_rng(seed)
     offset, room, radius = rng.normal(size=6), rng.random(6), 2 * rng.random()
-    region = Region(*map(np.float32, (np.zeros(6), -room, room, radius)))
+    region = Region(*map(np.float32, (np.zeros(6), -room, room, radius)), "l1")
     exact = optimize.minimize(
         lambda sizes: np.square(sizes - abs(offset)).sum(),
         np.zeros(6),
@@ -113,14 +112,10 @@ def test_the_move_to_a_plane_is_the_shortest(compiled_norms, norm, seed):
 
 
 def test_apgd_reviews_its_step_size_at_the_published_steps():
-    x = np.zeros((1, 1), np.float32)
-    regions = Region(x, x - 1, x + 1, np.ones(1, np.float32))
-    states = AutoPGD(100).init(
-        Starts(regions, "linf", None, lambda: [np.random.default_rng(0)], None)
-    )
-    state, region = jax.tree.map(lambda leaf: leaf[0], (states, regions))
-    job, flat = Job(region, None, jnp.int32(100)), Iterate(x[0], jnp.float32(0), x[0])
-    step_fn = jax.jit(lambda state: AutoPGD.rule.step(state, flat, False, job, NORMS["linf"]))
+    x, method = jnp.zeros(1), APGD(100)
+    region, flat = Region(x, x - 1, x + 1, jnp.float32(1), "linf"), Iterate(x, jnp.float32(0), x)
+    state = method.init(region, jnp.uint32(0), None)
+    step_fn = jax.jit(lambda state: method.step(region, state, flat, False))
     halved = []
     for count in range(101):
         before, state = state, step_fn(state)

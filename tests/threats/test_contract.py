@@ -8,9 +8,7 @@ import pytest
 import jaxtrust as jt
 from jaxtrust.attacks import Subject, threats
 from jaxtrust.attacks.threats import _search
-from jaxtrust.models import as_classifier
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*Random search broke")
+from jaxtrust.models import GraphBuilder, as_classifier
 
 STRENGTHS = {
     "ElasticAttack": 0.5,
@@ -85,7 +83,7 @@ def test_every_threat_keeps_the_contract(name, traces):
     one = threats.attack(model, x[:1], y[:1], threat=threat, strength=STRENGTHS[name])
     assert (one.adversarial == result.adversarial[:1]).all()
     threats.attack(model, x, y, threat=threat, strength=2 * STRENGTHS[name], seed=1)
-    assert not {"start", "advance", "read", "place"} & set(traces)
+    assert not {"start", "propose", "evaluate", "update", "dequeue", "record"} & set(traces)
 
 
 def disguised(mask=lambda batch: batch, change=lambda logits: logits):
@@ -274,3 +272,36 @@ def test_bad_input_names_its_fix(options, message):
     given = {"x": SMALL[1], "y": SMALL[2], "threat": Box, "strength": 0.1} | options
     with pytest.raises(jt.InputError, match=message):
         threats.attack(SMALL[0], **given)
+
+
+@pytest.mark.parametrize("name", ["Contrast", pytest.param("ElasticAttack", marks=pytest.mark.slow)])
+def test_a_float64_model_gives_what_its_float32_twin_does(kernel_form, name):
+    results = []
+    for dtype in (np.float32, np.float64):
+        builder = GraphBuilder((5, 5), dtype=dtype)
+        weights = np.random.default_rng(0).normal(size=(25, 3))
+        model = builder.build(builder.dense(builder.reshape(builder.input, (25,)), weights, np.arange(3.0)))
+        x = SMALL[1].astype(dtype)
+        results.append(threats.attack(model, x, model.predict(x), threat=name, strength=0.9))
+    assert results[1].adversarial.dtype == np.float64
+    assert results[0].robust.tolist() == results[1].robust.tolist() != [True] * 6
+
+
+def test_a_large_array_that_a_threat_model_reads_is_never_stale():
+    class Masked(Box):
+        def alter(self, change, image, strength):
+            return image + self.mask * change
+
+    threat = Masked()
+    threat.mask = np.full((9, 13, 3), 1e-3, np.float32)
+    assert threats.attack(*ODD, threat=threat, strength=0.03).robust.sum() == 5
+    threat.mask[:] = 1
+    assert threats.attack(*ODD, threat=threat, strength=0.03).robust.sum() == 0
+
+
+def test_lpips_follows_the_weights_of_its_feature_function():
+    weights = np.ones((9, 13, 3), np.float32)
+    threat, pair = threats.LPIPS(lambda images: [images * weights[None]]), (ODD[1][:1], ODD[1][1:2])
+    assert threat.distance(*pair) > 0.1
+    weights[..., 1:] = 0
+    assert threat.distance(*pair) < 1e-3

@@ -12,9 +12,9 @@ from PIL import Image
 from scipy import fft, ndimage, signal
 
 from jaxtrust.attacks import threats
-from jaxtrust.attacks.threats import _arrays, _kernels, _recolor, _weather
+from jaxtrust.attacks.threats import _arrays, _recolor, _weather
 from jaxtrust.attacks.threats._model import optimizers_of
-from jaxtrust.attacks.threats._optimizers import Problem
+from jaxtrust.attacks.threats._optimizers import Problem, Reading
 
 RNG = np.random.default_rng(0)
 IMAGE = np.float32(RNG.uniform(0.1, 0.9, (32, 32, 3)))
@@ -142,16 +142,19 @@ def test_no_block_holds_too_much_snow():
 
 
 def test_frank_wolfe_spends_its_budget_on_the_steepest_coefficients():
-    threat, image = threats.THREATS["JPEGL1Attack"], np.full((1, 8, 8, 1), 0.5, np.float32)
+    threat, image = threats.THREATS["JPEGL1Attack"], np.full((8, 8, 1), 0.5, np.float32)
     (optimizer,), slope = optimizers_of(threat), np.float32(RNG.normal(size=image.shape))
-    held, zero = threat._held((8, 8, 1)), np.zeros(1, np.int32)
-    lanes = _kernels.start(
-        held, optimizer, _kernels.Job(image, np.float32([5]), np.zeros((1, 2, 2), np.uint32))
-    )
-    lanes, _ = _kernels.advance(held, optimizer, lanes, np.float32([0]), slope, zero, zero + 9)
-    offsets = np.ravel(lanes.state.parameters)
-    assert sorted(np.abs(offsets[offsets != 0])) == [1, 2, 2]
-    assert (offsets * fft.dctn(slope[0, ..., 0], norm="ortho").ravel() >= 0).all()
+
+    @jax.jit
+    def first_step(key):
+        problem = Problem(threat, threat.prepare(key, image), jnp.float32(5))
+        state = optimizer.init(problem, key)
+        gradient = jax.grad(lambda p: (slope * threat.alter(p, *problem[1:])).sum())
+        return optimizer.step(problem, state, Reading(0, gradient(state.parameters), 0, 9))
+
+    offsets = np.ravel(first_step(jax.random.key(0)).parameters)
+    assert sorted(np.abs(offsets[offsets != 0])) == pytest.approx([1, 2, 2])
+    assert (offsets * fft.dctn(slope[..., 0], norm="ortho").ravel() >= 0).all()
 
 
 @pytest.mark.parametrize("name", ["JPEGLinfAttack", "FogAttack", "SnowAttack"])
@@ -163,7 +166,7 @@ def test_a_vanishing_strength_changes_images_as_the_original_does(shared_data, n
 
     def change(image):
         problem = Problem(threat, threat.prepare(jax.random.key(0), image), jnp.float32(1e-6))
-        return jnp.abs(_kernels._altered(problem, problem.limits()[0]) - image)
+        return jnp.abs(threat.alter(problem.limits()[0], *problem[1:]).clip(0, 1) - image)
 
     changes = np.asarray(jax.jit(jax.vmap(change))(x))
     assert changes.max() == pytest.approx(run["largest_pixel_change"], abs=5e-4)

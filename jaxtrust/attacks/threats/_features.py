@@ -1,7 +1,6 @@
 """The feature networks of LPIPS, each as a pytree that maps one image to its feature maps."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from os import PathLike
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from jaxtyping import Array
 from jaxtrust.attacks.threats._canvas import Canvas
 from jaxtrust.attacks.threats._model import Image
 from jaxtrust.attacks.threats._resnet import HUB_NAME, load_resnet, resnet_maps
-from jaxtrust.core import InputError, describe_error, digest
+from jaxtrust.core import InputError, Snapshot, describe_error
 from jaxtrust.models import OPS, Network, as_network, converter_for, load
 
 _ACTIVATIONS = {"relu", "leaky_relu", "elu", "gelu", "softplus", "tanh", "sigmoid"}
@@ -77,21 +76,18 @@ def _network_maps(network: Network, image: Image) -> list[Array]:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Function:
-    """Equal to any function that computes the same."""
-
-    fn: Callable[[Array], Any] = dataclasses.field(compare=False)
-    fingerprint: str
+class _Static:
+    function: Snapshot
 
 
-def _function_maps(function: _Function, image: Image) -> list[Array]:
-    return jax.tree.leaves(function.fn(image[None]))
+def _function_maps(static: _Static, image: Image) -> list[Array]:
+    return jax.tree.leaves(static.function(image[None]))
 
 
 def _of_function(fn: Callable[[Array], Any], shape: tuple[int, ...]) -> Features:
     try:
-        traced = jax.jit(functools.partial(_function_maps, _Function(fn, "")))
-        fingerprint = digest(traced.lower(jax.ShapeDtypeStruct(shape, jnp.float32)).as_text())
+        batch = jax.ShapeDtypeStruct((1, *shape), jnp.float32)
+        function = Snapshot.of(fn, batch, differentiated=True)
     except Exception as error:
         cause = describe_error(error)
         raise InputError(
@@ -99,4 +95,4 @@ def _of_function(fn: Callable[[Array], Any], shape: tuple[int, ...]) -> Features
             "be a JAX function from images to a list of feature maps, all with channels last."
         ) from error
     name = getattr(fn, "__name__", type(fn).__name__)
-    return Features(Partial(_function_maps, _Function(fn, fingerprint)), name, fingerprint)
+    return Features(Partial(_function_maps, _Static(function)), name, function.fingerprint)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._optimizers import Optimizer, Parameters, Problem, Scalar, SignAscent
-from jaxtrust.core import InputError, describe_error, digest
+from jaxtrust.core import InputError, Snapshot, call_on_copies, describe_error, digest
 
 Image = Float[Array, "height width channels"]
 Limits = tuple[ArrayLike, ArrayLike]
@@ -63,8 +64,9 @@ class ThreatModel(abc.ABC):
     def _held(self, shape: tuple[int, ...]) -> Any:
         """Gives a pytree for compiled code, with this threat model as its `threat`."""
         is_ours = type(self).__module__.startswith("jaxtrust.")
-        state = repr(vars(self)) if is_ours else _program(self, shape)
-        return _Fixed(self, digest(type(self).__qualname__, repr(self.optimizer), state))
+        state = repr(vars(self)) if is_ours else _checked_fingerprint(self, shape)
+        fingerprint = digest(type(self).__qualname__, repr(self.optimizer), state)
+        return _Fixed(self if is_ours else _OnCopies(self), fingerprint)
 
     def _caveat(self, shape: tuple[int, ...]) -> str | None:
         """Says why the result on images of this shape means little, if so."""
@@ -76,8 +78,18 @@ class ThreatModel(abc.ABC):
 class _Fixed:
     """A threat model, equal to any that computes the same, so that they share compilations."""
 
-    threat: ThreatModel = dataclasses.field(compare=False)
+    threat: Any = dataclasses.field(compare=False)
     fingerprint: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnCopies:
+    """A user's threat model, whose methods are traced with copies of the arrays that they read."""
+
+    threat: ThreatModel
+
+    def __getattr__(self, name: str) -> Any:
+        return functools.partial(call_on_copies, getattr(self.threat, name))
 
 
 def optimizers_of(threat: ThreatModel) -> tuple[Optimizer, ...]:
@@ -92,13 +104,14 @@ def optimizers_of(threat: ThreatModel) -> tuple[Optimizer, ...]:
     return optimizers
 
 
-def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
-    """Traces a user's threat model, which checks it, and gives all that it computes as text."""
+def _checked_fingerprint(threat: ThreatModel, shape: tuple[int, ...]) -> str:
+    """Traces a user's threat model, which checks it, and hashes all that it computes."""
     name = type(threat).__name__
 
     def run(image: Image, strength: Scalar) -> Any:
-        problem = Problem(threat, threat.prepare(jax.random.key(0), image), strength)
-        arguments = problem.start(jax.random.key(1)), problem.scene, strength
+        scene_key, start_key = jax.random.split(jax.random.key(0))
+        problem = Problem(threat, threat.prepare(scene_key, image), strength)
+        arguments = problem.start(start_key), problem.scene, strength
         outputs = threat.alter(*arguments), threat.penalty(*arguments), problem.limits()
         found = jnp.shape(outputs[0]), jnp.shape(outputs[1])
         if found != (shape, ()):
@@ -115,7 +128,7 @@ def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
     try:
         with jax.enable_x64(False):
             examples = (jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, ()))
-            text = jax.jit(run).lower(*examples).as_text()
+            fingerprint = Snapshot.of(run, *examples, differentiated=True).fingerprint
             lower, upper = jax.device_get(jax.jit(some_limits)())
     except InputError:
         raise
@@ -127,4 +140,4 @@ def _program(threat: ThreatModel, shape: tuple[int, ...]) -> str:
         ) from error
     if not (np.isfinite(lower) & np.isfinite(upper) & (lower <= upper)).all():
         raise InputError(f"{name}.limits must give finite (lower, upper), with lower <= upper.")
-    return text
+    return fingerprint

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxtrust.attacks._solving import spend_on_steepest
 from jaxtrust.core import check_count, check_number, internal
 
 if TYPE_CHECKING:
@@ -152,7 +153,10 @@ class FrankWolfe(Optimizer):
 
     def step(self, problem: Problem, state: State, reading: Reading) -> State:
         """Gives the next state."""
-        vertex = _vertex(reading.gradient, *problem.limits(), problem.strength)
+        lower, upper = problem.limits()
+        room = jnp.where(reading.gradient > 0, upper, -lower)
+        sizes = spend_on_steepest(jnp.abs(reading.gradient), room, problem.strength)
+        vertex = jnp.sign(reading.gradient) * sizes
         moved = state.parameters + (vertex - state.parameters) / (reading.step + 1)
         return State(problem.confine(moved))
 
@@ -208,18 +212,3 @@ class RandomSearch(Optimizer):
         drawn = problem.limits()[0] + problem.reach() * (6 * places - 2)
         memory = best, jnp.fmax(best_loss, reading.loss), key_data
         return State(problem.confine(jnp.where(chosen, drawn, best)), memory)
-
-
-def _vertex(gradient: Parameters, lower: Parameters, upper: Parameters, budget: Scalar) -> Array:
-    """Spends `budget` on the steepest parameters first. Few fit, so this is faster than a sort."""
-    ends = jnp.where(gradient > 0, upper, lower).ravel()
-
-    def spend(carry: tuple[Array, Array, Scalar]) -> tuple[Array, Array, Scalar]:
-        vertex, slopes, left = carry
-        at = slopes.argmax()
-        amount = jnp.clip(ends[at], -left, left)
-        return vertex.at[at].set(amount), slopes.at[at].set(0), left - jnp.abs(amount)
-
-    start = jnp.zeros_like(ends), jnp.abs(gradient).ravel(), budget
-    vertex, _, _ = jax.lax.while_loop(lambda now: (now[2] > 0) & (now[1].max() > 0), spend, start)
-    return vertex.reshape(gradient.shape)

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxtrust.attacks.threats._canvas import Canvas
-from jaxtrust.attacks.threats._features import Features, features_of
+from jaxtrust.attacks.threats._features import features_of
 from jaxtrust.attacks.threats._model import Image, Limits, ThreatModel
 from jaxtrust.attacks.threats._optimizers import Optimizer, Problem, Reading, Scalar, State
 from jaxtrust.core import InputError, map_batches
@@ -144,7 +144,6 @@ class LPIPS(ThreatModel):
 
     def __init__(self, network: Any = None) -> None:
         self.network = network
-        self._by_shape: dict[tuple[int, ...], Features] = {}
 
     def distance(self, images: ArrayLike, others: ArrayLike) -> Float[np.ndarray, " rows"]:
         """Gives the distance between each pair of two batches of images with values in [0, 1].
@@ -172,14 +171,11 @@ class LPIPS(ThreatModel):
         return pixels
 
     def _held(self, shape: tuple[int, ...]) -> "_Bound":
-        if shape not in self._by_shape:
-            self._by_shape[shape] = features_of(self.network, shape)
-        features = self._by_shape[shape]
+        features = features_of(self.network, shape)  # afresh, as its weights may have changed
         return _Bound(features.maps_fn, f"{features.fingerprint} {self.optimizer}")
 
     def _network_name(self, shape: tuple[int, ...]) -> str:
-        self._held(shape)
-        return self._by_shape[shape].name
+        return features_of(self.network, shape).name
 
 
 @jax.tree_util.register_dataclass

@@ -8,10 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxtrust.attacks._batch_state import BatchState, Search
+from jaxtrust.attacks._curve import Curve, bisect
 from jaxtrust.attacks._subject import Subject
+from jaxtrust.attacks._threat import Threat
+from jaxtrust.attacks._views import View
 from jaxtrust.attacks.threats._canvas import Canvas
-from jaxtrust.attacks.threats._search import BLIND, Found
-from jaxtrust.core import InputError, map_batches, precision_scope, progress, warn
+from jaxtrust.core import InputError, map_batches, precision_scope, warn
 from jaxtrust.models import Classifier, import_extra
 
 Batch = Float[np.ndarray, "rows channels height width"]
@@ -19,6 +22,10 @@ Batch = Float[np.ndarray, "rows channels height width"]
 _ROUNDING = 1e-5
 # Past this gap between logits, a float32 softmax has no gradient.
 _SATURATING = 80
+_BLIND = (
+    "On some unbroken images the gradient was zero throughout, or something was NaN, so the attack "
+    "could not search well there and may overstate robustness."
+)
 
 
 def search_with_module(
@@ -29,34 +36,39 @@ def search_with_module(
     *,
     seed: int,
     batch_size: int,
-) -> Found:
+) -> Curve:
     """Bisects each image's smallest breaking strength, as the benchmark does."""
-    torch, found = import_extra("torch", "torch"), Found.nothing(subject, len(strengths))
+    torch = import_extra("torch", "torch")
     name, failures = getattr(build_fn, "__name__", type(build_fn).__name__), list[bool]()
     model = _as_module(torch, subject.model, canvas, failures)
-    low = np.full(len(found.points), np.sum(np.asarray(strengths) <= 0))
-    num_runs = subject.correct.sum() * len(strengths).bit_length()
-    with torch.random.fork_rng(devices=[]), progress("Attacking", num_runs) as advance:
+
+    def attack(batch: BatchState[_OwnBound]) -> None:
+        data = batch.subject.data
+        for strength in np.unique(batch.strengths).tolist():
+            alike = np.flatnonzero(batch.strengths == strength)
+            for rows in np.split(alike, range(batch_size, len(alike), batch_size)):
+                images = canvas.to_images(data.x[rows]).transpose(0, 3, 1, 2)
+                changed = _run(torch, build_fn, model, strength, images, data.y[rows])
+                images = _checked(changed, images.shape, name).transpose(0, 2, 3, 1)
+                points = canvas.to_inputs(images, subject.model.dtype).clip(*canvas.clip)
+                scores = subject.model.host_scores(points)
+                failures.append(bool(np.isnan(scores).any()))
+                is_wrong = scores.argmax(axis=1) != data.y[rows]
+                batch.offer(rows[is_wrong], points[is_wrong])
+
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        while (is_open := low < found.num_survived).any():
-            levels = (low + found.num_survived - 1) // 2
-            level = levels[is_open].min()
-            rows = np.flatnonzero(is_open & (levels == level))[:batch_size]
-            images = canvas.to_images(subject.data.x[rows]).transpose(0, 3, 1, 2)
-            changed = _run(torch, build_fn, model, strengths[level], images, subject.data.y[rows])
-            images = _checked(changed, images.shape, name).transpose(0, 2, 3, 1)
-            points = canvas.to_inputs(images, subject.model.dtype).clip(*canvas.clip)
-            scores = subject.model.host_scores(points)
-            is_number, predictions = ~np.isnan(scores).any(axis=1), scores.argmax(axis=1)
-            broken = is_number & (predictions != subject.data.y[rows])
-            failures.append(not is_number.all())
-            found.num_survived[rows[broken]], low[rows[~broken]] = level, level + 1
-            found.points[rows[broken]] = points[broken]
-            found.predictions[rows[broken]] = predictions[broken]
-            advance(len(rows))
-    notes = (warn(BLIND),) if any(failures) and found.num_survived.any() else ()
+        curve = bisect(Search(subject, _OwnBound(), View(subject.model), seed), strengths, attack)
+    notes = (warn(_BLIND),) if any(failures) and curve.num_survived.any() else ()
     unchecked = "This attack keeps to its own bound, which jaxtrust cannot check."
-    return found._replace(num_gradients=model.num_gradients, notes=(*notes, unchecked))
+    return curve._replace(num_gradients=model.num_gradients, notes=(*notes, unchecked))
+
+
+class _OwnBound(Threat):
+    """Whatever a PyTorch attack allows itself."""
+
+    def problems(self, *_: Any) -> None:
+        return None
 
 
 def _run(

@@ -1,54 +1,48 @@
-"""Finds each image's smallest breaking strength under one threat model."""
+"""A `ThreatModel` on the attack runner: its optimizers as methods, and the plan of their runs."""
 
-import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
+from jaxtrust.attacks._batch_state import BatchState, Search
+from jaxtrust.attacks._curve import Curve, bisect
+from jaxtrust.attacks._masking import find_suspects
+from jaxtrust.attacks._method import Iterate, Method, Proposal
+from jaxtrust.attacks._random import Seed
+from jaxtrust.attacks._search import view_of
+from jaxtrust.attacks._solving import Point
 from jaxtrust.attacks._subject import Subject
+from jaxtrust.attacks._threat import Mask, Strengths, Threat
+from jaxtrust.attacks.threats import _optimizers
 from jaxtrust.attacks.threats._canvas import Canvas
-from jaxtrust.attacks.threats._lanes import Lanes, Setting
-from jaxtrust.attacks.threats._model import ThreatModel, optimizers_of
-from jaxtrust.attacks.threats._optimizers import Optimizer, RandomSearch
-from jaxtrust.attacks.threats._schedule import Case, Plan, plan
-from jaxtrust.core import Workers, progress, warn
+from jaxtrust.attacks.threats._model import Image, ThreatModel, optimizers_of
+from jaxtrust.attacks.threats._optimizers import (
+    Optimizer,
+    Parameters,
+    Problem,
+    RandomSearch,
+    Reading,
+    Scalar,
+)
+from jaxtrust.core import warn
+from jaxtrust.core.data import Dataset
 
-_ROWS_AT_ONCE = 2000
-
-BLIND = (
-    "On some unbroken images the gradient was zero throughout, or something was NaN, so the attack "
-    "could not search well there and may overstate robustness."
-)
-_MASKED = (
-    "Random search broke images that gradients did not, so the model's gradients mislead and the "
-    "attack may overstate robustness."
-)
-_MISLED = (
-    "On many unbroken images the loss did not change as the gradient foretold, so the model's "
-    "gradients mislead and the attack may overstate robustness."
-)
+# A rival class gets a run of its own if less than this fraction of its gap to the label is left.
+_CLOSE = 0.3
+_STEPS_PER_PROBE_STEP = 5
+# Logits that spread less are scaled up to this, or a penalty would outweigh them.
+_LEAST_SPREAD = 2.0
+_STATIC = {"static": True}
 _UNSTEADY = (
     "Some misclassified images were classified correctly on a second look, and do not count. The "
     "model's output may vary between calls or with the rest of the batch."
 )
-
-
-class Found(NamedTuple):
-    """How many of the strengths each image survived, and the witness of the next, if any."""
-
-    num_survived: Int[np.ndarray, " rows"]
-    points: Float[np.ndarray, " rows *shape"]
-    predictions: Int[np.ndarray, " rows"]
-    num_gradients: int
-    notes: tuple[str, ...]
-
-    @classmethod
-    def nothing(cls, subject: Subject, num_strengths: int) -> "Found":
-        """Gives the state before any attack."""
-        counts = np.where(subject.correct, num_strengths, 0)
-        return cls(counts, subject.data.x.copy(), subject.predictions, 0, ())
 
 
 def search(
@@ -59,91 +53,135 @@ def search(
     *,
     seed: int,
     first_row: int = 0,
-) -> Found:
+) -> Curve:
     """Attacks at ascending `strengths`. A strength of 0 leaves an image as it is.
 
-    Each image's search depends on nothing but that image, `seed` and its row plus `first_row`.
+    Each image's runs depend on nothing but that image, `seed` and its row plus `first_row`.
     """
-    optimizers, held = optimizers_of(threat), threat._held(canvas.shape)
-    found, grid = Found.nothing(subject, len(strengths)), np.array(strengths, np.float32)
-    setting = Setting(subject, canvas, held, grid, seed, first_row, subject.gives_probabilities)
-    rows, notes, num_gradients = np.flatnonzero(subject.correct), [threat._caveat(canvas.shape)], 0
-    with progress("Attacking", len(rows) * len(optimizers)) as advance:
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            cases = [_case(setting, row) for row in rows[first : first + _ROWS_AT_ONCE]]
-            for rank, optimizer in enumerate(optimizers):
-                close = [case for case in cases if case.is_close]
-                num_gradients += _sweep(setting, optimizer, close, advance, probing=rank == 0)
-                advance(len(cases) - len(close))
-            notes += _without_gradients(setting, cases)
-            notes += _confirm(setting, cases, found)
-    warnings = tuple(warn(note) for note in dict.fromkeys(notes) if note)
-    return found._replace(num_gradients=num_gradients, notes=warnings)
+    changes = ImageChanges(threat._held(canvas.shape), optimizers_of(threat), canvas)
+    whole = Search(subject, changes, view_of(subject), seed, first_row)
+    curve = bisect(whole, strengths, _attack, _probe)
+    notes = [threat._caveat(canvas.shape), _UNSTEADY if curve.refuted.any() else None]
+    return curve._replace(notes=(*(warn(note) for note in notes if note), *curve.notes))
 
 
-def _case(setting: Setting, row: int) -> Case:
-    logits = setting.logits(row)
-    return Case(row, logits - logits[setting.subject.data.y[row]], len(setting.strengths))
+class Example(NamedTuple):
+    """An image, and the key of its scene, which all runs share so that they search one set."""
+
+    image: Image
+    strength: Scalar
+    scene_key: UInt32[Array, " 2"]
 
 
-def _sweep(
-    setting: Setting,
-    optimizer: Optimizer,
-    cases: list[Case],
-    advance: Callable[[float], None],
-    *,
-    probing: bool,
-) -> int:
-    """Runs one optimizer on all workers, and gives the gradients that it spent."""
-    waiting, lock, workers, spent = iter(cases), threading.Lock(), Workers(), []
-    lowest = int(np.sum(setting.strengths <= 0))
+@dataclasses.dataclass(frozen=True)
+class ImageChanges(Threat):
+    """A `ThreatModel` on a model's images. `held` is the pytree that its `_held` gives."""
 
-    def counted(case: Case) -> Plan:
-        yield from plan(case, optimizer, lowest=lowest, probing=probing)
-        advance(1)
+    held: Any
+    optimizers: tuple[Optimizer, ...]
+    canvas: Canvas
 
-    def take() -> tuple[Case, Plan] | None:
-        with lock:
-            case = next(waiting, None)
-        return None if case is None else (case, counted(case))
+    def problems(self, data: Dataset, strengths: Strengths, numbers: np.ndarray, seed: int) -> Any:
+        keys = [np.random.SeedSequence([seed, number, 0]).generate_state(2) for number in numbers]
+        return Example(self.canvas.to_images(data.x), np.float32(strengths), np.stack(keys))  # type: ignore[arg-type]
 
-    def work() -> None:
-        lanes = Lanes(setting, optimizer, take)
-        lanes.run(workers.stopping.is_set)
-        spent.append(lanes.num_gradients)
-
-    workers.run(work, at_most=-(-len(cases) // 8))
-    return sum(spent)
+    def loss_gains(self, scores: Float[np.ndarray, "rows classes"]) -> Float[np.ndarray, " rows"]:
+        return np.maximum(1, _LEAST_SPREAD / (scores.std(axis=1, dtype=np.float64) + 1e-30))
 
 
-def _without_gradients(setting: Setting, cases: list[Case]) -> list[str]:
-    """Gives random search the images on which gradients were of no use."""
-    suspects = [case for case in cases if case.num_survived and (case.is_blind or case.is_misled)]
-    before = [case.num_survived for case in suspects]
-    _sweep(setting, RandomSearch(), suspects, lambda amount: None, probing=False)
-    if any(case.is_blind and case.num_survived for case in suspects):
-        return [BLIND]
-    lowered = sum(case.num_survived < old for case, old in zip(suspects, before, strict=True))
-    # On any model, a lucky draw now and then beats a run.
-    if lowered > len(cases) / 20:
-        return [_MASKED]
-    misled = [case.is_misled for case in cases if case.num_survived]
-    return [_MISLED] if sum(misled) > len(misled) / 4 else []
+class State(NamedTuple):
+    """An optimizer's own state, and the steps that led to it."""
+
+    optimizer: _optimizers.State
+    steps_taken: Int[Array, ""]
 
 
-def _confirm(setting: Setting, cases: list[Case], found: Found) -> list[str]:
-    """Records each image's weakest witness that a fresh forward pass misclassifies too."""
-    subject, num_refuted = setting.subject, 0
-    while cases := [case for case in cases if case.witnesses]:
-        levels, images = zip(*(case.witnesses.pop() for case in cases), strict=True)
-        rows = np.array([case.row for case in cases])
-        points = setting.canvas.to_inputs(np.stack(images), subject.model.dtype)
-        points = points.clip(*setting.canvas.clip)
-        scores = subject.model.host_scores(points)
-        holds = (scores.argmax(axis=1) != subject.data.y[rows]) & ~np.isnan(scores).any(axis=1)
-        found.num_survived[rows[holds]] = np.array(levels)[holds]
-        found.points[rows[holds]] = points[holds]
-        found.predictions[rows[holds]] = scores[holds].argmax(axis=1)
-        cases = [case for case, is_done in zip(cases, holds, strict=True) if not is_done]
-        num_refuted += len(cases)
-    return [_UNSTEADY] if num_refuted else []
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Optimization(Method):
+    """A run of `optimizer` on a threat model's parameters, in float32 whatever the model's dtype.
+
+    Its problem is the scene and the strength.
+    """
+
+    is_slow_to_compile = True
+
+    held: Any
+    optimizer: Optimizer = dataclasses.field(metadata=_STATIC)
+    canvas: Canvas = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def uses_gradient(self) -> bool:  # type: ignore[override]
+        return self.optimizer.uses_gradients
+
+    def prepare(self, example: Example) -> tuple[Any, Scalar]:
+        with jax.enable_x64(False):
+            scene = self.held.threat.prepare(_as_key(example.scene_key), example.image)
+        return scene, example.strength
+
+    def init(self, problem: Any, seed: Seed, start: Point | None) -> State:
+        with jax.enable_x64(False):
+            first = self.optimizer.init(self._problem(problem), _as_key(jnp.stack([seed, ~seed])))
+        return State(first._replace(allowed=jnp.asarray(first.allowed, bool)), jnp.int32(0))
+
+    def propose(self, problem: Any, state: State) -> Proposal:
+        x = jnp.clip(self._as_input(problem, state.optimizer.parameters), *self.canvas.clip)
+        return Proposal(x, state.optimizer.allowed & ~jnp.isnan(x).any())
+
+    def pull_back(self, problem: Any, state: State, gradient: Point) -> Parameters:
+        as_input_fn = functools.partial(self._as_input, problem)
+        return jax.vjp(as_input_fn, state.optimizer.parameters)[1](gradient)[0]
+
+    def step(self, problem: Any, state: State, here: Iterate, is_wrong: Array) -> State:
+        parameters = state.optimizer.parameters
+        loss = here.loss.astype(jnp.float32)
+        with jax.enable_x64(False):
+            gradient = jnp.zeros_like(parameters)
+            if self.uses_gradient:
+                cost = jax.grad(self.held.threat.penalty)(parameters, *problem)
+                gradient = here.gradient - jnp.where(jnp.isfinite(cost), cost, 0)
+            reading = Reading(loss, gradient, state.steps_taken, jnp.asarray(self.num_steps))
+            moved = self.optimizer.step(self._problem(problem), state.optimizer, reading)
+        moved = moved._replace(allowed=jnp.asarray(moved.allowed, bool))
+        return State(moved, state.steps_taken + 1)
+
+    def _problem(self, problem: Any) -> Problem:
+        return Problem(self.held.threat, *problem)
+
+    def _as_input(self, problem: Any, parameters: Parameters) -> Point:
+        with jax.enable_x64(False):
+            image = jnp.clip(self.held.threat.alter(parameters, *problem), 0, 1)
+        return self.canvas.to_inputs(image.astype(jnp.float32)[None], self.dtype)[0]
+
+
+def _attack(batch: BatchState[ImageChanges]) -> None:
+    """Runs each optimizer where the last came close, and random search where gradients fail."""
+    among = batch.is_open
+    for optimizer in batch.threat.optimizers:
+        method = _method(batch, optimizer, optimizer.num_steps)
+        batch.run(method, np.tile(np.flatnonzero(among), optimizer.num_restarts))
+        left = np.take_along_axis(batch.gaps_left(), batch.rivals, axis=1)
+        among = among & (left < _CLOSE).any(axis=1)
+        nearest = np.argsort(left, axis=1, kind="stable")[:, : optimizer.num_targets]
+        is_close: Mask = among[:, None] & (np.take_along_axis(left, nearest, axis=1) < _CLOSE)
+        ranks, rows = np.nonzero(is_close.T)
+        batch.run(method, rows, batch.rivals[rows, nearest[rows, ranks]])
+    batch.is_masked |= find_suspects(batch)
+    fallback = RandomSearch()
+    batch.run(_method(batch, fallback, fallback.num_steps), np.flatnonzero(batch.is_masked))
+
+
+def _probe(batch: BatchState[ImageChanges], *_: Any) -> None:
+    optimizer = batch.threat.optimizers[0]
+    num_steps = max(optimizer.num_steps // _STEPS_PER_PROBE_STEP, 1)
+    batch.run(_method(batch, optimizer, num_steps), np.flatnonzero(batch.is_open))
+
+
+def _method(batch: BatchState[ImageChanges], optimizer: Optimizer, num_steps: int) -> Optimization:
+    changes = batch.threat
+    return Optimization(num_steps, changes.held, optimizer, changes.canvas, batch.view.model.dtype)
+
+
+def _as_key(words: UInt32[Array, " 2"]) -> Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxtrust.attacks._curve import Curve
 from jaxtrust.attacks._subject import Subject
 from jaxtrust.attacks.threats import _colour, _jpeg, _spatial, _weather
 from jaxtrust.attacks.threats._canvas import Canvas
@@ -16,7 +17,7 @@ from jaxtrust.attacks.threats._model import ThreatModel, optimizers_of
 from jaxtrust.attacks.threats._perceptual import LPIPS
 from jaxtrust.attacks.threats._plug_in import search_with_module
 from jaxtrust.attacks.threats._recolor import ReColorAdv
-from jaxtrust.attacks.threats._search import Found, search
+from jaxtrust.attacks.threats._search import search
 from jaxtrust.core import InputError, digest, shrinks_batches
 from jaxtrust.core.data import quote
 
@@ -115,7 +116,7 @@ class Attacker:
         seed: int,
         first_row: int = 0,
         batch_size: int = 100,
-    ) -> Found:
+    ) -> Curve:
         """Finds how many of the ascending `strengths` each image survives."""
         arguments = subject, canvas, self.threat, strengths
         if isinstance(self.threat, ThreatModel):

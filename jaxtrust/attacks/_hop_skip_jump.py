@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxtrust.attacks._board import Mask, Points, per_row
 from jaxtrust.attacks._probes import Sites, estimate_normals, query_labels
+from jaxtrust.attacks._threat import Mask, Points, per_row
 from jaxtrust.core import Ball, progress, shrinks_batches
 from jaxtrust.models import Classifier, own_range
 

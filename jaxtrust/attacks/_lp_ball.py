@@ -1,0 +1,70 @@
+"""An Lp ball as a threat model, whose strength is its radius, and the base of its methods."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtrust.attacks._method import Method, Proposal
+from jaxtrust.attacks._norms import Region
+from jaxtrust.attacks._solving import Point
+from jaxtrust.attacks._threat import Mask, Points, Strengths, Threat, per_row
+from jaxtrust.core import Ball
+from jaxtrust.core.data import Dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class LpBall(Threat):
+    """The changes that `ball` allows, at any radius. Its problems are `Region`s."""
+
+    ball: Ball
+
+    def problems(self, data: Dataset, strengths: Strengths, numbers: np.ndarray, seed: int) -> Any:
+        lower, upper = np.empty_like(data.x), np.empty_like(data.x)
+        radii = np.empty(data.x.shape if self.ball.scales else len(data), data.x.dtype)
+        for eps in np.unique(strengths).tolist():
+            rows = strengths == eps
+            some = data if rows.all() else data.take(rows)
+            lower[rows], upper[rows], radii[rows] = self.ball.with_eps(eps).inner(
+                some.x, some.unrounded
+            )
+        return Region(self.ball.centres(data.x), lower, upper, radii, self.ball.norm)  # type: ignore[arg-type]
+
+    def has_room(self, regions: Any) -> Mask:
+        return (regions.lower < regions.upper).reshape(len(regions.lower), -1).any(axis=1)
+
+    def contains(self, x: Points, strengths: Strengths, points: Points) -> Mask:
+        is_inside = np.zeros(len(x), bool)
+        for eps in np.unique(strengths).tolist():
+            rows = strengths == eps
+            is_inside[rows] = self.ball.with_eps(eps).contains(x[rows], points[rows])
+        return is_inside
+
+    def random_points(self, regions: Any, rng: np.random.Generator) -> Points:
+        noise = rng.standard_normal((1, *regions.centre.shape[1:]), np.float32)
+        if self.ball.norm == "linf":
+            noise = np.sign(noise)
+        elif self.ball.norm == "l2":
+            noise /= np.linalg.norm(noise)
+        else:
+            noise = noise**7 / np.abs(noise**7).sum()  # a few values take most of the length
+        moved = regions.centre + noise * per_row(regions.radius, regions.centre)
+        return moved.clip(regions.lower, regions.upper)
+
+    def limits(self, x: Points) -> tuple[Any, Any]:
+        """Gives the range of each input value, for methods that search outside the ball."""
+        ends = np.transpose(self.ball.limits or [self.ball.clip or (-np.inf, np.inf)])
+        low, high = np.broadcast_to(ends, (2, x[0].size)).reshape(2, *x.shape[1:])
+        return low.astype(x.dtype), high.astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LpMethod(Method):
+    """A method that changes the input itself. By default it proposes `state.x`, projected."""
+
+    def propose(self, region: Region, state: Any) -> Proposal:
+        return Proposal(region.project(state.x))
+
+    def pull_back(self, region: Region, state: Any, gradient: Point) -> Point:
+        return jnp.where(region.lower < region.upper, gradient, 0)

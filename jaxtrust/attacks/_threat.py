@@ -1,0 +1,47 @@
+"""A threat model as the runner sees it: an Lp ball, or a family of changes to an image."""
+
+import abc
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxtrust.core.data import Dataset
+
+Points = Float[np.ndarray, " rows *shape"]
+Mask = Bool[np.ndarray, " rows"]
+Strengths = Float[np.ndarray, " rows"]
+
+
+class Threat(abc.ABC):
+    """Which changes are allowed, at a strength that may differ from example to example."""
+
+    @abc.abstractmethod
+    def problems(
+        self, data: Dataset, strengths: Strengths, numbers: Int[np.ndarray, " rows"], seed: int
+    ) -> Any:
+        """Gives what its methods need of the examples, as a pytree of arrays with a row for each.
+
+        Anything random in it depends on `seed` and the example's number alone.
+        """
+
+    def has_room(self, problems: Any) -> Mask | bool:
+        """Says of each example whether any change is allowed."""
+        return True
+
+    def contains(self, x: Points, strengths: Strengths, points: Points) -> Mask:
+        """Checks that each of `points` is allowed, if that can be told from the point alone."""
+        return np.ones(len(x), bool)
+
+    def loss_gains(self, scores: Float[np.ndarray, "rows classes"]) -> Float[np.ndarray, " rows"]:
+        """Gives each example's `Goal.gain`."""
+        return np.ones(len(scores))
+
+    def random_points(self, problems: Any, rng: np.random.Generator) -> Points | None:
+        """Gives an allowed point far from each example, unless that would need a compilation."""
+        return None
+
+
+def per_row(values: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Gives `values`, one for each row of `like` or for each of its entries, ready to broadcast."""
+    return values.reshape(*values.shape, *[1] * (like.ndim - values.ndim))
