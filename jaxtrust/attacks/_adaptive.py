@@ -124,7 +124,9 @@ def _first_look(batch: LpBatch, schedule: Schedule) -> None:
     for method in schedule.opening:
         batch.run(method, np.flatnonzero(batch.is_open))
     ranks = np.indices(batch.rivals[:, :NUM_TARGETS].shape)[1]
-    _run_towards(batch, schedule.look_fn(_LOOK_STEPS), ranks >= 0, ranks)
+    # The likeliest target breaks most of what can be broken, so wide lanes should wait for it.
+    for wanted in (ranks == 0, ranks > 0):
+        _run_towards(batch, schedule.look_fn(_LOOK_STEPS), wanted, ranks)
     if batch.threat.ball.norm == "l1":
         wanted = _is_uneven(batch)[:, None] & (ranks >= 0)
         _run_towards(batch, FrankWolfeL1(_FRANK_WOLFE_STEPS), wanted, ranks)

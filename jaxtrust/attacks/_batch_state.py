@@ -180,9 +180,8 @@ class BatchState(Generic[AnyThreat]):
         """Deals the examples to the workers. All runs on one example share a queue."""
         workers, lock = Workers(), threading.Lock()
         examples, positions, counts = np.unique(runs.row, return_inverse=True, return_counts=True)
-        num_queues = min(
-            len(workers.devices), len(examples), most_workers(self.view, method, len(runs.row))
-        )
+        num_workers = len(set(workers.devices) if on_accelerator() else workers.devices)
+        num_queues = min(num_workers, len(examples), most_workers(self.view, method, len(runs.row)))
         owners = np.empty(len(examples), int)
         owners[np.argsort(counts, kind="stable")] = np.arange(len(examples)) % num_queues
         queues = [_take(runs, owners[positions] == index) for index in range(num_queues)]

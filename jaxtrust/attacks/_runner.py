@@ -26,6 +26,8 @@ CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_use_fusion_emitters
 _RUNS_PER_EXAMPLE = 12
 _MOST_LANES = 1024
 _MOST_HOSTED_LANES = 128
+# With this few, a step's time is mostly that of launching its kernels, and shrinks little.
+_FEW_LANES = 64
 _SHRINK_FACTOR = 4
 _NUM_SIZES = 4
 _STEPS_PER_SEGMENT = 5
@@ -111,7 +113,9 @@ class Runner:
             lanes = lanes._replace(carry=carry._replace(is_over=is_free))
 
     def _is_too_wide(self, size: int, num_runs: int) -> bool:
-        return size > self._sizes[-1] and num_runs <= size // 2
+        """Whether a few sets of fewer lanes, one after the other, would be done sooner."""
+        most_sets = 2 if size <= _FEW_LANES else 3
+        return size > self._sizes[-1] and num_runs <= most_sets * size // _SHRINK_FACTOR
 
     def _start_fn(self, start_fn: Callable[..., Lane]) -> Callable[[Run], Lane]:
         model = self._view.model

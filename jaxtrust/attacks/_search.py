@@ -48,9 +48,13 @@ class Outcome:
         return cls(subject.data.x.copy(), subject.predictions, *flags)
 
     def enter(self, rows: Rows, part: "Outcome") -> None:
-        """Takes over the outcome of an attack on some of the examples."""
-        for name in ("points", "predictions", "broken", "blind", "masked", "refuted"):
-            getattr(self, name)[rows] = getattr(part, name)
+        """Adds the outcome of an attack on some examples. It never loses a counterexample."""
+        self.points[rows[part.broken]] = part.points[part.broken]
+        self.predictions[rows[part.broken]] = part.predictions[part.broken]
+        self.broken[rows] |= part.broken
+        self.blind[rows] = part.blind & ~self.broken[rows]
+        self.masked[rows] = part.masked
+        self.refuted[rows] = part.refuted
         self.num_gradients += part.num_gradients
         self.num_queries += part.num_queries
         self.finished &= part.finished
@@ -102,7 +106,7 @@ def attack_batch(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Pla
     batch = BatchState(whole, rows, strengths)
     plan(batch)
     outcome = _confirm(batch)
-    doubtful = np.flatnonzero(outcome.refuted | (outcome.masked & ~outcome.broken))
+    doubtful = np.flatnonzero(outcome.refuted | outcome.masked)
     if whole.view.is_coarse and len(doubtful):
         exact = dataclasses.replace(whole, view=dataclasses.replace(whole.view, is_coarse=False))
         outcome.enter(doubtful, attack_batch(exact, rows[doubtful], strengths[doubtful], plan))

@@ -104,7 +104,6 @@ def test_evaluate_keeps_its_lanes_busy(calls, shared_data):
         x, y = data["x_test"][:100], data["y_test"][:100]
     result = jt.attacks.evaluate(jt.load(shared_data / "images/mnist_pgd_cnn.onnx"), x, y, eps=0.3)
     shapes = {(len(lanes.run.row), each["length"]) for _, (*_, lanes), each in calls["advance"]}
-    print(result.num_gradients / lane_steps(calls), shapes, bytes_moved(calls), {k: len(v) for k, v in calls.items()})
     assert result.num_gradients >= 0.7 * lane_steps(calls)
     assert len(shapes) <= 4
 

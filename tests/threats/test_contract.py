@@ -280,7 +280,7 @@ def test_a_float64_model_gives_what_its_float32_twin_does(kernel_form, name):
     for dtype in (np.float32, np.float64):
         builder = GraphBuilder((5, 5), dtype=dtype)
         weights = np.random.default_rng(0).normal(size=(25, 3))
-        model = builder.build(builder.dense(builder.reshape(builder.input, (25,)), weights, np.arange(3.0)))
+        model = builder.build(builder.dense(builder.reshape(builder.input, (25,)), weights, -weights.sum(0) / 2))
         x = SMALL[1].astype(dtype)
         results.append(threats.attack(model, x, model.predict(x), threat=name, strength=0.9))
     assert results[1].adversarial.dtype == np.float64
