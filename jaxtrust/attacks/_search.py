@@ -114,7 +114,7 @@ def attack_batch(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Pla
 
 
 def _confirm(batch: BatchState[Any]) -> Outcome:
-    """Checks each witness by a fresh pass at full precision, and measures its distance exactly."""
+    """Checks each witness by a fresh pass at full precision, by its distance, and on the source."""
     subject, view = batch.subject, batch.view
     outcome = Outcome.nothing(subject)
     if view.num_draws > 1:  # a randomised model may fail on a point where it is right on average
@@ -125,9 +125,11 @@ def _confirm(batch: BatchState[Any]) -> Outcome:
     if len(rows):
         points = batch.witnesses()[rows]
         scores = subject.model.host_scores(points)
-        predictions = scores.argmax(axis=1)
-        holds = (predictions != batch.labels[rows]) & ~np.isnan(scores).any(axis=1)
+        holds = (scores.argmax(axis=1) != batch.labels[rows]) & ~np.isnan(scores).any(axis=1)
         holds &= batch.threat.contains(subject.data.x[rows], batch.strengths[rows], points)
+        rows, points = rows[holds], points[holds]
+        predictions = subject.replay(points, scores[holds])
+        holds = predictions != batch.labels[rows]
         outcome.broken[rows[holds]] = True
         outcome.points[rows[holds]] = points[holds]
         outcome.predictions[rows[holds]] = predictions[holds]

@@ -42,7 +42,9 @@ def calls(monkeypatch):
 
 
 def lane_steps(calls):
-    return sum(len(lanes.run.row) * options["length"] for _, (*_, lanes), options in calls["advance"])
+    return sum(
+        len(lanes.run.row) * options["length"] for _, (*_, lanes), options in calls["advance"]
+    )
 
 
 def bytes_moved(calls):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +24,8 @@ SHARDED = ("train._steps._advance", "attacks._lanes.advance", "bounds._steps.for
 SHARDED += ("dp._compiled._draw",)
 # Forests, and attacks on them, go to the host on a TPU.
 ON_THE_HOST = {"models._descent._sums", "forests._interval._bound_row"}
-ON_THE_HOST |= {"attacks._lanes.place", "attacks._lanes.update"}
+ON_THE_HOST |= {f"attacks._lanes.{step}" for step in ("start", "refill", "propose", "update")}
+ON_THE_HOST |= {"attacks._queue.record", "attacks._queue.dequeue"}
 # A TPU bounds attention without zonotopes.
 NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
@@ -124,7 +126,7 @@ def sample(*_):
 @pytest.mark.parametrize(
     ("work_fn", "step", "size_fn"),
     [
-        (attack, "attacks._driving._advance", lambda view, lanes, *_: len(lanes.finding.lead)),
+        (attack, "attacks._runner.Runner._advance", lambda runner, lanes: len(lanes.run.row)),
         (bound, "bounds._steps.forward", lambda model, facts: len(facts[0].box.lower)),
         (train, "train._steps.advance", lambda method, states, *_: len(states.step)),
         (sample, "dp._compiled._draw", lambda program, size, *_: size),
@@ -134,8 +136,7 @@ def test_a_batch_that_does_not_fit_is_halved(monkeypatch, work_fn, step, size_fn
     layers, x, y = problem()
     model, sizes = relu_network(layers), []
     expected = work_fn(model, x, y)
-    module, _, name = f"jaxtrust.{step}".rpartition(".")
-    real_fn = getattr(sys.modules[module], name)
+    real_fn = pkgutil.resolve_name(f"jaxtrust.{step}")
 
     def short_of_memory(*arguments, **options):
         sizes.append(size_fn(*arguments))
@@ -143,6 +144,6 @@ def test_a_batch_that_does_not_fit_is_halved(monkeypatch, work_fn, step, size_fn
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return real_fn(*arguments, **options)
 
-    monkeypatch.setattr(sys.modules[module], name, short_of_memory)
+    monkeypatch.setattr(f"jaxtrust.{step}", short_of_memory)
     np.testing.assert_allclose(work_fn(model, x, y), expected, rtol=1e-5, atol=1e-6)
     assert sizes[-1] == sizes[0] // 2

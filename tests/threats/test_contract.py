@@ -274,13 +274,17 @@ def test_bad_input_names_its_fix(options, message):
         threats.attack(SMALL[0], **given)
 
 
-@pytest.mark.parametrize("name", ["Contrast", pytest.param("ElasticAttack", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["Contrast", pytest.param("ElasticAttack", marks=pytest.mark.slow)]
+)
 def test_a_float64_model_gives_what_its_float32_twin_does(kernel_form, name):
     results = []
     for dtype in (np.float32, np.float64):
         builder = GraphBuilder((5, 5), dtype=dtype)
         weights = np.random.default_rng(0).normal(size=(25, 3))
-        model = builder.build(builder.dense(builder.reshape(builder.input, (25,)), weights, -weights.sum(0) / 2))
+        model = builder.build(
+            builder.dense(builder.reshape(builder.input, (25,)), weights, -weights.sum(0) / 2)
+        )
         x = SMALL[1].astype(dtype)
         results.append(threats.attack(model, x, model.predict(x), threat=name, strength=0.9))
     assert results[1].adversarial.dtype == np.float64
