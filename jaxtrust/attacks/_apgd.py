@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxtrust.attacks._losses import named_loss
+from jaxtrust.attacks._losses import LossFn, named_loss
 from jaxtrust.attacks._lp_ball import LpMethod
 from jaxtrust.attacks._method import Iterate, choose
 from jaxtrust.attacks._norms import Region
@@ -45,7 +45,9 @@ class State(NamedTuple):
 class APGD(LpMethod):
     """Starts at a random point, with a step of two radii that is halved whenever it stalls."""
 
-    loss_fn = staticmethod(named_loss)
+    @property
+    def loss_fn(self) -> LossFn:
+        return named_loss
 
     def init(self, region: Region, seed: Seed, start: Point | None) -> State:
         x = region.random_point(seed)

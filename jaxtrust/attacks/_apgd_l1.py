@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxtrust.attacks._losses import named_loss
+from jaxtrust.attacks._losses import LossFn, named_loss
 from jaxtrust.attacks._lp_ball import LpMethod
 from jaxtrust.attacks._method import Iterate, Proposal, choose
 from jaxtrust.attacks._norms import Region
@@ -46,10 +46,12 @@ class APGDL1(LpMethod):
         narrows: Whether 30% of the steps are at three radii and 30% at two, as in AutoAttack.
     """
 
-    loss_fn = staticmethod(named_loss)
-
     limits: tuple[Point, Point]
     narrows: bool = True
+
+    @property
+    def loss_fn(self) -> LossFn:
+        return named_loss
 
     def init(self, region: Region, seed: Seed, start: Point | None) -> State:
         x = region.random_point(seed)

@@ -157,10 +157,10 @@ class BatchState(Generic[AnyThreat]):
 
         `starts` holds a point for each example of the batch.
         """
-        labels, losses, targets = np.int32(np.broadcast_arrays(self.labels[rows], losses, targets))  # type: ignore[misc, arg-type]
-        goals = Goal(labels, losses, targets, np.float32(self._gains[rows]))  # type: ignore[arg-type]
+        columns = np.broadcast_arrays(self.labels[rows], losses, targets)
+        goals = Goal._make([*np.array(columns, np.int32), self._gains[rows].astype(np.float32)])
         seeds = fold_in(self._seeds[rows], self._take_turns(rows))
-        runs = Run(np.int32(rows), np.int32(rows), seeds, goals)  # type: ignore[arg-type]
+        runs = Run._make([None, rows.astype(np.int32), seeds, goals])  # a queue gives the tickets
         length = queue_length(self.search.batch_size)
         for first in range(0, len(rows), length):
             tickets = first + np.flatnonzero(self.is_open[rows[first : first + length]])
@@ -231,5 +231,5 @@ class BatchState(Generic[AnyThreat]):
         return [array[: len(self.rows)] for array in arrays]
 
 
-def _take(runs: Run, chosen: np.ndarray) -> Run:
+def _take(runs: Run, chosen: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[chosen], runs)

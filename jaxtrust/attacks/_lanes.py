@@ -156,7 +156,7 @@ def evaluate(
         return view.draws(x), None
     draws, pull_back = jax.vjp(view.draws, x)
     slopes = jax.vmap(jax.grad(functools.partial(_mean, loss_fn)))(draws, goals)
-    return draws, *pull_back(slopes)
+    return draws, pull_back(slopes)[0]
 
 
 def update(

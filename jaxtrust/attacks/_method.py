@@ -39,18 +39,21 @@ class Method(abc.ABC):
     counts the steps that led to the next proposal.
 
     Attributes:
-        loss_fn: What it maximises.
         keeps_last: Whether a run goes on to its last point, and gives that as its witness.
         is_slow_to_compile: Whether a CPU should compile it apart from the model, which all such
             methods then share.
     """
 
-    loss_fn: ClassVar[LossFn] = staticmethod(gap)
     uses_gradient: ClassVar[bool] = True
     keeps_last: ClassVar[bool] = False
     is_slow_to_compile: ClassVar[bool] = False
 
     num_steps: int
+
+    @property
+    def loss_fn(self) -> LossFn:
+        """What it maximises."""
+        return gap
 
     def prepare(self, problem: Any) -> Any:
         """Works out what stays fixed during a run. The other methods get that as `problem`."""

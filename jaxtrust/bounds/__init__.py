@@ -31,9 +31,9 @@ from jaxtrust.bounds._stages import splittable as splittable
 from jaxtrust.bounds._stages import tunable as tunable
 from jaxtrust.bounds._sweeping import Sweep as Sweep
 from jaxtrust.bounds._sweeping import sweep as sweep
-from jaxtrust.bounds._tuning import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.bounds._tuning import bound_goal as bound_goal
 from jaxtrust.bounds._tuning import tune as tune
+from jaxtrust.bounds._tuning import tuning_compiler_options as tuning_compiler_options
 from jaxtrust.bounds._unrollable import is_tiny as is_tiny
 from jaxtrust.bounds._unrollable import suits_unrolling as suits_unrolling
 from jaxtrust.bounds._zonotopes import sketch_of as sketch_of

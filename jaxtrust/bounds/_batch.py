@@ -196,7 +196,7 @@ class Bounder:
         width = min(total, 2 * self._width if on_accelerator() else self._width)
         options = {"symbolic": self._method != "interval", "rounding": self._rounding}
         is_tuned = num_steps and tunable(self._model.graph).size
-        bound_fn = _steps.bound_tuned_rows if is_tuned else _steps.bound_rows
+        bound_fn = _steps.compiled_bound_rows(is_tuned)
         parts, count = [], np.int32(num_steps + 1) if is_tuned else None
         for start in range(0, total, width):
             chunk = rows[:, np.minimum(np.arange(start, start + width), total - 1)]

@@ -1,6 +1,7 @@
 """The compiled steps of a batch of regions: one for each layer, with neuron indices as data."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxtrust.bounds._relaxations import Box
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._stages import Stage, splittable, tunable
 from jaxtrust.bounds._sweeping import sweep
-from jaxtrust.bounds._tuning import COMPILER_OPTIONS, tune
+from jaxtrust.bounds._tuning import tune, tuning_compiler_options
 from jaxtrust.models import Network
 
 
@@ -102,7 +103,8 @@ def _bound_rows(
     return jax.vmap(one)(facts, regions, rows)
 
 
-bound_rows, bound_tuned_rows = (
-    jax.jit(_bound_rows, static_argnames=("symbolic", "rounding"), compiler_options=options)
-    for options in (None, COMPILER_OPTIONS)
-)
+@functools.cache
+def compiled_bound_rows(is_tuned: bool) -> Any:
+    """Gives the step that bounds rows of the output, compiled to tune its slopes or not."""
+    options = tuning_compiler_options() if is_tuned else None
+    return jax.jit(_bound_rows, static_argnames=("symbolic", "rounding"), compiler_options=options)

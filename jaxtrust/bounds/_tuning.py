@@ -11,11 +11,12 @@ from jaxtrust.bounds._backward import Bound, Region, backward
 from jaxtrust.bounds._context import Context
 from jaxtrust.bounds._facts import Facts, choice_at
 from jaxtrust.bounds._stages import splittable, tunable
+from jaxtrust.core import cpu_compiler_options
 
-COMPILER_OPTIONS = (
-    {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version__.startswith("0.10.") else None
-)
-"""For code that calls `tune`: this library's kernels crash in its loop on products."""
+
+def tuning_compiler_options() -> dict[str, Any] | None:
+    """For code that calls `tune`: this library's kernels crash in its loop on products."""
+    return cpu_compiler_options(xla_cpu_experimental_ynn_fusion_type="")
 
 
 def bound_goal(

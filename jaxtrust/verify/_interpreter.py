@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxtrust.bounds import COMPILER_OPTIONS
+from jaxtrust.bounds import tuning_compiler_options
 from jaxtrust.core import on_accelerator
 
 _COMPILE_SECONDS = 3e-3
@@ -36,9 +36,13 @@ class Patient:
     """Does as `jax.jit(fn, static_argnames="plan")`, and gives NumPy arrays."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._jitted = jax.jit(fn, static_argnames="plan", compiler_options=COMPILER_OPTIONS)
+        self._fn = fn
         self._lock = threading.Lock()
         self._traces = functools.lru_cache(maxsize=32)(self._trace)
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        return jax.jit(self._fn, static_argnames="plan", compiler_options=tuning_compiler_options())
 
     def __call__(self, *arguments: Any, plan: Any, seconds_left: float = 0.0) -> tuple[Any, float]:
         """Gives the result, and the seconds spent tracing or compiling, which needs time left."""
