@@ -177,7 +177,7 @@ class _Reader:
         places = np.array(list(map(int, entries))).reshape(count, len(shape))
         if (places >= np.array([shape])).any():
             return None
-        indices = np.ravel_multi_index(tuple(places.T), shape)
+        indices = np.asarray(np.ravel_multi_index(tuple(places.T), shape))
         return indices if declared[indices].all() else None
 
     def _head(self, item: Group | Word, wanted: str) -> tuple[str, Group]:
