@@ -51,6 +51,8 @@ class Subject:
         """
         data = as_dataset(x, y, model, name=name)
         judge = Judge.of(model, data.form)
+        if judge.model.dtype != model.dtype:
+            data = as_dataset(data, None, judge.model, name=name)
         model = judge.model
         scores = model.host_scores(data.x)
         broken = np.flatnonzero(~np.isfinite(scores).all(axis=1))

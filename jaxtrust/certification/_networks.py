@@ -44,7 +44,6 @@ def decide_network(
     full = search(subject, ball, adapt, among=still_open, seed=seed, deadline=deadline)
     broken, points = first.broken | full.broken, first.points.copy()
     points[full.broken] = full.points[full.broken]
-    broken[broken] = subject.replay(points[broken]) != subject.predictions[broken]
     margins, seconds = recheck_near_misses(subject, ball, proofs, broken=broken, method=method)
     rows = np.flatnonzero(~broken & ~(margins > 0) & (seconds > 0) & (method != "interval"))
     for row, (bound, point) in zip(rows, branch(subject, ball, rows, seconds, method), strict=True):

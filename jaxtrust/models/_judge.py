@@ -60,6 +60,9 @@ class Judge:
         original = original_of(model)
         if original and original.has_changed():
             return cls(model, form, None, (_CHANGED.format(original.name),))
+        if original and original.reading_fn and isinstance(model, Network):
+            model = original.reading_fn(model, form)
+            original = original_of(model)
         return cls(model, form, original)
 
     def compare(self, data: Dataset, scores: Scores | None = None) -> None:
@@ -104,7 +107,7 @@ class Judge:
             return ours
         answer = self._ask(x, frame)
         theirs = self._classes(answer)
-        gaps, is_tie = self._differences(x, scores, answer)
+        gaps, is_tie = self._differences(x, scores, answer, theirs != ours)
         is_wrong = ((theirs != ours) & ~is_tie) | (gaps > 0)
         is_wrong &= np.isfinite(scores).all(axis=1)  # the engines refuse such rows themselves
         if is_wrong.any() and isinstance(self.model, Network):
@@ -143,20 +146,24 @@ class Judge:
         is_chance = answer.logits is None and _has_head(self.model)
         return (values[:, 0] > (0.5 if is_chance else 0)).astype(int)
 
-    def _differences(self, x: Batch, scores: Scores, answer: Answer) -> tuple[np.ndarray, Mask]:
-        """Gives each row's difference in outputs, or 0 if rounding explains it; and marks ties."""
+    def _differences(
+        self, x: Batch, scores: Scores, answer: Answer, differs: Mask
+    ) -> tuple[np.ndarray, Mask]:
+        """Gives each row's gap in outputs, or 0 if rounding explains it; and which labels tie."""
+        gaps = np.zeros(len(x))
         if isinstance(self.model, Forest):
-            allowed, is_tie = np.full(len(x), _FOREST_ROUNDING), ~self.model.is_clear(x)
-            ours, theirs = self.model(x), answer.outputs
-        else:
-            allowed = _ROUNDING * np.abs(scores).max(axis=1, initial=1)
-            allowed = allowed + narrow_error(self.model, self.form, x, x)
-            is_tie = _leads(scores) <= 2 * allowed
-            ours, theirs = _comparable(self.model, scores, answer)
-        if theirs is None:
-            return np.zeros(len(x)), is_tie
-        gaps = row_distances(ours[:, -theirs.shape[1] :], theirs.astype(np.float64))
-        return np.where(gaps > allowed, gaps, 0), is_tie
+            # Each of these is another pass through the trees, so neither takes every row.
+            is_tie, rows = differs.copy(), slice(None, None, -(-len(x) // _MOST_ROWS))
+            if differs.any():
+                is_tie[differs] = ~self.model.is_clear(x[differs])
+            if answer.outputs is not None:
+                gaps[rows] = _gaps(self.model(x[rows]), answer.outputs[rows])
+            return np.where(gaps > _FOREST_ROUNDING, gaps, 0), is_tie
+        allowed = _ROUNDING * np.abs(scores).max(axis=1, initial=1)
+        allowed = allowed + narrow_error(self.model, self.form, x, x)
+        ours, theirs = _comparable(self.model, scores, answer)
+        gaps = gaps if theirs is None else _gaps(ours, theirs)
+        return np.where(gaps > allowed, gaps, 0), _leads(scores) <= 2 * allowed
 
     def _is_at_a_jump(self, x: Batch, scores: Scores, gaps: np.ndarray) -> Mask:
         """Marks rows whose last bits move the logits as much, as in a model that rounds."""
@@ -202,6 +209,11 @@ def _has_head(model: Classifier) -> bool:
 def _leads(scores: Scores) -> Float[np.ndarray, " rows"]:
     with np.errstate(invalid="ignore"):
         return np.diff(np.partition(scores, -2, axis=1)[:, -2:])[:, 0]
+
+
+def _gaps(ours: Scores, theirs: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """A single output is that of the second class."""
+    return row_distances(ours[:, -theirs.shape[1] :], theirs.astype(np.float64))
 
 
 def _comparable(model: Classifier, scores: Scores, answer: Answer) -> tuple[Scores, Any]:

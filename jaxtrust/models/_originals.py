@@ -48,7 +48,7 @@ class Original:
         name: The framework, as messages show it.
         ask_fn: Runs the source on a batch in a form that it takes.
         table_fn: `(converted model, its encoded rows) -> those rows as the source takes them`.
-        reading_fn: `(forest, form) -> forest`, if its thresholds depend on the form of the rows.
+        reading_fn: `(model, form) -> model`, if its arithmetic depends on the form of the rows.
         probes: A batch, with the source's answer at conversion. None if it cannot change.
     """
 

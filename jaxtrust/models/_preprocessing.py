@@ -45,7 +45,8 @@ def behind(steps: Sequence[Step], network: Network) -> Network:
         def table_fn(model: Network, x: np.ndarray) -> Any:
             return original.table_fn(model, np.asarray(front(x)))
 
-        remember_original(whole, dataclasses.replace(original, table_fn=table_fn))
+        # Rows reach the source in the dtype of the steps, whatever their own.
+        remember_original(whole, dataclasses.replace(original, table_fn=table_fn, reading_fn=None))
     return whole
 
 

@@ -73,7 +73,7 @@ CONTAINERS = {
 }
 DTYPES = ("float64", "float32", "int64", "int16", "large int64")
 FILES = {
-    "xgboost": lambda source, path: source.save_model(path.with_suffix(".ubj")),
+    "xgboost": lambda source, path: source.get_booster().save_model(path.with_suffix(".ubj")),
     "lightgbm": lambda source, path: source.booster_.save_model(path),
     "catboost": lambda source, path: source.save_model(str(path), format="json"),
 }

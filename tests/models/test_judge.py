@@ -173,6 +173,11 @@ def test_a_function_is_converted_in_the_lowest_precision_that_it_uses():
     with jax.enable_x64(True):
         for dtype, fn in ((d, fn) for d, each in functions.items() for fn in each):
             assert jt.convert(fn, example=X[:2]).dtype == dtype
+        model = jt.convert(lambda x: x @ w, example=X[:2].astype(np.float64))
+    for rows in (X, X.astype(np.float64)):
+        subject = Subject.checked(model, rows, (X @ w).argmax(axis=1))
+        assert subject.model.dtype == subject.data.x.dtype == rows.dtype
+        assert subject.correct.all()
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """From a JAX function of a batch to a checked `Network`."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError
+from jaxtrust.core.data import Form
 from jaxtrust.models import (
     GraphBuilder,
     Network,
@@ -16,6 +18,8 @@ from jaxtrust.models import (
     as_example,
     check_conversion,
     held_inputs_note,
+    original_of,
+    remember_original,
 )
 from jaxtrust_converters.jax._emitter import Emitter, Stored
 from jaxtrust_converters.jax._flax_layers import marking_linen
@@ -83,6 +87,19 @@ def convert_function(
             return np.asarray(compiled_fn(x.astype(np.promote_types(given, x.dtype))))
 
     check_conversion(network, source_fn, batches[chosen], source=source)
+
+    def reading_fn(model: Network, form: Form) -> Network:
+        """Rows of float32 may keep the function in float32, where those of float64 did not."""
+        if not form.is_narrow:
+            return model
+        single = [*batches[:chosen], batches[chosen].astype(np.float32), *batches[chosen + 1 :]]
+        again = dataclasses.replace(request, example=tuple(single))
+        with jax.enable_x64(True):
+            own = convert_function(fn, names, again, source=source, marked_fn=marked_fn)
+        return dataclasses.replace(model, graph=own.graph, weights=own.weights)
+
+    if given == np.float64 == network.dtype and (original := original_of(network)):
+        remember_original(network, dataclasses.replace(original, reading_fn=reading_fn))
     return network
 
 

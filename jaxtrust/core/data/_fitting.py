@@ -80,9 +80,8 @@ def fit(
 
 
 def _form_of(x: np.ndarray, model: Model, divisor: float) -> Form:
-    if divisor != 1 or len(model.input_shape) != 1:
-        return Form()
-    return Form("array", (x.dtype.name,) * model.input_shape[0])
+    width = model.input_shape[0] if len(model.input_shape) == 1 else 1
+    return Form("array", (x.dtype.name,) * width) if divisor == 1 else Form()
 
 
 def _sampled(raw: Raw, rows: np.ndarray, seed: int) -> Raw:

@@ -21,7 +21,8 @@ class Form:
 
     Attributes:
         container: `"text"` is a text file, and `"encoded"` the model's own numbers.
-        dtypes: The dtype of each of the model's columns, or `"object"`; empty for float64.
+        dtypes: The dtype of each of the model's columns, or `"object"`. Examples of several axes
+            have one, and none means float64.
         categories: By position, those of each column that has pandas' type for categories.
         absent_is_missing: Whether the model takes a sparse matrix's absent cells for NaN, not 0.
         rounds: Whether the model's answers depend on how `dtypes` round.
