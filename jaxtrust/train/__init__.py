@@ -9,7 +9,6 @@ from jaxtrust.train._recipe import Recipe
 from jaxtrust.train._recipe import as_recipe as as_recipe
 from jaxtrust.train._recipe import recipe_settings as recipe_settings
 from jaxtrust.train._recorded import recorded_recipe as recorded_recipe
-from jaxtrust.train._steps import COMPILER_OPTIONS as COMPILER_OPTIONS
 from jaxtrust.train._steps import Tuning as Tuning
 
 __all__ = ["Recipe"]

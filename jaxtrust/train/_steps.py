@@ -23,11 +23,6 @@ batched product of patches. In turn, one model stays in the cache, and padding i
 BLOCK = 16
 """Steps whose rows are drawn together, and which an accelerator runs without asking the host."""
 
-COMPILER_OPTIONS = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
-)
-"""On a CPU, XLA's older emitters compile one model's step in half the time, and it runs faster."""
-
 
 class Tuning(NamedTuple):
     """A variation of a recipe that is data, so that all variations share one compilation.
@@ -115,7 +110,7 @@ _ADVANCE = {
         donate_argnames="states",
         compiler_options=options,
     )
-    for in_turn, options in {False: _WIDE_OPTIONS, True: COMPILER_OPTIONS}.items()
+    for in_turn, options in {False: _WIDE_OPTIONS, True: None}.items()
 }
 
 
@@ -128,7 +123,7 @@ def advance(method: Method, states: State, data: Data, num_steps: Any, *, form: 
     return advance_fn(method, states, data, num_steps, form=form, accelerated=on_accelerator())
 
 
-@functools.partial(jax.jit, static_argnames="graph", compiler_options=COMPILER_OPTIONS)
+@functools.partial(jax.jit, static_argnames="graph")
 def score(
     graph: Graph,
     stacked: Weights,

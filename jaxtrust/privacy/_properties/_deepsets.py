@@ -5,7 +5,6 @@ Permutation Invariant Representations" (2018). A unit beyond the first layer is 
 weighted sum of the embeddings that feed it, since its raw weights depend on their order.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxtrust.core import pad_rows
 from jaxtrust.privacy._properties._layers import Layer
-from jaxtrust.train import COMPILER_OPTIONS
 
 Dense = tuple[Any, Any]
 Parameters = list[list[Dense]]
@@ -95,7 +93,7 @@ _estimates = jax.jit(jax.vmap(_logit, in_axes=(None, 0)))
 _start = jax.jit(_OPTIMIZER.init)
 
 
-@functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+@jax.jit
 def _advance(state: Any, data: Any, schedule: Int[Array, "steps batch"]) -> Any:
     def loss(parameters: Parameters, layers: Sequence[Layer], ratios: Array) -> Array:
         return optax.sigmoid_binary_cross_entropy(_estimates(parameters, layers), ratios).mean()
