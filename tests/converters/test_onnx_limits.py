@@ -183,3 +183,19 @@ def test_the_limit_can_be_set(tmp_path):
     with pytest.raises(jt.InputError, match="over the size limit of 2 KiB"):
         jt.load(tmp_path / "model.onnx", max_size="2k")
     assert jt.load(tmp_path / "model.onnx", max_size="1M").input_shape == (3,)
+
+
+def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
+    proto = model_of([node("Mul", "x w")], (1, 3), w=WEIGHTS)
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    options = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    onnx.save(proto, snapshot / "m.onnx", **options)
+    for number, name in enumerate(("m.onnx", "m.data")):
+        (snapshot / name).symlink_to((snapshot / name).rename(blobs / str(number)))
+    assert jt.load(snapshot / "m.onnx")(np.ones(3, F)).tolist() == WEIGHTS.tolist()
+    (snapshot / "m.data").unlink()
+    (snapshot / "m.data").symlink_to((blobs / "1").rename(tmp_path / "elsewhere"))
+    with pytest.raises(jt.InputError, match="inside the model's folder"):
+        jt.load(snapshot / "m.onnx")

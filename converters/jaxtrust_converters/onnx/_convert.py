@@ -34,29 +34,29 @@ _MIXED_PRECISIONS = "The file mixes float32 and float64; it is analysed in {} th
 
 def load(path: Path, content: bytes, request: Request) -> Network | Forest:
     """Converts the content of the file at `path`."""
-    return convert(parse(content, path), request, folder=path.parent)
+    return convert(parse(content, path), request, path=path)
 
 
-def convert(model: onnx.ModelProto, request: Request, *, folder: Path | None = None) -> Any:
-    """Converts a model, whose external data lies in `folder`, to a network or a forest."""
+def convert(model: onnx.ModelProto, request: Request, *, path: Path | None = None) -> Any:
+    """Converts a model, whose external data lies beside `path`, to a network or a forest."""
     if has_trees(model):
         return convert_trees(model)
     # Overflow and NaN are results to compare here, not accidents to warn of.
     with np.errstate(all="ignore"):
         try:
             source, example = hold_other_inputs(read_source(model, request), request)
-            return _convert(source, None if example is None else as_example(example), folder)
+            return _convert(source, None if example is None else as_example(example), path)
         except MemoryError:
             raise InputError(
                 "The model does not fit in this machine's memory. Use a smaller one."
             ) from None
 
 
-def _convert(source: Source, example: np.ndarray | None, folder: Path | None) -> Network:
+def _convert(source: Source, example: np.ndarray | None, path: Path | None) -> Network:
     gaps = find_gaps(source)
     try:
         signature = read_signature(source.inputs[0], example)
-        network, emit = _build(source, signature, TensorReader(folder), gaps)
+        network, emit = _build(source, signature, TensorReader(path), gaps)
     except InputError:
         if gaps:  # an unsupported op is the likelier cause, and must go first in any case
             raise refusal(gaps) from None
@@ -68,7 +68,7 @@ def _convert(source: Source, example: np.ndarray | None, folder: Path | None) ->
         network,
         source,
         signature,
-        TensorReader(folder),
+        TensorReader(path),
         example=example,
         mixes_precisions=emit.mixes_precisions,
     )

@@ -9,6 +9,7 @@ import onnx
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import Request, held_inputs_note
+from jaxtrust_converters._attention_mask import ATTENTION_MASK, padding_note, padding_token
 from jaxtrust_converters.onnx._messages import listed, plain, quoted
 from jaxtrust_converters.onnx._tensors import dtype_of
 
@@ -76,15 +77,39 @@ def hold_other_inputs(source: Source, request: Request) -> tuple[Source, Any]:
     """Stores every input but the chosen one as a constant, and gives that one's example."""
     if not source.inputs:
         raise InputError("The model's output does not depend on any input. Check the export.")
-    chosen, examples = request.split_inputs([info.name for info in source.inputs])
-    held = {
-        info.name: _one_row(info, example)
-        for at, (info, example) in enumerate(zip(source.inputs, examples, strict=True))
-        if at != chosen
-    }
+    names = [info.name for info in source.inputs]
+    chosen, examples = request.split_inputs(names)
+    others = {name: at for at, name in enumerate(names) if at != chosen}
+    if (at := others.get(ATTENTION_MASK)) is not None:
+        padding = padding_token(examples[chosen], examples[at], None)
+        if padding is not None:
+            source = _deriving_mask(source, source.inputs[chosen], source.inputs[at], padding)
+            del others[ATTENTION_MASK]
+    held = {name: _one_row(source.inputs[at], examples[at]) for name, at in others.items()}
     notes = source.notes + held_inputs_note(list(held))
     changes: Any = {"inputs": (source.inputs[chosen],), "stored": source.stored | held}
     return dataclasses.replace(source, notes=notes, **changes), examples[chosen]
+
+
+def _deriving_mask(
+    source: Source, tokens: onnx.ValueInfoProto, mask: onnx.ValueInfoProto, padding: int
+) -> Source:
+    """Puts nodes in front that work out each record's mask from its tokens."""
+    token, is_padding, is_token = (
+        f"jaxtrust/{name}" for name in ("padding", "is_padding", "is_token")
+    )
+    nodes = (
+        onnx.helper.make_node("Equal", [tokens.name, token], [is_padding]),
+        onnx.helper.make_node("Not", [is_padding], [is_token]),
+        onnx.helper.make_node("Cast", [is_token], [mask.name], to=mask.type.tensor_type.elem_type),
+    )
+    stored = onnx.helper.make_tensor(token, tokens.type.tensor_type.elem_type, [], [padding])
+    return dataclasses.replace(
+        source,
+        steps=(*(Step(node, at - len(nodes)) for at, node in enumerate(nodes)), *source.steps),
+        stored=source.stored | {token: stored},
+        notes=source.notes + padding_note(padding),
+    )
 
 
 def _one_row(info: onnx.ValueInfoProto, example: Any) -> onnx.TensorProto:

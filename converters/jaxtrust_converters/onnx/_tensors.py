@@ -56,10 +56,10 @@ class Budget:
 
 
 class TensorReader:
-    """Turns stored tensors into arrays. `folder` holds the model file, if there is one."""
+    """Turns stored tensors into arrays. `path` is the model's file, if it has one."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
         self.budget = Budget("constants")
 
     def read(self, tensor: TensorProto | SparseTensorProto) -> np.ndarray:
@@ -119,14 +119,16 @@ class TensorReader:
             ) from None
 
     def _locate(self, location: str, where: str) -> Path:
-        if self._folder is None:
+        if self._path is None:
             raise InputError(f"{where}, which was not loaded. Give the model's path instead.")
         try:
-            folder, relative = self._folder.resolve(), Path(location)
+            folder, relative = self._path.parent.resolve(), Path(location)
             path = (folder / relative).resolve()
+            # A download cache holds both the model and its data as links into one other folder.
+            is_beside = path.is_relative_to(folder) or path.parent == self._path.resolve().parent
         except (OSError, RuntimeError, TypeError, ValueError):
             raise InputError(f"{where}, which is no valid path. Export the model again.") from None
-        if relative.is_absolute() or ".." in relative.parts or not path.is_relative_to(folder):
+        if relative.is_absolute() or ".." in relative.parts or not is_beside:
             raise InputError(
                 f"{where}, which is not a plain path inside the model's folder. External data "
                 "must lie in that folder: absolute paths, `..` and links out of it are refused."

@@ -10,6 +10,7 @@ from torch import nn
 
 from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.models import Network, Request
+from jaxtrust_converters._attention_mask import ATTENTION_MASK, padding_note, padding_token
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
 from jaxtrust_converters.torch._borrowing import borrowed, isolated, silenced
 from jaxtrust_converters.torch._checking import ask_within, check, check_precision, with_notes
@@ -32,15 +33,23 @@ _ONLY_SOME = "Retrained copies differ from evaluation mode only in plain dropout
 
 
 class _Caller(nn.Module):
-    """Calls a model on its inputs, the first `num_positional` of them by position."""
+    """Calls a model on its inputs, the first `num_positional` of them by position.
 
-    def __init__(self, model: nn.Module, names: list[str], num_positional: int) -> None:
+    With a `padding` token, the first input holds tokens, and the model gets their attention mask.
+    """
+
+    def __init__(
+        self, model: nn.Module, names: list[str], num_positional: int, padding: int | None
+    ) -> None:
         super().__init__()
         self.add_module(_ROOT, model)
         self.keywords, self.num_positional = names[num_positional:], num_positional
+        self.padding = padding
 
     def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         kwargs = dict(zip(self.keywords, inputs[self.num_positional :], strict=True))
+        if self.padding is not None:
+            kwargs[ATTENTION_MASK] = (inputs[0] != self.padding).long()
         return named_leaves(self.model(*inputs[: self.num_positional], **kwargs), torch.Tensor)
 
     def outputs(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -67,7 +76,7 @@ def convert_module(model: nn.Module, request: Request) -> Network:
         _check_traceable(caller, batches, output)
         check(network, batches, lambda inputs: caller.outputs(inputs)[output])
     ask_within(network, isolated, lambda: borrowed(model, training=False))
-    return with_notes(network, program, batches, notes)
+    return with_notes(network, program, batches, [*padding_note(caller.padding), *notes])
 
 
 def _read_inputs(model: nn.Module, request: Request) -> tuple[_Caller, Batches]:
@@ -80,11 +89,35 @@ def _read_inputs(model: nn.Module, request: Request) -> tuple[_Caller, Batches]:
     for dtype in dtypes:
         check_precision(dtype)
     request.needed_example()
+    request, padding = _without_mask(model, request)
     names, num_positional = _input_names(model, request)
+    if padding is not None and ATTENTION_MASK in names:
+        num_positional = min(num_positional, names.index(ATTENTION_MASK))
+        names.remove(ATTENTION_MASK)
     chosen, examples = request.split_inputs(names)
     floats = dtypes[0] if dtypes else None
     given = {name: as_tensor(x, name, floats) for name, x in zip(names, examples, strict=True)}
-    return _Caller(model, names, num_positional), Batches(given, names[chosen])
+    if given[names[0]].is_floating_point():
+        padding = None
+    return _Caller(model, names, num_positional, padding), Batches(given, names[chosen])
+
+
+def _without_mask(model: nn.Module, request: Request) -> tuple[Request, int | None]:
+    """Gives the padding token of a model that takes a mask, and a request that has no mask."""
+    names = list(inspect.signature(model.forward).parameters)
+    if ATTENTION_MASK not in names[1:]:
+        return request, None
+    padding = getattr(getattr(model, "config", None), "pad_token_id", None)
+    example = request.example
+    if isinstance(example, tuple):
+        example = dict(zip(names, example, strict=False))
+    if not isinstance(example, Mapping) or ATTENTION_MASK not in example:
+        return request, padding
+    padding = padding_token(example.get(names[0]), example[ATTENTION_MASK], padding)
+    if padding is None or request.input not in (None, 0, names[0]):
+        return request, None
+    rest = {name: rows for name, rows in example.items() if name != ATTENTION_MASK}
+    return dataclasses.replace(request, example=rest, input=names[0]), padding
 
 
 def _input_names(model: nn.Module, request: Request) -> tuple[list[str], int]:

@@ -5,6 +5,7 @@ can catch that error, or skip the branch while it is traced. Either way the grap
 for inputs like the example.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _READS_VALUES = frozenset(
     {"__array__", "__bool__", "__contains__", "__float__", "__index__", "__int__"}
     | {"allclose", "equal", "is_nonzero", "item", "numpy", "tolist"}
 )
+_MASK_HELPERS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 
 
 class Watch(torch.overrides.TorchFunctionMode):
@@ -41,7 +43,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         if name in SHAPE_ONLY:
             read = read[1:] if SHAPE_ONLY[name] == "self" else read[:1]
         if any(_memory(each) in self._derived for each in read):
-            if name in _READS_VALUES:
+            if name in _READS_VALUES and not _is_mask_shortcut():
                 self.fault = (
                     "branches on values that depend on its input, or reads them into Python. Keep "
                     "them in tensors, and choose with `torch.where`"
@@ -50,6 +52,14 @@ class Watch(torch.overrides.TorchFunctionMode):
             for each in named_leaves(written, torch.Tensor).values():
                 self._derived[_memory(each)] = each
         return result
+
+
+def _is_mask_shortcut() -> bool:
+    """Whether Transformers is looking at a mask, to skip one that hides nothing."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith((__name__, "torch.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") in _MASK_HELPERS
 
 
 def _memory(x: torch.Tensor) -> int:
