@@ -11,6 +11,7 @@ from art.estimators.classification.classifier import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 
 from jaxtrust.art._labels import one_hot
+from jaxtrust.art._losses import has_cross_entropy
 from jaxtrust.core import InputError, check_count, check_seed, warn
 from jaxtrust.models import convert
 
@@ -56,15 +57,15 @@ class Evasion(EvasionAttack):
         """Gives an adversarial version of `x`. Without `y`, the estimator's own labels are used."""
         lacking = self._lacking() | {f"`{name}`": kwargs[name] is not None for name in kwargs}
         if reason := next((reason for reason, applies in lacking.items() if applies), None):
-            name = self._arts_class().__name__
-            warn(f"jaxtrust's {name} does not take {reason}, so ART's own runs, at its own speed.")
-            return self._arts_own().generate(x, y, **kwargs)
+            return self._leave_to_art(reason, x, y, **kwargs)
         x = np.array(x, np.float32)
         if not len(x):
             return x
         if y is None and getattr(self, "targeted", False) and self._needs_targets:
             raise InputError("A targeted attack needs the labels to reach. Give them as `y`.")
         model = convert(self.estimator, example=x[:2])
+        if self._climbs_estimators_loss() and not has_cross_entropy(self.estimator, model, x):
+            return self._leave_to_art("a loss other than the cross-entropy of the logits", x, y)
         labels = model.host_scores(x.astype(model.dtype)).argmax(axis=1) if y is None else y
         labels = one_hot(labels, len(x), model.num_classes)
         options = {"norm": NORMS[self.norm], "clip": self.estimator.clip_values, "seed": self.seed}
@@ -77,6 +78,15 @@ class Evasion(EvasionAttack):
     def _lacking(self) -> dict[str, Any]:
         """Says of each thing that jaxtrust lacks whether the options ask for it."""
         return {}
+
+    def _climbs_estimators_loss(self) -> bool:
+        """Whether ART's class would, with these options."""
+        return False
+
+    def _leave_to_art(self, reason: str, x: Any, y: Any, **kwargs: Any) -> np.ndarray:
+        name = self._arts_class().__name__
+        warn(f"jaxtrust's {name} does not take {reason}, so ART's own runs, at its own speed.")
+        return self._arts_own().generate(x, y, **kwargs)
 
     def _arts_class(self) -> Any:
         ours = (each for each in type(self).__mro__ if each.__module__.startswith("jaxtrust"))

@@ -49,6 +49,9 @@ class AutoProjectedGradientDescent(Evasion):
     def _lacking(self) -> dict[str, Any]:
         return {"a target": self.targeted}
 
+    def _climbs_estimators_loss(self) -> bool:
+        return self.loss_type is None
+
     def _arts_own(self, **changes: Any) -> Any:
         # ART takes a named loss only on its own estimators, and ours has this one anyway.
         is_ours = type(self.estimator).__module__.startswith("jaxtrust")

@@ -12,6 +12,7 @@ from scipy import special
 
 from jaxtrust.art._labels import one_hot
 from jaxtrust.art._learners import CLASSIFIERS, Learner, new_scaler
+from jaxtrust.art._losses import is_plain_cross_entropy
 from jaxtrust.art._outputs import OutputReader
 from jaxtrust.core import InputError, check_choice
 from jaxtrust.privacy import Answers, are_probabilities, fit_small_network
@@ -107,7 +108,7 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         self._uses_labels = y is not None and test_y is not None
         outputs = self._outputs(x, pred), self._outputs(test_x, test_pred)
         self._probabilities = all(map(are_probabilities, outputs))
-        groups = list(map(self._features, outputs, (y, test_y)))
+        groups = list(map(self._features, (x, test_x), outputs, (y, test_y)))
         features = np.concatenate(groups)
         is_member = (np.arange(len(features)) < len(groups[0])).astype(int)
         scaler = new_scaler(self.scaler_type)
@@ -121,7 +122,7 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
         """
         if self._probability_fn is None:
             raise InputError("The attack has not been fitted. Call `fit` first.")
-        features = self._features(self._outputs(x, kwargs.get("pred")), y)
+        features = self._features(x, self._outputs(x, kwargs.get("pred")), y)
         chances = self._probability_fn(features)[:, None]
         return chances if kwargs.get("probabilities") else np.round(chances)
 
@@ -130,7 +131,7 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
             raise InputError("Give the records, or the classifier's outputs for them.")
         return self._reader.per_class(self.estimator.predict(x) if given is None else given)
 
-    def _features(self, outputs: Features, y: Any) -> Features:
+    def _features(self, x: Any, outputs: Features, y: Any) -> Features:
         if (y is None and self._uses_labels) or (
             self.input_type == "loss" and not self._uses_labels
         ):
@@ -140,8 +141,15 @@ class MembershipInferenceBlackBox(MembershipInferenceAttack):
             return np.column_stack([own.log_odds, outputs])
         labels = one_hot(y, len(outputs), self.estimator.nb_classes)
         log_odds = Answers(outputs, labels.argmax(axis=1), self._probabilities).log_odds
-        seen = outputs if self.input_type == "prediction" else np.logaddexp(0, -log_odds)
+        seen = outputs if self.input_type == "prediction" else self._losses(x, labels, log_odds)
         return np.column_stack([log_odds, seen, labels])
+
+    def _losses(self, x: Any, labels: np.ndarray, log_odds: np.ndarray) -> np.ndarray:
+        """Gives the estimator's own loss, or the cross-entropy if only outputs were given."""
+        loss = getattr(self.estimator, "loss", None) or getattr(self.estimator, "loss_object", None)
+        if x is None or loss is None or is_plain_cross_entropy(loss):
+            return np.logaddexp(0, -log_odds)
+        return np.reshape(self.estimator.compute_loss(x, labels), (len(labels), -1)).mean(axis=1)
 
     def _fit_model(self, features: Features, is_member: np.ndarray) -> Callable[..., np.ndarray]:
         if self.attack_model is None and self.attack_model_type == "nn":

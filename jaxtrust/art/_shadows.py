@@ -9,13 +9,13 @@ import optax
 from art.attacks.inference import membership_inference
 
 from jaxtrust.art._classifier import Classifier
+from jaxtrust.art._losses import is_plain_cross_entropy
 from jaxtrust.core import InputError, JaxtrustWarning, check_count, check_number, warn
 from jaxtrust.models import Network, black_box_of, convert
 from jaxtrust.train import Recipe, train_many
 
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]
 
-_PLAIN_LOSS = {"label_smoothing": 0.0, "reduction": "mean"}
 _UNUSUAL_SETTINGS = ("amsgrad", "dampening", "maximize")
 
 
@@ -103,7 +103,9 @@ def _as_ours(template: Any) -> Classifier | None:
     is_plain = type(template).__module__ == "art.estimators.classification.pytorch" and not (
         template.preprocessing_defences or template.postprocessing_defences
     )
-    if not (is_plain and _is_cross_entropy(template.loss) and (optimizer := _optimizer(template))):
+    if not (
+        is_plain and is_plain_cross_entropy(template.loss) and (optimizer := _optimizer(template))
+    ):
         return None
     with warnings.catch_warnings(action="ignore", category=JaxtrustWarning):
         network = convert(template)
@@ -115,12 +117,6 @@ def _as_ours(template: Any) -> Classifier | None:
         return None
     recipe = Recipe(optimizer=optimizer, epochs=10, batch_size=128)
     return Classifier(network, channels_first=template.channels_first, recipe=recipe)
-
-
-def _is_cross_entropy(loss: Any) -> bool:
-    if type(loss).__name__ != "CrossEntropyLoss" or loss.weight is not None:
-        return False
-    return all(getattr(loss, name) == value for name, value in _PLAIN_LOSS.items())
 
 
 def _optimizer(template: Any) -> optax.GradientTransformation | None:

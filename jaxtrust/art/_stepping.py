@@ -32,6 +32,9 @@ class _Stepping(Evasion):
             num_random_starts=self.num_random_init,
         )
 
+    def _climbs_estimators_loss(self) -> bool:
+        return True
+
     def _lacking(self) -> dict[str, Any]:
         switches = ("minimal", "decay", "random_eps")
         return {

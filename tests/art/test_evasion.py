@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 from art.attacks import evasion
+from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
 import jaxtrust as jt
 
@@ -49,3 +52,16 @@ def test_attacks_that_query_are_as_strong_as_arts(digits):
         np.linalg.norm((each - x).reshape(12, -1), axis=1).mean() for each in (ours, theirs)
     ]
     assert distances[0] <= 1.1 * distances[1]
+
+
+@pytest.mark.parametrize("kind", ["squared error", "smoothed labels", "a softmax too many"])
+def test_an_estimators_own_loss_is_what_is_climbed(kind):
+    torch.manual_seed(0)
+    x = np.random.default_rng(0).random((16, 6), np.float32)
+    layers = [nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4), *[nn.Softmax(1)] * ("softmax" in kind)]
+    loss = nn.CrossEntropyLoss(label_smoothing=0.3 * ("smoothed" in kind))
+    loss = nn.MSELoss() if "squared" in kind else loss
+    estimator = PyTorchClassifier(nn.Sequential(*layers), loss, (6,), 4, device_type="cpu")
+    with pytest.warns(jt.JaxtrustWarning, match="a loss other than"):
+        ours = jt.art.FastGradientMethod(estimator, eps=0.1).generate(x)
+    np.testing.assert_array_equal(ours, evasion.FastGradientMethod(estimator, eps=0.1).generate(x))
