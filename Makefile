@@ -2,10 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+NEWEST_PYTHON ?= python3.14
+ifeq ($(shell uname -sm),Linux x86_64)
+BUILDS := tensorflow-cpu xgboost-cpu
+else
+BUILDS := tensorflow xgboost
+endif
 # Without bytecode, each process that a test starts would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow check format docs notebooks snapshot bench
+.PHONY: demo test test-slow test-newest check format docs notebooks snapshot bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxtrust demo --out build/demo
@@ -15,6 +21,13 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
+
+# What pip picks today on the newest Python that onnxruntime supports.
+test-newest:
+	$(NEWEST_PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/python -m pip install -q --no-compile --upgrade --upgrade-strategy eager \
+		-e . catboost lightgbm $(filter xgboost%,$(BUILDS)) hypothesis pytest pytest-xdist skl2onnx
+	$(VENV)-newest/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow" @tests/newest.txt
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -48,5 +61,5 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 
 # The frameworks are large, and most of their files are never imported.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[$*]" $(if $(filter dev bench,$*),$(BUILDS))
 	touch $@
