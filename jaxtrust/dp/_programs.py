@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxtrust.core import digest, on_accelerator
+from jaxtrust.core import Snapshot, captured_arrays, code_fingerprint, digest, on_accelerator
 from jaxtrust.dp._calling import FAILURES, Mechanism, takes_key
 from jaxtrust.dp._draws import ROOT, check_width, entry_names
 from jaxtrust.dp._generators import keeping_global_states, live_generators, states
@@ -40,9 +40,8 @@ class Program:
     attributes have changed must not be tested as it once was.
 
     Attributes:
-        fingerprint: The SHA-256 of the traced code.
+        mechanism: The user's function, with the code and the arrays that it was traced to.
         form: The output's structure and shapes, or the exception raised, as a predicate in words.
-        mechanism: The user's function.
         generator: The form of Threefry in its keys.
         names: Those of the values in the output.
         uses_key: Whether the traced code reads the key.
@@ -50,10 +49,9 @@ class Program:
         failure: The exception, if the mechanism always raises one.
     """
 
-    fingerprint: str
+    mechanism: Snapshot
     form: str
-    mechanism: Mechanism = dataclasses.field(compare=False)
-    generator: Any = dataclasses.field(default=STANDARD, compare=False)
+    generator: Any = STANDARD
     names: tuple[str, ...] = ()
     uses_key: bool = False
     unwraps_keys: bool = False
@@ -95,15 +93,15 @@ def check_repeatable(mechanism: Mechanism, datasets: Sequence[Records]) -> None:
         NotVectorisable: The code changed, as it does with a coin from the operating system.
     """
 
-    def snapshots() -> list[str]:
+    def outlines() -> list[str]:
         try:
-            return [_snapshot(_trace(mechanism, records, STANDARD)) for records in datasets]
+            return [_outline(_trace(mechanism, records, STANDARD)) for records in datasets]
         except FAILURES as error:
             raise NotVectorisable from error
 
-    first, deadline = snapshots(), time.monotonic() + _SECONDS_TO_RETRACE
+    first, deadline = outlines(), time.monotonic() + _SECONDS_TO_RETRACE
     for _ in range(_MOST_RETRACES):
-        if snapshots() != first:
+        if outlines() != first:
             raise NotVectorisable
         if time.monotonic() > deadline:
             return
@@ -118,24 +116,22 @@ def _program(mechanism: Mechanism, records: Records) -> Program:
         return _failing(mechanism, records, error)
     generator: Any = STANDARD
     try:
-        repeats = _snapshot(_trace(mechanism, records, STANDARD)) == _snapshot(traced)
+        repeats = _outline(_trace(mechanism, records, STANDARD)) == _outline(traced)
     except FAILURES as error:
         raise NotVectorisable from error
     if not on_accelerator():
         with contextlib.suppress(*FAILURES):  # a few samplers, such as Poisson's, refuse it
             traced, generator = _trace(mechanism, records, UNROLLED), UNROLLED
-    code = traced.lower().as_text()
     leaves, structure = jax.tree.flatten_with_path(traced.out_info)
     real = all(any(jnp.issubdtype(leaf.dtype, kind) for kind in _REAL) for _, leaf in leaves)
     # One call of a Python callback can serve a whole chunk of draws, which would share its noise.
-    if not (repeats and real) or "callback" in code:
+    if not (repeats and real) or "callback" in traced.lower().as_text():
         raise NotVectorisable
     check_width(sum(math.prod(leaf.shape) for _, leaf in leaves))
     names = (entry_names(ROOT + jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves)
     return Program(
-        digest(code, str(generator)),
+        Snapshot(mechanism, code_fingerprint(traced)),
         _form([leaf.shape for _, leaf in leaves], structure),
-        mechanism,
         generator,
         tuple(name for each in names for name in each),
         _uses_key(traced.jaxpr.jaxpr),
@@ -170,14 +166,9 @@ def _check_written_in_jax(mechanism: Mechanism, datasets: Sequence[Records]) -> 
             raise NotVectorisable
 
 
-def _snapshot(traced: Any) -> str:
-    code = traced.jaxpr
-    return digest(_ADDRESS.sub("", str(code)), *(_as_numbers(each) for each in code.consts))
-
-
-def _as_numbers(constant: Any) -> np.ndarray:
-    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(constant) if is_key else constant)
+def _outline(traced: Any) -> str:
+    """Hashes a trace without lowering it, which is quick enough to do hundreds of times."""
+    return digest(_ADDRESS.sub("", str(traced.jaxpr)), *captured_arrays(traced.jaxpr))
 
 
 def _key(generator: Any) -> PRNGKeyArray:
@@ -201,4 +192,4 @@ def _failing(mechanism: Mechanism, records: Records, traced_error: Exception) ->
             if type(error) is type(traced_error):
                 continue
         raise NotVectorisable from traced_error
-    return Program("", "the call raises an exception", mechanism, failure=traced_error)
+    return Program(Snapshot(mechanism, ""), "the call raises an exception", failure=traced_error)

@@ -169,6 +169,25 @@ def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
     assert share_of_ones() == pytest.approx(0.99, abs=0.005)
 
 
+@pytest.mark.parametrize("holder", ["closure", "inner jit", "in place"])
+def test_mechanisms_that_differ_only_in_a_large_array_are_told_apart(holder):
+    shared = np.zeros(5000, np.float32)
+
+    def first_draw(value):
+        shared[:] = value
+        table = shared if holder == "in place" else jnp.full(5000, value, jnp.float32)
+
+        def mechanism(key, records):
+            return jnp.take(table, jax.random.randint(key, (), 0, 5000))
+
+        sources = streams([(0, np.ones(1, np.float32))], seed=0, stage="pilot")
+        subject = jax.jit(mechanism) if holder == "inner jit" else mechanism
+        (draws,) = sampler_for(subject, [sources[0].records]).collect(sources, 1)
+        return draws.value("output")[0]
+
+    assert [first_draw(value) for value in (1, 2)] == [1, 2]
+
+
 def test_the_seed_alone_decides_the_result(monkeypatch):
     # An accelerator's chunk is a million draws, nearly all of which would be thrown away here.
     monkeypatch.setattr(
