@@ -23,7 +23,7 @@ from jaxtrust.core import (
     shrinks_batches,
 )
 from jaxtrust.dp._calling import Mechanism
-from jaxtrust.dp._compiled import CompiledSampler
+from jaxtrust.dp._fused import compiled_sampler
 from jaxtrust.dp._neighbours import KINDS, Domain, Neighbours, check_bounds, generate, own_pairs
 from jaxtrust.dp._plain import PlainSampler
 from jaxtrust.dp._programs import (
@@ -192,7 +192,7 @@ class _Job:
             return finding
         if not all(program.names for program in programs.values()):
             raise NotVectorisable
-        sampler = CompiledSampler(programs)
+        sampler = compiled_sampler(programs)
         size = self.num_samples or min(_COMPILED_SAMPLES, _COMPILED_VALUES // sampler.width)
         finding = self._search(sampler, neighbours, size)
         if finding.epsilon_lower_bound > self.claim["epsilon"]:

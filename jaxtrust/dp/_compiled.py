@@ -1,14 +1,15 @@
 """Samples a JAX mechanism, vectorised over keys and data sets."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt32
 
-from jaxtrust.core import InputError, batch_size_for, describe_error, map_items
+from jaxtrust.core import InputError, batch_size_for, describe_error
 from jaxtrust.dp._draws import FORM, Draws, code_of, describe_form
 from jaxtrust.dp._programs import Program, Programs, signature
 from jaxtrust.dp._sampling import Sampler, Stream
@@ -17,8 +18,7 @@ _WHOLE_IN_FLOAT32 = 2**24
 _VALUES_A_CALL = 2**20
 
 
-@functools.partial(jax.jit, static_argnames=("program", "size"))
-def _draw(
+def draw_leaves(
     program: Program,
     size: int,
     datasets: Shaped[Array, "datasets ..."],
@@ -43,6 +43,21 @@ def _draw(
     return jax.vmap(many, out_axes=1)(keys, datasets)
 
 
+_draw = jax.jit(draw_leaves, static_argnames=("program", "size"))
+
+
+@contextlib.contextmanager
+def vectorising() -> Iterator[None]:
+    """Explains the failure of a compiled step that holds the mechanism."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputError(
+            f"JAX can trace the mechanism but not vectorise it ({describe_error(error)}). To "
+            "have it called as plain Python, wrap its output in `np.asarray`."
+        ) from error
+
+
 class CompiledSampler(Sampler):
     """Runs the programs, one for each shape of data set."""
 
@@ -55,17 +70,14 @@ class CompiledSampler(Sampler):
     def collect(self, sources: Sequence[Stream], num_samples: int) -> list[Draws]:
         """Gives the first draws of each stream, compiling different programs side by side."""
         firsts = {signature(source.records): source for source in sources}.values()
-        map_items(lambda source: self.draw(source, 0, 1).size, firsts)
+        self.each(lambda source: self.draw(source, 0, 1).size, firsts)
         return super().collect(sources, num_samples)
 
     def draw(self, source: Stream, start: int, count: int) -> Draws:
         """Computes a whole chunk, so that one compilation serves, and keeps `count` draws."""
         names = self.programs[signature(source.records)].names
         leaves = self._run([source], self.chunk_size, start)
-        columns = (column for leaf in leaves for column in _as_floats(leaf[:, 0, :count]))
-        code, text = _form(names)
-        forms = {FORM: np.broadcast_to(code, count)}
-        return Draws(count, dict(zip(names, columns, strict=True)), forms, {code: text})
+        return as_draws(names, count, [np.asarray(leaf)[:, 0, :count] for leaf in leaves])
 
     def first_values(
         self, sources: Sequence[Stream], num_samples: int
@@ -78,27 +90,33 @@ class CompiledSampler(Sampler):
         values: list[np.ndarray] = []
         for at in range(0, len(sources), rows):
             group = [sources[min(at + row, len(sources) - 1)] for row in range(rows)]
-            chunks = (self._run(group, size, start) for start in range(0, num_samples, size))
+            starts = range(0, num_samples, size)
+            chunks = (jax.device_get(self._run(group, size, start)) for start in starts)
             firsts = [next(leaf[0] for leaf in leaves if len(leaf)) for leaves in chunks]
             values.extend(_as_floats(np.concatenate(firsts, axis=1)[:, :num_samples]))
         return values[: len(sources)]
 
-    def _run(self, sources: Sequence[Stream], size: int, start: int) -> list[np.ndarray]:
+    def _run(self, sources: Sequence[Stream], size: int, start: int) -> list[Array]:
         program = self.programs[signature(sources[0].records)]
         datasets = np.stack([source.records for source in sources])
         names = np.array([source.name for source in sources], np.uint32)
-        try:
-            leaves = _draw(program, size, datasets, names, np.uint32(start))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise InputError(
-                f"JAX can trace the mechanism but not vectorise it ({describe_error(error)}). To "
-                "have it called as plain Python, wrap its output in `np.asarray`."
-            ) from error
-        return [np.asarray(leaf) for leaf in leaves]
+        with vectorising():
+            return _draw(program, size, datasets, names, np.uint32(start))
+
+
+def as_draws(
+    names: tuple[str, ...], count: int, leaves: Sequence[Shaped[np.ndarray, "_ draws"]]
+) -> Draws:
+    """Names the rows of an output's arrays."""
+    columns = (column for leaf in leaves for column in _as_floats(leaf))
+    code, text = form_of(names)
+    forms = {FORM: np.broadcast_to(code, count)}
+    return Draws(count, dict(zip(names, columns, strict=True)), forms, {code: text})
 
 
 @functools.lru_cache(maxsize=16)
-def _form(names: tuple[str, ...]) -> tuple[float, str]:
+def form_of(names: tuple[str, ...]) -> tuple[float, str]:
+    """Gives the code and the words for an output with these entries."""
     return sum(map(code_of, names), 0.0), describe_form(names)
 
 

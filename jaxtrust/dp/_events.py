@@ -130,6 +130,7 @@ _RULES: dict[str, Callable[[Statistic, Draws], Column]] = {
     "ratio": lambda statistic, draws: np.divide(*_doubles(statistic, draws)),
     "score": _points,
     "pattern": _points,
+    "indicator": _points,
     "lowest bit": _lowest_bit,
     "significant bits": _significant_bits,
 }

@@ -85,6 +85,6 @@ class PlainSampler(Sampler):
         """Gives each process a thread to feed it. Without a pool, calls stay on this thread."""
         if self._pool is None:
             return [fn(item) for item in items]
-        workers = Workers()
+        workers = Workers(on_host=True)
         workers.devices = workers.devices[:1] * len(self._pool.workers)
         return workers.map(fn, items)

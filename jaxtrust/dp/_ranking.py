@@ -56,7 +56,7 @@ def rank(
     ends = _INTERVAL_ENDS if len(tracks) < _MANY_TRACKS else _INTERVAL_ENDS // 3
     rank_fn = functools.partial(_rank_track, pairs=pairs, ends=ends, epsilon=epsilon, delta=delta)
     best: tuple[dict[frozenset[int], Candidate], ...] = ({}, {})
-    for ranking in Workers().map(rank_fn, tracks):
+    for ranking in Workers(on_host=True).map(rank_fn, tracks):
         for found, candidates in zip(best, ranking, strict=True):
             for candidate in candidates:
                 pair = frozenset(candidate.pair)

@@ -1,6 +1,7 @@
 """Screen, resample and confirm: a wide search, and then a test that the search cannot bias."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,16 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrust.core import Workers, single_threaded_blas, warn
+from jaxtrust.core import single_threaded_blas, warn
 from jaxtrust.dp._bounds import epsilon_lower_bound
 from jaxtrust.dp._draws import Draws
-from jaxtrust.dp._events import Statistic
 from jaxtrust.dp._neighbours import Neighbours
 from jaxtrust.dp._ranking import Candidate, Pair, Ranking, rank
 from jaxtrust.dp._relations import choose_statistics
 from jaxtrust.dp._sampling import Sampler, Stream, streams
 from jaxtrust.dp._scores import learn_scores, signal
-from jaxtrust.dp._tracks import RECURS, Track, fit_track
+from jaxtrust.dp._tracks import RECURS, Track
 from jaxtrust.dp._witness import Witness, count_event
 from jaxtrust.dp._wording import describe
 
@@ -34,8 +34,6 @@ _FULL_SEARCH = 20_000_000
 
 _PILOT_VALUES = 2**23
 _KEPT_PILOT = 6000
-_ALL_CUTS = 2**14
-_MOST_CUTS = 768
 # Standard errors. Less is what luck gives the best event of a mechanism that just keeps its claim.
 _SUSPECT = 3.0
 
@@ -105,20 +103,15 @@ class Search:
         datasets, pairs = self.neighbours
         each = max(1, int(_SCREEN_SHARE * self._budget) // len(datasets))
         size = min(each, max(64, _PILOT_VALUES // (self.sampler.width + 1) // len(datasets)))
-        pilots = self.sampler.collect(self._streams("pilot", range(len(datasets))), size)
+        sources = self._streams("pilot", range(len(datasets)))
+        choose_fn = functools.partial(
+            choose_statistics, pairs=pairs, bit_patterns=self.bit_patterns
+        )
+        tracks, kept = self.sampler.fit_tracks(sources, size, _KEPT_PILOT, choose_fn)
         self._used += size * len(datasets)
-        kept = [pilot.head(_KEPT_PILOT) for pilot in pilots]
-        statistics = choose_statistics(kept, pairs, bit_patterns=self.bit_patterns)
-        num_cuts = min(_MOST_CUTS, _ALL_CUTS // len(statistics))
-
-        def fit(statistic: Statistic) -> Track:
-            return fit_track(
-                statistic, [dataclasses.replace(p, known={}) for p in pilots], num_cuts
-            )
-
-        tracks = Workers().map(fit, statistics)
+        notes = _doubts(tracks)
         self._count("screen", dict.fromkeys(range(len(datasets)), tracks), each - size)
-        return tracks, kept, _doubts(pilots)
+        return tracks, kept, notes
 
     def _streams(self, stage: str, places: Sequence[int]) -> list[Stream]:
         datasets = ((place, self.neighbours.datasets[place]) for place in places)
@@ -126,15 +119,13 @@ class Search:
 
     def _count(self, stage: str, followed: dict[int, list[Track]], size: int) -> None:
         """Adds `size` new draws of each data set to the tracks that follow it."""
+        if not size:
+            return
         places = list(followed)
-
-        def count_fn(at: int, draws: Draws) -> np.ndarray:
-            return np.concatenate([track.count(draws) for track in followed[places[at]]])
-
-        totals = self.sampler.tally(self._streams(stage, places), size, count_fn) if size else []
-        for place, total in zip(places, totals, strict=False):
-            ends = np.cumsum([len(track.edges) + 1 for track in followed[place]])
-            for track, counts in zip(followed[place], np.split(total, ends[:-1]), strict=True):
+        sources = self._streams(stage, places)
+        totals = self.sampler.count_tracks(sources, size, list(followed.values()))
+        for place, own in zip(places, totals, strict=True):
+            for track, counts in zip(followed[place], own, strict=True):
                 track.add(place, counts)
         self._used += size * len(places)
 
@@ -190,17 +181,12 @@ def _worth_scoring(tracks: Sequence[Track]) -> bool:
     return int(np.sum(below[outcomes + 1] - below[outcomes] >= RECURS)) > 2
 
 
-def _doubts(pilots: list[Draws]) -> tuple[str, ...]:
-    def only_output(pilot: Draws) -> dict[tuple[int, str], str] | None:
-        tables = enumerate((pilot.values, pilot.labels))
-        columns = {(at, name): each for at, table in tables for name, each in table.items()}
-        constant = (each.min() == each.max() or np.isnan(each).all() for each in columns.values())
-        return {name: str(each[0]) for name, each in columns.items()} if all(constant) else None
-
-    outputs = [only_output(pilot) for pilot in pilots]
-    if None in outputs:
+def _doubts(tracks: Sequence[Track]) -> tuple[str, ...]:
+    entries = [track for track in tracks if track.statistic.kind in ("value", "label")]
+    outputs = {tuple(each.only_bin(place) for each in entries) for place in entries[0].below}
+    if any(None in output for output in outputs):
         return ()
-    if all(output == outputs[0] for output in outputs):
+    if len(outputs) == 1:
         message = (
             f"{NOTHING_TESTED} The mechanism gave one and the same output for every key and data "
             "set in the pilot. Check that it uses `key` and `records`, and that the data sets "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxtrust.core import progress
 from jaxtrust.dp._calling import Mechanism
-from jaxtrust.dp._compiled import CompiledSampler
+from jaxtrust.dp._fused import compiled_sampler
 from jaxtrust.dp._neighbours import Records
 from jaxtrust.dp._plain import PlainSampler
 from jaxtrust.dp._programs import NotVectorisable, trace_all
@@ -15,7 +15,7 @@ from jaxtrust.dp._sampling import Sampler
 def sampler_for(mechanism: Mechanism, datasets: Sequence[Records]) -> Sampler:
     """Vectorises the mechanism if that is faithful, and calls it as plain Python otherwise."""
     try:
-        return CompiledSampler(trace_all(mechanism, datasets))
+        return compiled_sampler(trace_all(mechanism, datasets))
     except NotVectorisable:
         return PlainSampler(mechanism, datasets)
 

@@ -6,6 +6,7 @@ All data sets are counted on the same cuts, so one histogram serves all of a dat
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -17,7 +18,9 @@ from jaxtrust.dp._events import Event, Statistic
 RECURS = 6
 _MOST_RECURRING = 32
 _MOST_OUTCOMES = 256
-_SPIKE = 16
+SPIKE = 16
+_ALL_CUTS = 2**14
+_MOST_CUTS = 768
 # Levels have the log odds sinh(u) for |u| below this: dense in the middle, and out to 1e-5.
 _REACH = 3.15
 _UNORDERED = ("label", "pattern")
@@ -70,12 +73,52 @@ class Track:
         """Adds counts for a data set."""
         self.below[place] = self.below.get(place, 0) + counts
 
+    def only_bin(self, place: int) -> int | None:
+        """Gives the bin of a data set's draws if they were all one value, or all NaN."""
+        filled, *others = np.flatnonzero(np.diff(self.below[place], prepend=0)).tolist()
+        is_one_value = filled == len(self.edges) or filled - 1 in self.outcomes
+        return filled if is_one_value and not others else None
+
     def event(self, start: int, stop: int, outside: bool = False) -> Event:
         """Gives the event that the statistic is between two cuts, or is not."""
         lower, upper = float(self.edges[start]), float(self.edges[stop])
         closed = not self.after[start], bool(self.after[stop])
         text = self.texts.get(lower, "") if self.statistic.kind == "label" else ""
         return Event(self.statistic, lower, upper, closed, bool(outside), text)
+
+
+class Landmarks(NamedTuple):
+    """Where one data set's pilot calls for cuts. All are finite, and there may be none.
+
+    Attributes:
+        recurring: Its commonest values, the commonest first.
+        marks: Its least value, its quantiles, and the ends of its densest stretch.
+        highest: Its greatest value.
+    """
+
+    recurring: Float[np.ndarray, " _"]
+    marks: Float[np.ndarray, " _"]
+    highest: Float[np.ndarray, " _"]
+
+
+def num_cuts_for(num_statistics: int) -> int:
+    """Gives the quantiles that each of so many statistics may have, over all data sets."""
+    return min(_MOST_CUTS, _ALL_CUTS // num_statistics)
+
+
+def quantile_levels(num_cuts: int, num_pilots: int) -> Float[np.ndarray, "pilots levels"]:
+    """Staggers the levels, so that similar data sets give different cuts."""
+    count = max(4, num_cuts // num_pilots)
+    phases = (np.arange(num_pilots)[:, None] + 0.5) / num_pilots
+    steps = (2 * (np.arange(count) + phases) / count - 1) * _REACH
+    return 1 / (1 + np.exp(-np.sinh(steps)))
+
+
+def recurrence(statistic: Statistic) -> tuple[int, int]:
+    """Gives how often a value must occur to be an outcome, and how many of those a pilot gives."""
+    if statistic.kind in _UNORDERED:
+        return 1 + (statistic.kind == "pattern"), _MOST_OUTCOMES
+    return RECURS, _MOST_RECURRING
 
 
 def new_track(statistic: Statistic, before: np.ndarray, after: np.ndarray, texts: dict) -> Track:
@@ -91,18 +134,20 @@ def fit_track(
 ) -> Track:
     """Puts cuts at the quantiles, spikes and recurring values of each pilot, and counts them."""
     columns = [np.sort(statistic.of(pilot)) for pilot in pilots]
-    finite = [
-        each if np.isfinite(each[[0, -1]]).all() else each[np.isfinite(each)] for each in columns
-    ]
-    finite = [each for each in finite if len(each)] or [np.zeros(1)]
-    if statistic.kind in _UNORDERED:
-        before = after = _recurring(finite, 1 + (statistic.kind == "pattern"), _MOST_OUTCOMES)
-    else:
-        outcomes = _recurring(finite, RECURS, _MOST_RECURRING)
-        count = max(4, num_cuts // len(finite))
-        marks = (_marks(each, count, (at + 0.5) / len(finite)) for at, each in enumerate(finite))
-        before = np.concatenate([outcomes, *marks])
-        after = np.concatenate([outcomes, [each[-1] for each in finite]])
+    levels = quantile_levels(num_cuts, len(pilots))
+    found = [_landmarks(statistic, *each) for each in zip(columns, levels, strict=True)]
+    track = place_cuts(statistic, found, pilots)
+    for place, column in enumerate(columns if counted else ()):
+        track.add(place, track.count_sorted(column))
+    return track
+
+
+def place_cuts(statistic: Statistic, found: Sequence[Landmarks], pilots: Sequence[Draws]) -> Track:
+    """Gives an empty track with cuts at the landmarks. Of `pilots`, a few hundred draws will do."""
+    before = after = _in_turn([each.recurring for each in found])[: 4 * recurrence(statistic)[1]]
+    if statistic.kind not in _UNORDERED:
+        before = np.concatenate([before, *(each.marks for each in found)])
+        after = np.concatenate([after, *(each.highest for each in found)])
     if statistic.kind in _COMPUTED:
         before, after = (
             _coarsened(np.append(before, after), _resolution(statistic, pilots)),
@@ -110,10 +155,7 @@ def fit_track(
         )
     codes = before.tolist() if statistic.kind == "label" else []
     texts = {code: each.texts[code] for each in pilots for code in codes if code in each.texts}
-    track = new_track(statistic, before, after, texts)
-    for place, column in enumerate(columns if counted else ()):
-        track.add(place, track.count_sorted(column))
-    return track
+    return new_track(statistic, before, after, texts)
 
 
 def commonest(values: Column, fewest: int, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -127,23 +169,30 @@ def commonest(values: Column, fewest: int, most: int) -> tuple[np.ndarray, np.nd
     return values[starts[order]].astype(np.float64), counts[order]
 
 
-def _recurring(columns: Sequence[Column], fewest: int, most: int) -> np.ndarray:
+def _in_turn(found: Sequence[np.ndarray]) -> np.ndarray:
     """Takes each data set's commonest value first, then each one's second, and so on."""
-    found = [commonest(column, fewest, most)[0] for column in columns]
     ranks = np.concatenate([np.arange(len(each)) for each in found])
     in_turn = np.concatenate(found)[np.argsort(ranks, kind="stable")]
-    return np.array(list(dict.fromkeys(in_turn.tolist()))[: 4 * most])
+    return np.array(list(dict.fromkeys(in_turn.tolist())))
 
 
-def _marks(values: Column, count: int, phase: float) -> np.ndarray:
-    """Gives the least value, quantiles, and the ends of the densest stretch."""
-    steps = (2 * (np.arange(count) + phase) / count - 1) * _REACH
-    places = [0, *(len(values) / (1 + np.exp(-np.sinh(steps)))).astype(int)]
-    if len(values) > 8 * _SPIKE:
+def _landmarks(statistic: Statistic, column: Column, levels: np.ndarray) -> Landmarks:
+    values = column if np.isfinite(column[[0, -1]]).all() else column[np.isfinite(column)]
+    has_marks = len(values) and statistic.kind not in _UNORDERED
+    return Landmarks(
+        commonest(values, *recurrence(statistic))[0],
+        _marks(values, levels) if has_marks else np.zeros(0),
+        values[-1:].astype(np.float64),
+    )
+
+
+def _marks(values: Column, levels: np.ndarray) -> np.ndarray:
+    places = [0, *(len(values) * levels).astype(int)]
+    if len(values) > 8 * SPIKE:
         with np.errstate(over="ignore"):
-            widths = values[_SPIKE:] - values[:-_SPIKE]
+            widths = values[SPIKE:] - values[:-SPIKE]
         start = int(np.where(widths > 0, widths, np.inf).argmin())
-        places += [start, start + _SPIKE]
+        places += [start, start + SPIKE]
     return values[places].astype(np.float64)
 
 

@@ -80,7 +80,5 @@ def count_event(
 ) -> tuple[int, int]:
     """Counts `event` on draws that no other stage sees, straight from its definition."""
     sources = streams(enumerate(pair), seed=seed, stage="confirm")
-    counts = sampler.tally(
-        sources, num_samples, lambda _, draws: np.count_nonzero(event.holds(draws))
-    )
-    return int(counts[0]), int(counts[1])
+    first, second = sampler.count_event(sources, num_samples, event)
+    return first, second

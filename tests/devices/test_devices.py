@@ -21,13 +21,13 @@ from tests.devices.workload import attention_model
 from tests.small_networks import relu_network
 
 SHARDED = ("train._steps._advance", "attacks._lanes.advance", "bounds._steps.forward")
-SHARDED += ("dp._compiled._draw",)
+SHARDED += ("dp._fused._count",)
 # Forests, and attacks on them, go to the host on a TPU.
 ON_THE_HOST = {"models._descent._sums", "forests._interval._bound_row"}
 ON_THE_HOST |= {f"attacks._lanes.{step}" for step in ("start", "refill", "propose", "update")}
 ON_THE_HOST |= {"attacks._queue.record", "attacks._queue.dequeue"}
-# A TPU bounds attention without zonotopes.
-NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.")
+# A TPU bounds attention without zonotopes, and leaves the counting of draws to the host.
+NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.", "dp._fused.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
 NOT_LOWERED = {"dp._programs.probe"}
 NOT_LOWERED |= {"models._convolution_forms.shifted_sum"}  # a part of steps on a CPU

@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxtrust as jt
-from jaxtrust.core import on_accelerator
-from jaxtrust.dp import _compiled, _stages
+from jaxtrust.dp import _stages
 from jaxtrust.dp._neighbours import Domain, generate
 from jaxtrust.dp._sampling import Sampler, streams
 from jaxtrust.dp._stages import Search
@@ -145,12 +144,12 @@ def test_one_compilation_a_length_and_none_for_new_settings(traces):
         return records.sum() + 1.25 * jax.random.laplace(key)
 
     jt.dp.audit(mechanism, epsilon=1, **SMALL)
-    assert traces.count("_draw") == 2
+    assert traces.count("draw_leaves") == 2
     traces.clear()
     jt.dp.audit(
         mechanism, epsilon=2, delta=0.1, bounds=(-3, 2), max_records=1, num_samples=3 * FEW, seed=5
     )
-    assert not traces.count("_draw")
+    assert not traces.count("draw_leaves")
 
 
 def test_a_mechanism_that_was_changed_is_not_tested_as_it_was():
@@ -189,11 +188,6 @@ def test_mechanisms_that_differ_only_in_a_large_array_are_told_apart(holder):
 
 
 def test_the_seed_alone_decides_the_result(monkeypatch):
-    # An accelerator's chunk is a million draws, nearly all of which would be thrown away here.
-    monkeypatch.setattr(
-        _compiled, "batch_size_for", lambda *_, **__: 2**12 if on_accelerator() else 2**15
-    )
-
     def run(form, seed):
         monkeypatch.setenv("JAXTRUST_KERNELS", form)
         return jt.dp.audit(

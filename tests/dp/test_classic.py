@@ -141,7 +141,7 @@ def test_other_data_sets_and_claims_do_not_compile_again(traces):
     traces.clear()
     other = jt.dp.HaltonSequence(3, False, 0.5)
     assert jt.dp.StochasticTester(noisy_sum, other, epsilon=2, num_datasets=31, seed=1).run()
-    assert "_draw" not in traces
+    assert "draw_leaves" not in traces
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,182 @@
+"""The accelerator's form of an audit: the same counts as NumPy's, and what they cost."""
+
+import collections
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxtrust as jt
+from jaxtrust.dp import _compiled, _fused, _histograms, _tables, _tracks
+from jaxtrust.dp._compiled import CompiledSampler
+from jaxtrust.dp._draws import FORM, Draws
+from jaxtrust.dp._events import Event, Statistic
+from jaxtrust.dp._fused import FusedSampler
+from jaxtrust.dp._programs import trace_all
+from jaxtrust.dp._sampling import streams
+
+FIRST, SECOND, ABSENT = (Statistic("value", (name,)) for name in "abc")
+RECORDS = [np.zeros(1, np.float32), np.ones(1, np.float32)]
+OUTPUT = Statistic("value", ("output",))
+
+
+def noisy_sum(key, records):
+    return records.sum() + jax.random.laplace(key)
+
+
+def ten_sums(key, records):
+    return records.sum() + 10 * jax.random.laplace(key, (10,))
+
+
+def mixed(key, records):
+    noise = jax.random.laplace(key, (3,)) + records.sum()
+    sometimes_nan = jnp.where(noise[1] > 1, jnp.nan, noise[1])
+    return noise[0] > 0, sometimes_nan, jnp.int32(2**30) + (noise[2] > 0)
+
+
+def awkward_columns(size=400):
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 2.0**30 + 1, 0.75]
+    is_special = rng.random((2, size)) < 0.5
+    return np.where(is_special, rng.choice(special, (2, size)), rng.normal(size=(2, size)))
+
+
+def test_every_statistic_is_computed_and_counted_as_on_the_host():
+    columns = awkward_columns()
+    draws = Draws(400, dict(zip("ab", columns, strict=True)), {FORM: np.full(400, 7.0)}, {})
+    total = Statistic("sum", ("a", "b", "a"), (1.0, -0.5, 0.25))
+    parts = Event(FIRST, 0, 1, (False, True)), Event(SECOND, -math.inf, math.inf, outside=True)
+    pattern = Statistic("pattern", weights=(1.0, 2.0**40), parts=parts)
+    parts = Event(pattern, 1, 1), Event(total, -1, 0.0), Event(ABSENT, 0, 1, outside=True)
+    parts += (Event(Statistic("label", (FORM,)), 7, 7),)
+    statistics = [FIRST, total, pattern, Statistic("score", (), (1.0, 2.0, 4.0, 8.0), parts)]
+    statistics += [Statistic(kind, ("a", "b")) for kind in ("product", "ratio")]
+    statistics += [Statistic(kind, ("a",)) for kind in ("lowest bit", "significant bits")]
+    tracks = [_tracks.fit_track(each, [draws], 32) for each in statistics]
+    (layers,), (rows,), num_rows = _tables.lay_out(["a", "b"], [statistics])
+    (bins,), depth = _histograms.bins_for([tracks], [rows], num_rows)
+
+    @jax.jit
+    def count(entries):
+        table = _tables.tabulate(entries, layers)
+        empty = _histograms.empty_histogram(len(bins.limits))
+        return table, _histograms.add_to_histogram(empty, table, jnp.ones(400, bool), bins, depth)
+
+    with jax.enable_x64(True):
+        entries = np.vstack([np.full(400, np.nan), draws.label(FORM), columns])
+        table, counters = jax.device_get(count(entries))
+    for track, row in zip(tracks, rows, strict=True):
+        np.testing.assert_allclose(table[row], track.statistic.of(draws), rtol=1e-12)
+        counts = _histograms.counts_below(bins, counters.sum(axis=1), row)
+        np.testing.assert_array_equal(counts, track.below[0])
+    assert counters.max() == 1  # no two of these neighbouring draws contend for a counter
+
+
+def test_landmarks_are_those_of_the_host():
+    columns = np.vstack([awkward_columns(), np.full(400, np.nan), np.ones(400)])
+    (levels,) = _tracks.quantile_levels(16, 1)
+
+    def find(column):
+        return _histograms.find_landmarks(column, levels, *_tracks.recurrence(FIRST))
+
+    with jax.enable_x64(True):
+        found = jax.device_get(jax.jit(jax.vmap(find))(columns))
+    for column, *fields in zip(columns, *found, strict=True):
+        for ours, theirs in zip(
+            fields, _tracks._landmarks(FIRST, np.sort(column), levels), strict=True
+        ):
+            np.testing.assert_array_equal(ours[~np.isnan(ours)], theirs)
+
+
+def test_counts_do_not_depend_on_steps_calls_or_spans(monkeypatch):
+    programs, event = trace_all(noisy_sum, RECORDS), Event(OUTPUT, 0.5, math.inf)
+    sources = streams(enumerate(RECORDS), seed=0, stage="confirm")
+    expected = CompiledSampler(programs).count_event(sources, 16_381, event)
+    for name, size in {
+        "_DRAWS_A_STEP": 2**10,
+        "_VALUES_A_CALL": 2**13,
+        "_DRAWS_A_SPAN": 2**13,
+    }.items():
+        monkeypatch.setattr(_fused, name, size)
+    assert FusedSampler(programs).count_event(sources, 16_381, event) == expected
+
+
+def test_ten_billion_draws_have_keys_of_their_own_and_exact_counts(monkeypatch):
+    """A stand-in for the device's step notes its keys, and finds every draw in the event."""
+    keys, drawn, size = collections.defaultdict(list), [], 10**10 + 7
+
+    def count_all(loop, totals, datasets, names, words, start, num_wanted):
+        for name in names.tolist():
+            keys[name].append((int(start), int(start) + int(num_wanted)))
+        drawn.append(loop.size * loop.num_steps * len(names))
+        return totals + np.int32(num_wanted)
+
+    monkeypatch.setattr(_fused, "_count", count_all)
+    sources = streams(enumerate(RECORDS), seed=0, stage="confirm")
+    sampler = FusedSampler(trace_all(noisy_sum, RECORDS))
+    assert sampler.count_event(sources, size, Event(OUTPUT, 0, 1)) == [size, size]
+    for ranges in map(sorted, keys.values()):
+        assert all(stop <= start for (_, stop), (start, _) in itertools.pairwise(ranges))
+        assert ranges[-1][1] <= 2**32
+    assert sum(drawn) <= 1.1 * 2 * size
+    assert len(drawn) <= 20
+
+
+def test_no_plan_draws_a_tenth_too_many():
+    sizes = np.geomspace(1, 2**30, 500).astype(int).tolist()
+    for size, step, call in itertools.product(sizes, (2**12, 2**22), (2**16, 10**8)):
+        a_call = math.prod(_fused._plan(size, step, call))
+        assert math.ceil(size / a_call) * a_call <= 1.1 * size
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """Counts an audit's draws, dispatches and bytes fetched, and keeps its counting steps."""
+    seen = {"drawn": [], "fetched": [], "steps": []}
+    real_draw, real_count, real_get = _compiled._draw, _fused._count, jax.device_get
+
+    def draw(program, size, datasets, *rest):
+        seen["drawn"].append(size * len(datasets))
+        return real_draw(program, size, datasets, *rest)
+
+    def count(loop, totals, *rest):
+        seen["drawn"].append(loop.size * loop.num_steps * len(totals))
+        seen["steps"].append(lambda: real_count.trace(loop, totals, *rest))
+        return real_count(loop, totals, *rest)
+
+    def get(tree):
+        seen["fetched"].append(sum(leaf.nbytes for leaf in jax.tree.leaves(tree)))
+        return real_get(tree)
+
+    monkeypatch.setenv("JAXTRUST_KERNELS", "accelerator")
+    monkeypatch.setattr(_compiled, "_draw", draw)
+    monkeypatch.setattr(_fused, "_count", count)
+    monkeypatch.setattr(jax, "device_get", get)
+    monkeypatch.setattr(FusedSampler, "draw", None)  # which fetches by other means
+    return seen
+
+
+@pytest.mark.slow
+def test_a_default_audit_stays_on_the_device(costs):
+    result = jt.dp.audit(noisy_sum, epsilon=1)
+    assert 0.98 < result.epsilon_lower_bound <= 1
+    assert result.num_samples <= sum(costs["drawn"]) <= 1.1 * result.num_samples
+    assert sum(costs["fetched"]) <= 1e6
+    assert len(costs["drawn"]) <= 25
+    for trace_fn in (costs["steps"][0], costs["steps"][-1]):
+        code = str(trace_fn().jaxpr)
+        assert "scan[" in code
+        assert "while[" not in code
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
+def test_both_forms_find_the_same_witness_in_a_mixed_output(monkeypatch):
+    def run(form):
+        monkeypatch.setenv("JAXTRUST_KERNELS", form)
+        return jt.dp.audit(mixed, epsilon=1, pairs=[RECORDS], num_samples=100_000).summary()
+
+    assert run("cpu") == run("accelerator")
