@@ -241,7 +241,7 @@ def _most_at_risk(result: MembershipResult, places: tuple[str, ...]) -> str:
 
 def on_membership(result: MembershipResult, places: tuple[str, ...]) -> Finding:
     """Words a membership test. Given the members' `places`, it names those most at risk."""
-    evidence = [line for line in result._sentences() if "most at risk" not in line]
+    evidence = result._sentences(names_records=False)
     if result.leak_found and places:
         evidence.append(_most_at_risk(result, places))
     strong = result.auc >= _STRONG_AUC or (result.tpr_at_1_percent_fpr or 0) >= _STRONG_TPR

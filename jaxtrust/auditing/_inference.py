@@ -15,6 +15,7 @@ from jaxtrust.auditing._privacy import Groups
 from jaxtrust.core import Clip, JaxtrustWarning, UnsupportedError, check_time
 from jaxtrust.core.data import Dataset, image_layout, quote, quote_all
 from jaxtrust.models import Forest, Network, has_gradients
+from jaxtrust.privacy._repeats import MUCH_OVERLAP
 from jaxtrust.train import Recipe, recorded_recipe
 
 _SENSITIVE = re.compile(
@@ -74,7 +75,10 @@ def infer_attributes(
         with budget.turn(subject, ATTRIBUTES_END), quietly:
             check_time()
             result = privacy.attribute_inference(model, **groups.samples, column=column, seed=seed)
-            results.append(dataclasses.replace(result, column=stem or result.column))
+            overlap = result.groups_overlap or groups.overlap_left >= MUCH_OVERLAP
+            results.append(
+                dataclasses.replace(result, column=stem or result.column, groups_overlap=overlap)
+            )
     return tuple(results)
 
 

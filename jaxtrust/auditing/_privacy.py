@@ -11,6 +11,8 @@ from jaxtrust.core import UnsupportedError, check_time
 from jaxtrust.core.data import Dataset
 from jaxtrust.models import Forest, Network
 from jaxtrust.privacy import MembershipResult, membership
+from jaxtrust.privacy._records import census_of_groups
+from jaxtrust.privacy._repeats import MUCH_OVERLAP
 from jaxtrust.train import Recipe, recorded_recipe
 
 _ANY = "Whether the model reveals its training data"
@@ -21,7 +23,7 @@ _FEWEST_EPOCHS = 3
 _MOST_EPOCHS = 30
 _CANDIDATES = 4
 _LARGER = 1.1
-_MUCH_OVERLAP, _FULL_OVERLAP = 0.1, 0.9
+_FULL_OVERLAP = 0.9
 _MOST_SHADOWS = 64
 
 
@@ -33,6 +35,7 @@ class Groups(NamedTuple):
         member_rows: Where those members are in the training data.
         num_train: The size of that data.
         overlap: The share of all test records that are training records too.
+        overlap_left: That share among the records that were sampled from.
         obstacle: Why there are no samples, if so.
     """
 
@@ -40,6 +43,7 @@ class Groups(NamedTuple):
     member_rows: np.ndarray | None = None
     num_train: int = 0
     overlap: float = 0.0
+    overlap_left: float = 0.0
     obstacle: str | None = None
 
     @property
@@ -49,7 +53,7 @@ class Groups(NamedTuple):
             f"{self.overlap:.0%} of the test records are training records too, so accuracy and "
             "robustness may be lower on new data."
         )
-        return [note] if self.overlap >= _MUCH_OVERLAP else []
+        return [note] if self.overlap >= MUCH_OVERLAP else []
 
 
 def sample_groups(
@@ -57,13 +61,13 @@ def sample_groups(
 ) -> Groups:
     """Samples as many records as the budget can query.
 
-    The overlap is that of the whole sets, since two samples of one large set share few records.
+    Copies and overlap are found in the whole sets, since two samples share few of their records.
     """
     if train is None or min(len(train), len(test)) < 2:
         obstacle = "It needs two or more records both from training (--train) and from testing."
         return Groups({}, obstacle=obstacle)
-    trained_on = set(_record_hashes(train))
-    overlap = float(np.mean([each in trained_on for each in _record_hashes(test)]))
+    census = census_of_groups(train, test)
+    overlap = census.num_in_both / len(test)
     if overlap >= _FULL_OVERLAP:
         obstacle = (
             f"{overlap:.0%} of the test records are training records too, so there is nothing to "
@@ -71,14 +75,12 @@ def sample_groups(
         )
         return Groups({}, overlap=overlap, obstacle=obstacle)
     count = budget.pace.num_records(model, budget.seconds)
-    seen, unseen = sample_rows(train, test, count, seed)
+    rows = [np.flatnonzero(each) for each in np.split(census.counted, [len(train)])]
+    sampled = sample_rows(train.take(rows[0]), test.take(rows[1]), count, seed)
+    seen, unseen = (own[chosen] for own, chosen in zip(rows, sampled, strict=True))
     budget.plan |= {"members": len(seen), "non_members": len(unseen)}
     samples = {"members": train.take(seen), "non_members": test.take(unseen)}
-    return Groups(samples, seen, len(train), overlap)
-
-
-def _record_hashes(data: Dataset) -> list[int]:
-    return [hash((row.tobytes(), int(label))) for row, label in zip(data.x, data.y, strict=True)]
+    return Groups(samples, seen, len(train), overlap, overlap - census.num_set_aside / len(test))
 
 
 def attack_membership(
@@ -116,8 +118,8 @@ def attack_membership(
 
 
 def _with_overlap(result: MembershipResult, groups: Groups) -> MembershipResult:
-    """Counts the non-members that are training records, though not in the sample of those."""
-    count = round(groups.overlap * result.num_non_members)
+    """Counts the training records among the non-members that could not be left out."""
+    count = round(groups.overlap_left * result.num_non_members) + result.num_set_aside
     return dataclasses.replace(result, num_in_both=max(count, result.num_in_both))
 
 

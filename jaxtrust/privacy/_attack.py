@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from jaxtrust.core import InputError, check_number
 from jaxtrust.privacy import _evidence, _roc
 from jaxtrust.privacy._epsilon import estimate_epsilon
+from jaxtrust.privacy._repeats import Census
 from jaxtrust.privacy._signals import Mask
 from jaxtrust.privacy._thresholds import Folds, best_threshold, deal_folds
 
@@ -39,6 +40,7 @@ class MembershipAttack:
             upper end bounds this attack, not the model.
         p_value: At most the chance of scores this good if nothing leaked, allowing for the other
             attacks that ran.
+        counted: Marks the records that the figures count, where some repeat. None if all do.
     """
 
     name: str
@@ -51,12 +53,15 @@ class MembershipAttack:
     advantage: float
     epsilon_interval: tuple[float, float]
     p_value: float
+    counted: Bool[np.ndarray, " records"] | None = None
 
     def __post_init__(self) -> None:
         if self.scores.ndim != 1 or not 0 < self.num_members < len(self.scores):
             raise ValueError("`scores` must be a vector with both members and non-members")
         if self.decisions.shape != self.scores.shape or self.decisions.dtype != bool:
             raise ValueError("`decisions` must hold a yes or no for each score")
+        if self._counted.shape != self.scores.shape or self._counted.dtype != bool:
+            raise ValueError("`counted` must hold a yes or no for each score")
 
     @property
     def leak_found(self) -> bool:
@@ -66,25 +71,25 @@ class MembershipAttack:
     @property
     def accuracy(self) -> float:
         """The balanced accuracy of `decisions`: 0.5 is guessing, whatever the groups' sizes."""
-        return _roc.balanced_accuracy(*np.split(self.decisions, [self.num_members]))
+        return _roc.balanced_accuracy(*self._by_group(self.decisions))
 
     @property
     def accuracy_interval(self) -> tuple[float, float]:
         """Its 95% interval."""
-        lower, upper = _roc.difference_interval(*np.split(self.decisions, [self.num_members]))
+        lower, upper = _roc.difference_interval(*self._by_group(self.decisions))
         return (1 + lower) / 2, (1 + upper) / 2
 
     @property
     def advantage_interval(self) -> tuple[float, float]:
         """The 95% interval of `advantage`, which allows for its upward bias."""
-        sizes = self.num_members, len(self.scores) - self.num_members
+        sizes = map(len, self._by_group(self.scores))
         return _roc.advantage_interval(self.advantage, *sizes)
 
     @property
     def epsilon(self) -> float:
         """The lower end of `epsilon_interval`.
 
-        It is an estimate and no valid bound, since one model's records are not independent trials.
+        It bounds epsilon as far as one model's records are independent trials.
         """
         return self.epsilon_interval[0]
 
@@ -122,7 +127,15 @@ class MembershipAttack:
 
     @functools.cached_property
     def _counts(self) -> _roc.Counts:
-        return _roc.count_above(self.scores[: self.num_members], self.scores[self.num_members :])
+        return _roc.count_above(*self._by_group(self.scores))
+
+    @property
+    def _counted(self) -> Mask:
+        return np.ones(len(self.scores), bool) if self.counted is None else self.counted
+
+    def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
+        """Gives the values of the members that count, and of the non-members that do."""
+        return np.split(values[self._counted], [self._counted[: self.num_members].sum()])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,8 +143,23 @@ class Examiner:
     """Knows who the members are, which come first, and measures attacks against that."""
 
     is_member: Mask
+    census: Census
     halves: Folds
     delta: float
+
+    @classmethod
+    def of(
+        cls, is_member: Mask, census: Census, delta: float, rng: np.random.Generator
+    ) -> "Examiner":
+        """Deals the records into halves."""
+        return cls(is_member, census, _deal(rng, is_member, census, 2), delta)
+
+    def by_group(
+        self, scores: _roc.Scores, rows: Mask | bool = True
+    ) -> tuple[_roc.Scores, _roc.Scores]:
+        """Gives the scores of the members and of the non-members that count, among `rows`."""
+        own = rows & self.census.counted
+        return scores[own & self.is_member], scores[own & ~self.is_member]
 
     def measure(
         self,
@@ -148,25 +176,23 @@ class Examiner:
         Scores are `crossed` if each half's come from a model of the other half. The halves then
         share their luck, so each is tested alone and the interval is that of one half.
         """
-        groups = scores[self.is_member], scores[~self.is_member]
+        groups, counted = self.by_group(scores), self.census.counted
         auc, interval = _roc.auc(*groups), _roc.auc_interval(*groups)
         parts = [self.halves == 0, self.halves == 1] if crossed else [self.halves >= 0]
         lower, upper = np.clip(auc + math.sqrt(len(parts)) * (np.array(interval) - auc), 0, 1)
-        p_value = len(parts) * min(
-            _evidence.p_value(scores[own & self.is_member], scores[own & ~self.is_member])
-            for own in parts
-        )
+        p_value = len(parts) * min(_evidence.p_value(*self.by_group(scores, own)) for own in parts)
         return MembershipAttack(
             name=name,
             scores=scores,
             decisions=scores >= (self._thresholds(scores) if thresholds is None else thresholds),
-            num_members=len(groups[0]),
+            num_members=int(self.is_member.sum()),
             fitted_on=fitted_on,
             auc=auc,
             auc_interval=(float(lower), float(upper)),
             advantage=_roc.advantage(_roc.count_above(*groups)),
-            epsilon_interval=estimate_epsilon(scores, self.is_member, self.halves, self.delta),
+            epsilon_interval=estimate_epsilon(*groups, self.delta),
             p_value=min(1.0, p_value / share),
+            counted=None if counted.all() else counted,
         )
 
     def choose_best(
@@ -178,26 +204,36 @@ class Examiner:
         confidence. If the fifths agree, that is one of `attacks`. If not, the scores are a mix of
         the chosen attacks' percentiles, under the name that was chosen most often.
         """
-        is_member, folds = self.is_member, deal_folds(rng, self.is_member, _FOLDS)
+        folds = _deal(rng, self.is_member, self.census, _FOLDS)
 
         def choose(rows: np.ndarray) -> str:
             def merit_fn(name: str) -> float:
-                scores = attacks[name].scores
-                return _roc.log_auc(scores[rows & is_member], scores[rows & ~is_member])
+                return _roc.log_auc(*self.by_group(attacks[name].scores, rows))
 
             return max(reversed(list(attacks)), key=merit_fn)
 
         names = [choose(folds != fold) for fold in range(folds.max() + 1)]
         if len(set(names)) == 1:
             return attacks[names[0]]
-        ranks = np.stack([_roc.share_below(attacks[n].scores, attacks[n].scores) for n in names])
+        chosen = (attacks[name].scores for name in names)
+        ranks = np.stack([_roc.share_below(each, each[self.census.counted]) for each in chosen])
         mixed = self.measure(max(names, key=names.count), ranks[folds, np.arange(len(folds))])
         return dataclasses.replace(mixed, p_value=min(attacks[name].p_value for name in names))
 
     def _thresholds(self, scores: _roc.Scores) -> _roc.Scores:
-        others = self.halves != 0, self.halves != 1
+        others = (self.census.counted & (self.halves != half) for half in (0, 1))
         found = [best_threshold(scores[rows], self.is_member[rows]) for rows in others]
         return np.array(found)[self.halves]
+
+
+def _deal(rng: np.random.Generator, is_member: Mask, census: Census, num_folds: int) -> Folds:
+    """Spreads the records that count evenly, and puts each copy where its record is."""
+    counted, of_record = census.counted, np.zeros(len(is_member), int)
+    dealt = deal_folds(rng, is_member[counted], num_folds)
+    of_record[census.originals[counted]] = dealt
+    folds = of_record[census.originals]
+    folds[counted] = dealt
+    return folds
 
 
 def _check_rate(fpr: float) -> float:

@@ -15,18 +15,6 @@ _ACCURACY_GAP = 0.1
 _LOG_ODDS_GAP = 2.0
 
 
-def on_overlap(shared: int, is_member: Mask) -> list[str]:
-    """Warns of records in both groups."""
-    if not shared:
-        return []
-    message = (
-        f"{shared:,} of the {(~is_member).sum():,} non-members are also among the members. No "
-        "attack can tell those apart, so the leak will look smaller than it is. Give "
-        "non-members that the model was never trained on."
-    )
-    return [warn(message)]
-
-
 def on_size(is_member: Mask) -> list[str]:
     """Notes groups that are too small to show much."""
     if min(is_member.sum(), (~is_member).sum()) >= _FEW_RECORDS:
@@ -49,15 +37,14 @@ def on_distribution(p_value: float, words: str) -> list[str]:
     return [warn(message)]
 
 
-def is_reversed(log_odds: np.ndarray, num_members: int) -> bool:
-    """Whether the model is clearly surer of the non-members than of the members."""
-    members, non_members = np.split(log_odds, [num_members])
+def is_reversed(members: np.ndarray, non_members: np.ndarray) -> bool:
+    """Whether the non-members' log-odds are clearly higher than the members'."""
     return auc_p_value(non_members, members) < _FALSE_WARNINGS
 
 
-def on_order(target: Answers, num_members: int) -> list[str]:
+def on_order(members: np.ndarray, non_members: np.ndarray) -> list[str]:
     """Warns if the model is surer of the non-members, which plain training would not cause."""
-    if not is_reversed(target.log_odds, num_members):
+    if not is_reversed(members, non_members):
         return []
     message = (
         "The model is clearly more confident on the non-members than on the members, which can "

@@ -17,11 +17,11 @@ from jaxtrust.core import (
 from jaxtrust.privacy import _caveats, _evidence, _methods
 from jaxtrust.privacy._attack import ALPHA, Examiner, MembershipAttack
 from jaxtrust.privacy._methods import METHODS, View
+from jaxtrust.privacy._repeats import Census
 from jaxtrust.privacy._result import MembershipResult
 from jaxtrust.privacy._risk import shadow_risk_scores
 from jaxtrust.privacy._signals import Known, Mask, are_labels
 from jaxtrust.privacy._slices import masks_of
-from jaxtrust.privacy._thresholds import deal_folds
 
 _SLICES_SHARE = 0.15
 _FEWEST_IN_A_SLICE = 5
@@ -88,6 +88,7 @@ def evaluate(
     names: Sequence[str],
     view: View,
     is_member: Mask,
+    census: Census,
     *,
     shadows: Known | None,
     options: Options,
@@ -95,13 +96,12 @@ def evaluate(
     groups: Mapping[str, Mask],
     num_shadows: int,
     groups_differ: bool,
-    num_in_both: int,
     notes: Sequence[str],
     provenance: Provenance,
 ) -> MembershipResult:
     """Gives the result. `shadows` holds the shadows' outputs, to fit attacks on."""
     answers, rng = view.answers, np.random.default_rng([options.seed, 1])
-    examiner = Examiner(is_member, deal_folds(rng, is_member, 2), options.delta)
+    examiner = Examiner.of(is_member, census, options.delta, rng)
     teacher = None if options.fit_on == "target" else shadows
     total = sum(METHODS[name].weight for name in names) / (1 - _SLICES_SHARE)
     attacks = {name: _run(name, view, teacher, examiner, options, total) for name in names}
@@ -109,9 +109,10 @@ def evaluate(
     eligible = {name: a for name, a in attacks.items() if a.leak_found or not _is_crossed(a)}
     classes = tuple(classes or range(answers.outputs.shape[1]))
     by_slice = _test_slices(
-        attacks, masks_of(answers.correct, answers.y, classes, groups), is_member
+        attacks, masks_of(answers.correct, answers.y, classes, groups), examiner
     )
-    warnings = _caveats.on_order(answers, int(is_member.sum())) + _caveats.on_size(is_member)
+    warnings = _caveats.on_order(*examiner.by_group(answers.log_odds))
+    warnings += _caveats.on_size(is_member[census.counted])
     return MembershipResult(
         attacks=attacks,
         best=examiner.choose_best(eligible, rng),
@@ -129,7 +130,8 @@ def evaluate(
         delta=options.delta,
         num_shadows=num_shadows,
         groups_differ=groups_differ,
-        num_in_both=num_in_both,
+        num_in_both=census.num_in_both,
+        num_set_aside=census.num_set_aside,
         notes=tuple(dict.fromkeys([*notes, *warnings])),
         provenance=provenance,
     )
@@ -146,8 +148,8 @@ def _run(
         judge = _methods.fit_judge(method, taught, *shadows, options.seed)
         source, found = "shadows", _methods.apply_judge(judge, values, answers.y)
     else:
-        truth = examiner.is_member, examiner.halves
-        source, found = "target", _methods.cross_fit(method, values, answers, *truth, options.seed)
+        truth = examiner.is_member, examiner.halves, options.seed, examiner.census.counted
+        source, found = "target", _methods.cross_fit(method, values, answers, *truth)
     is_fixed = method.threshold is not None and method.learn_fn is None
     return examiner.measure(
         name,
@@ -163,7 +165,7 @@ def _is_crossed(attack: MembershipAttack) -> bool:
 
 
 def _test_slices(
-    attacks: Mapping[str, MembershipAttack], masks: Mapping[str, Mask], is_member: Mask
+    attacks: Mapping[str, MembershipAttack], masks: Mapping[str, Mask], examiner: Examiner
 ) -> dict[str, float]:
     """Gives corrected p-values, for a leak that only one class or group shows.
 
@@ -171,7 +173,7 @@ def _test_slices(
     """
     others = (name for name, each in reversed(list(attacks.items())) if not _is_crossed(each))
     scores = attacks[next(n for n in (*_TESTED_IN_SLICES, *others) if n in attacks)].scores
-    pairs = {name: (scores[m & is_member], scores[m & ~is_member]) for name, m in masks.items()}
+    pairs = {name: examiner.by_group(scores, mask) for name, mask in masks.items()}
     tested = {
         name: _evidence.auc_p_value(*pair)
         for name, pair in pairs.items()

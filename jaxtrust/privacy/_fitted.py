@@ -189,7 +189,7 @@ def _gather(
         target = _outputs.known_from(reader, groups["members"], groups["non_members"], None)
         sources = _Sources(reader, None, target, shadows, None)
     else:
-        case = Case.checked(model, members, non_members, None, layers=shadows is not None)
+        case = Case.as_given(model, members, non_members, None, layers=shadows is not None)
         x, target = case.records.x, Known(case.answers, case.is_member)
         prober = Prober.checked(case.model, x, label_only, case.answers.probabilities, seed)
         sources = _Sources(case.model, x, target, shadows, prober)

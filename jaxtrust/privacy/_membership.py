@@ -12,7 +12,7 @@ from jaxtrust.privacy._evaluation import Options, evaluate
 from jaxtrust.privacy._label_only import LabelOnly, Prober
 from jaxtrust.privacy._methods import METHODS, View
 from jaxtrust.privacy._order import Order
-from jaxtrust.privacy._records import Case, count_shared, keys_of
+from jaxtrust.privacy._records import Case
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._result import MembershipResult
 from jaxtrust.privacy._shadow_training import build_shadows, can_copy
@@ -44,7 +44,8 @@ def membership(
     """Measures how well an attacker can tell which records a model was trained on.
 
     A leak that is found is real, up to the stated error rate, if the two groups come from one
-    source. Finding none proves nothing: a stronger attack may exist.
+    source. Finding none proves nothing: a stronger attack may exist. A record that repeats counts
+    once, and one that is in both groups counts in neither.
 
     Args:
         model: A `Network`, a `Forest`, anything that `jaxtrust.convert` takes, or any function from
@@ -106,24 +107,28 @@ def membership(
     count = 0 if isinstance(shadows, Shadows) else shadows
     order = Order(count=count, recipe=recipe, train_size=train_size, max_epochs=max_epochs)
     given = shadows if isinstance(shadows, Shadows) else None
-    case = Case.checked(model, members, non_members, population, layers=bool(given or order.count))
+    case = Case.as_given(model, members, non_members, population, layers=bool(given or order.count))
     records, is_member, seed = case.records, case.is_member, options.seed
     groups = read_groups(slices, case.groups["members"], case.groups["non_members"])
     prober = Prober.checked(case.model, records.x, label_only, case.answers.probabilities, seed)
     expected = bool(given) or (order.count > 0 and can_copy(case.model, order.recipe))
     options.check_possible(_available(expected, expected), has_shadows=expected)
-    shared = count_shared(keys_of(records.x, records.y), is_member)
-    notes = [*case.notes, *_caveats.on_overlap(shared, is_member)]
+    census = case.census()
+    counted = case.take(census.counted)
+    notes = [*case.notes, *census.notes(is_member)]
     rng = np.random.default_rng([seed, 2])
-    differences = _caveats.on_distribution(*find_difference(records, is_member, rng))
+    differences = _caveats.on_distribution(
+        *find_difference(counted.records, counted.is_member, rng)
+    )
 
-    trained, remarks = _shadows_for(case, given, order, options)
+    trained, remarks = _shadows_for(case.distinct(), given, order, options)
     references, online = None, False
     if trained is not None:
         own, online = _references(trained, case)
         references = own, pool_of(trained)
-        differences += _caveats.on_difficulty(own, int(is_member.sum()))
-        remarks += _caveats.on_fit(case.answers, is_member, trained)
+        of_counted = References(*(part[:, census.counted] for part in own))
+        differences += _caveats.on_difficulty(of_counted, int(counted.is_member.sum()))
+        remarks += _caveats.on_fit(counted.answers, counted.is_member, trained)
         if given and not online:
             options.check_possible(_available(True, False), has_shadows=True)
             remarks.append(
@@ -142,13 +147,13 @@ def membership(
         names,
         view,
         is_member,
+        census,
         shadows=known_of(trained) if trained else None,
         options=options,
         classes=class_names(case.model, records),
         groups=groups,
         num_shadows=len(trained or ()),
         groups_differ=bool(differences),
-        num_in_both=shared,
         notes=[*notes, *remarks, *differences],
         provenance=provenance(
             model_hash=case.model.fingerprint(),

@@ -122,12 +122,22 @@ def apply_judge(judge: Judge, values: np.ndarray, y: Labels) -> tuple[Scores, Sc
 
 
 def cross_fit(
-    method: Method, values: np.ndarray, answers: Answers, known: Mask, halves: Folds, seed: int
+    method: Method,
+    values: np.ndarray,
+    answers: Answers,
+    known: Mask,
+    halves: Folds,
+    seed: int,
+    counted: Mask | bool = True,
 ) -> tuple[Scores, Scores]:
-    """Does as `apply_judge` on each half of the records, with a judge fitted on the other."""
+    """Does as `apply_judge` on each half of the records, with a judge fitted on the other.
+
+    Only the records that are `counted` are fitted on.
+    """
     found = np.empty((2, len(values)))
     for own in (halves == 0, halves == 1):
-        judge = fit_judge(method, values[~own], answers.take(~own), known[~own], seed)
+        rows = ~own & counted
+        judge = fit_judge(method, values[rows], answers.take(rows), known[rows], seed)
         found[:, own] = apply_judge(judge, values[own], answers.y[own])
     return found[0], found[1]
 

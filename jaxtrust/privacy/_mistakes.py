@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxtrust.core import InputError
 from jaxtrust.core.data import Dataset
-from jaxtrust.privacy._records import Keys, count_shared
-from jaxtrust.privacy._signals import Mask, Outputs, are_probabilities
+from jaxtrust.privacy._signals import Outputs, are_probabilities
 
 _FEWEST_ROWS = 20
 
@@ -66,17 +65,3 @@ def check_one_kind(members: Outputs, non_members: Outputs) -> None:
                 f"The {first}members' outputs are probabilities and the other group's are not. "
                 'Save both in the same way. If both are logits, say so with `outputs_are="logits"`.'
             )
-
-
-def count_in_both(keys: Keys, is_member: Mask) -> int:
-    """Counts the non-members whose outputs and label show that they are members too.
-
-    Equal outputs mean equal records only if outputs otherwise never repeat, or if one group
-    follows the other row by row in an order that is no mere sorting.
-    """
-    ours, theirs = keys[is_member], keys[~is_member]
-    if all(len(np.unique(each, axis=0)) >= 0.99 * len(each) for each in (ours, theirs)):
-        return count_shared(keys, is_member)
-    size = min(len(ours), len(theirs))
-    changes = (ours[1:size] != ours[: size - 1]).any(axis=1).sum()
-    return size if changes >= _FEWEST_ROWS and np.array_equal(ours[:size], theirs[:size]) else 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrust.core import InputError, check_choice, digest, provenance
 from jaxtrust.core.data import Dataset, Label, as_dataset, to_numpy, warn_if_near_chance
-from jaxtrust.privacy import _caveats, _mistakes, _records, _shift, _slices
+from jaxtrust.privacy import _caveats, _mistakes, _records, _repeats, _shift, _slices
 from jaxtrust.privacy._evaluation import Options, evaluate
 from jaxtrust.privacy._methods import View
 from jaxtrust.privacy._result import MembershipResult
@@ -106,25 +106,26 @@ def membership_from_outputs(
         )
     outputs_are = "probabilities" if answers.probabilities else "logits"
     notes = [note for group in groups.values() for note in group.notes]
-    shared = _mistakes.count_in_both(_records.keys_of(answers.outputs, answers.y), is_member)
-    notes += [f"The outputs were read as {outputs_are}.", *_caveats.on_overlap(shared, is_member)]
+    ids = _repeats.ids_of(_records.keys_of(answers.outputs, answers.y))
+    census = _repeats.census_of_outputs(ids, answers, is_member)
+    notes += [f"The outputs were read as {outputs_are}.", *census.notes(is_member)]
     notes += warn_if_near_chance(
         groups["members"], answers.predictions[is_member], reader.num_classes
     )
-    p_value = _shift.by_class(answers.y, is_member)
+    p_value = _shift.by_class(answers.y[census.counted], is_member[census.counted])
     differences = _caveats.on_distribution(p_value, "the shares of their classes")
     names = options.names(["outputs"], View(answers))
     return evaluate(
         names,
         View(answers),
         is_member,
+        census,
         shadows=shadows,
         options=options,
         classes=groups["members"].classes,
         groups=_slices.read_groups(slices, groups["members"], groups["non_members"]),
         num_shadows=int(shadows is not None),
         groups_differ=bool(differences),
-        num_in_both=shared,
         notes=[*notes, *differences],
         provenance=provenance(
             model_hash=None,

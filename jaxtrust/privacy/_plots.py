@@ -65,7 +65,7 @@ def _label(attack: "MembershipAttack") -> str:
 
 def plot_risk_scores(result: "MembershipResult", ax: "Axes | None") -> "Axes":
     """Draws both groups' histograms side by side, each as shares of its group."""
-    ax, groups = new_axes(ax), np.split(result.risk_scores, [result.num_members])
+    ax, groups = new_axes(ax), result.best._by_group(result.risk_scores)
     ax.hist(
         groups,
         bins=np.linspace(0, 1, 11).tolist(),
@@ -147,7 +147,7 @@ def save_plots(result: "MembershipResult", folder: Path) -> None:
 def _leading(result: "MembershipResult") -> list[str]:
     """Gives the strongest attack of each kind, the strongest first, and then the rule."""
     merits = {
-        name: log_auc(*np.split(attack.scores, [attack.num_members]))
+        name: log_auc(*attack._by_group(attack.scores))
         for name, attack in result.attacks.items()
         if name != "rule"
     }

@@ -1,6 +1,7 @@
 """Takes the user's model and groups of records, and asks the model about them."""
 
 import dataclasses
+import functools
 import hashlib
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxtrust.core.data import (
 )
 from jaxtrust.models import Classifier, judged
 from jaxtrust.privacy._callables import take_model
+from jaxtrust.privacy._repeats import Census, census_of_records, firsts, ids_of
 from jaxtrust.privacy._signals import Answers, Mask, are_labels, gives_probabilities
 
 Keys = UInt8[np.ndarray, "records 16"]
@@ -49,6 +51,13 @@ class Case:
     def checked(
         cls, model: Any, members: Any, non_members: Any, population: Any, *, layers: bool
     ) -> "Case":
+        """Gives the case that shadow models are trained on, which holds each record once."""
+        return cls.as_given(model, members, non_members, population, layers=layers).distinct()
+
+    @classmethod
+    def as_given(
+        cls, model: Any, members: Any, non_members: Any, population: Any, *, layers: bool
+    ) -> "Case":
         """Converts and checks. With `layers`, a bare function is converted too if it can be."""
         classifier, notes = take_model(model, [members, non_members], layers=layers)
         given = {"members": members, "non_members": non_members, "population": population}
@@ -74,6 +83,31 @@ class Case:
     def is_member(self) -> Mask:
         """Marks the members, which come first."""
         return np.arange(len(self.records)) < len(self.groups["members"])
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        """Numbers the distinct records."""
+        return ids_of(keys_of(self.records.x, self.records.y))
+
+    def census(self) -> Census:
+        """Says which rows a test may count."""
+        return census_of_records(self.ids, self.records.y, self.is_member, self.records.x)
+
+    def distinct(self) -> "Case":
+        """Leaves out copies, which would put a record both inside and outside a shadow's data."""
+        for kept in (firsts(self.ids), firsts(2 * self.ids + self.is_member)):
+            if min(kept[self.is_member].sum(), kept[~self.is_member].sum()) >= 2:
+                return self.take(kept)
+        return self
+
+    def take(self, rows: Mask) -> "Case":
+        """Gives the case with only these records."""
+        if rows.all():
+            return self
+        sides = {"members": rows[self.is_member], "non_members": rows[~self.is_member]}
+        groups = self.groups | {name: self.groups[name].take(own) for name, own in sides.items()}
+        records, answers = self.records.take(rows), self.answers.take(rows)
+        return dataclasses.replace(self, groups=groups, records=records, answers=answers)
 
     def digest(self) -> str:
         """Gives the SHA-256 of all groups."""
@@ -133,6 +167,8 @@ def find_keys(keys: Keys, among: Keys) -> np.ndarray:
     return np.array([places.get(key.tobytes(), -1) for key in keys], int)
 
 
-def count_shared(keys: Keys, is_member: Mask) -> int:
-    """Counts the non-members that are also among the members."""
-    return int((find_keys(keys[~is_member], keys[is_member]) >= 0).sum())
+def census_of_groups(members: Dataset, non_members: Dataset) -> Census:
+    """Says which rows of two whole data sets a test may count."""
+    records = joined(members, non_members)
+    is_member = np.arange(len(records)) < len(members)
+    return census_of_records(ids_of(keys_of(records.x, records.y)), records.y, is_member, records.x)

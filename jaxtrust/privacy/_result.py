@@ -14,6 +14,7 @@ from jaxtrust.core.data import Label
 from jaxtrust.privacy import _plots, _risk, _roc, _wording
 from jaxtrust.privacy._attack import ALPHA, MembershipAttack
 from jaxtrust.privacy._caveats import is_reversed
+from jaxtrust.privacy._repeats import MUCH_OVERLAP
 from jaxtrust.privacy._signals import loss_of
 from jaxtrust.privacy._slices import Slice, masks_of, measure_slice
 
@@ -21,15 +22,14 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-_MUCH_OVERLAP = 0.1
-
 
 @internal("groups", "log_odds", "num_bins")
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MembershipResult(Result):
     """What membership attacks found. It shows how much a model leaks at least, never at most.
 
-    Every array has one entry a record, members first and in the order given.
+    Every array has one entry a record, members first and in the order given. Where records repeat,
+    the attacks' figures count only those that `best.counted` marks.
 
     Attributes:
         attacks: Each attack that ran, by name.
@@ -52,7 +52,8 @@ class MembershipResult(Result):
         num_shadows: The shadow models that the attacks used, without any that diverged.
         groups_differ: Whether the groups differ in distribution, or shadow models that never saw
             the records found one group easier. That can pass for a leak or hide one.
-        num_in_both: The non-members that are also among the members. They hide a leak.
+        num_in_both: The non-members that are also among the members.
+        num_set_aside: How many of those were left out of the test. The others hide a leak.
     """
 
     kind: ClassVar[str] = "membership"
@@ -83,6 +84,7 @@ class MembershipResult(Result):
     num_shadows: int
     groups_differ: bool
     num_in_both: int = 0
+    num_set_aside: int = 0
 
     def __post_init__(self) -> None:
         arrays = [self.labels, self.correct, self.log_odds, *self.groups.values()]
@@ -97,21 +99,22 @@ class MembershipResult(Result):
         """Whether any attack beat guessing, overall, on a few records or in a slice.
 
         The error rate is 5%. False does not mean that the model is private. None means that
-        none did, but that the groups overlap or are reversed, which would hide a leak.
+        none did, but that the groups are reversed, or overlap in records that could not be left
+        out, which would hide a leak.
         """
         is_void = self._overlap or self.groups_reversed
         return True if self.p_value <= ALPHA else None if is_void else False
 
     @property
     def _overlap(self) -> float:
-        """The share of non-members that are members too, or 0 if it is too small to matter."""
-        share = self.num_in_both / self.num_non_members
-        return share if share >= _MUCH_OVERLAP else 0
+        """The share of counted non-members that are members too, or 0 if it hardly matters."""
+        share = (self.num_in_both - self.num_set_aside) / self.num_non_members
+        return share if share >= MUCH_OVERLAP else 0
 
     @property
     def groups_reversed(self) -> bool:
         """Whether the model is clearly surer of the non-members, as if the groups were swapped."""
-        return is_reversed(self.log_odds, self.num_members)
+        return is_reversed(*self.best._by_group(self.log_odds))
 
     @property
     def auc(self) -> float:
@@ -155,8 +158,10 @@ class MembershipResult(Result):
 
     @property
     def train_test_gap_interval(self) -> tuple[float, float]:
-        """Its 95% interval."""
-        return _roc.difference_interval(*np.split(self.correct, [self.num_members]))
+        """Its 95% interval, which is no narrower for records that repeat."""
+        groups = np.split(self.correct, [self.num_members])
+        sizes = map(len, self.best._by_group(self.correct))
+        return _roc.difference_interval(*groups, *sizes)
 
     @property
     def train_test_ratio(self) -> float | None:
@@ -179,14 +184,19 @@ class MembershipResult(Result):
 
         They describe these very records, so with few of them they stray from 0.5 by luck.
         """
-        losses = loss_of(self.log_odds)
-        return _risk.risk_scores(losses, losses, self._is_member, self.num_bins)
+        losses, counted = loss_of(self.log_odds), self.best._counted
+        return _risk.risk_scores(losses, losses[counted], self._is_member[counted], self.num_bins)
 
     @functools.cached_property
     def class_risk_scores(self) -> Float[np.ndarray, " records"]:
         """As `risk_scores`, but among the records of the same class."""
-        known = loss_of(self.log_odds), self.labels
-        return _risk.risk_scores_by_class(*known, *known, self._is_member, self.num_bins)
+        losses = loss_of(self.log_odds)
+        known, labels, is_member = (
+            each[self.best._counted] for each in (losses, self.labels, self._is_member)
+        )
+        return _risk.risk_scores_by_class(
+            losses, self.labels, known, labels, is_member, self.num_bins
+        )
 
     @functools.cached_property
     def slices(self) -> dict[str, Slice]:
@@ -273,8 +283,8 @@ class MembershipResult(Result):
             "risk_scores": self.risk_scores.tolist(),
         }
 
-    def _sentences(self) -> list[str]:
-        return _wording.sentences(self)
+    def _sentences(self, *, names_records: bool = True) -> list[str]:
+        return _wording.sentences(self, names_records=names_records)
 
     def _tables(self) -> list[list[list[str]]]:
         return [_wording.attack_table(self), _wording.slice_table(self)]

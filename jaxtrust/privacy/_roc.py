@@ -127,12 +127,15 @@ def _deal(rng: np.random.Generator, total: int, few: int) -> Int[np.ndarray, "sh
     return np.stack([rng.choice(total, few, replace=False) for _ in range(_NUM_SHUFFLES)])
 
 
-def difference_interval(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """Gives a 95% interval of the difference between two shares, from masks, as Newcombe does."""
-    (low, high), (other_low, other_high) = (
-        clopper_pearson(mask.sum(), len(mask)) for mask in (first, second)
-    )
+def difference_interval(first: np.ndarray, second: np.ndarray, *sizes: int) -> tuple[float, float]:
+    """Gives a 95% interval of the difference between two shares, from masks, as Newcombe does.
+
+    `sizes` are the numbers of independent records behind the masks, if fewer than their entries.
+    """
     share, other = first.mean(), second.mean()
+    size, other_size = sizes or (len(first), len(second))
+    low, high = clopper_pearson(share * size, size)
+    other_low, other_high = clopper_pearson(other * other_size, other_size)
     return (
         float(share - other - np.hypot(share - low, other_high - other)),
         float(share - other + np.hypot(high - share, other - other_low)),

@@ -23,8 +23,8 @@ class Slice:
     Attributes:
         name: `"all"`, `"correct"`, `"wrong"`, `"class ..."` or one of the user's.
         indices: Its records' positions among all, members first.
-        num_members: Its members.
-        num_non_members: Its non-members.
+        num_members: Its members that count.
+        num_non_members: Its non-members that count.
         auc: As for the whole attack.
         auc_interval: Its 95% interval.
         accuracy: The balanced accuracy of the attack's decisions; guessing gets 0.5.
@@ -64,7 +64,8 @@ def measure_slice(
 ) -> Slice:
     """Gives `attack`'s figures on the records of `mask`."""
     indices = np.flatnonzero(mask)
-    rows = np.split(indices, [np.searchsorted(indices, attack.num_members)])
+    counted = np.flatnonzero(mask & attack._counted)
+    rows = np.split(counted, [np.searchsorted(counted, attack.num_members)])
     means = [float(risks[each].mean()) if len(each) else None for each in rows]
     part = Slice(
         name=name,
@@ -78,7 +79,7 @@ def measure_slice(
         return part
     members, non_members = (attack.scores[each] for each in rows)
     counts = _roc.count_above(members, non_members)
-    mean, limit = _roc.luck(attack.scores[indices], len(members), np.random.default_rng(seed))
+    mean, limit = _roc.luck(attack.scores[counted], len(members), np.random.default_rng(seed))
     return dataclasses.replace(
         part,
         auc=_roc.auc(members, non_members),

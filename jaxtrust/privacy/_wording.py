@@ -24,12 +24,17 @@ _REVERSED = (
 )
 
 
-def sentences(result: "MembershipResult") -> list[str]:
-    """Gives the findings, one line each and the verdict first."""
+def sentences(result: "MembershipResult", *, names_records: bool) -> list[str]:
+    """Gives the findings, one line each and the verdict first.
+
+    Only with `names_records` does any of them speak of single records.
+    """
     verdict = _verdict(result) + (_DOUBT if result.groups_differ else "")
     if share := result._overlap:
         verdict += f" But {share:.0%} of the non-members are members too, which hides a leak."
-    found = [_leaking_slices(result), _riskiest(result)] if result.leak_found else []
+    found = [_leaking_slices(result)] if result.leak_found else []
+    if result.leak_found and names_records:
+        found.append(_riskiest(result))
     lines = [verdict, _ranking(result), _at_low_fpr(result), _epsilon(result), _gap(result), *found]
     return [line for line in lines if line]
 

@@ -53,7 +53,7 @@ def test_a_fast_device_gets_more_examples_shadows_and_proofs(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::jaxtrust.JaxtrustWarning")
-def test_test_records_that_were_trained_on_are_never_called_private(monkeypatch):
+def test_test_records_that_were_trained_on_are_not_taken_for_non_members(monkeypatch):
     monkeypatch.setattr(_audit, "plan_search", lambda *_, **__: None)
     monkeypatch.setattr(_privacy, "_affordable_training", failing(jt.UnsupportedError("No.")))
     monkeypatch.setattr(_audit._inference, "infer_class_share", lambda *_, **__: None)
@@ -61,8 +61,11 @@ def test_test_records_that_were_trained_on_are_never_called_private(monkeypatch)
     same = jt.audit(model, train=(x, y), test=(x, y))
     assert same.leak_found is None
     assert "100% of the test records are training records too" in same.summary()
-    half = jt.audit(model, train=(x[:20_000], y[:20_000]), test=(x[10_000:], y[10_000:]))
-    assert half.leak_found is None
+    half = jt.audit(
+        model, train=(x[:20_000], y[:20_000]), test=(x[10_000:], y[10_000:]), include_records=True
+    )
+    assert half.member_rows.max() < 10_000
+    assert (half.leak_found, half.membership.num_in_both) == (False, 0)
     assert "50% of the test records are training records too" in half.summary()
     assert f"on {half.provenance.device}." in half._page().partition("</header>")[0]
 

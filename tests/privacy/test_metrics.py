@@ -13,15 +13,18 @@ from sklearn import metrics
 import jaxtrust as jt
 from jaxtrust.privacy import _evidence, _roc
 from jaxtrust.privacy._attack import Examiner
-from jaxtrust.privacy._epsilon import epsilon_interval
-from jaxtrust.privacy._thresholds import best_threshold, deal_folds
+from jaxtrust.privacy._epsilon import epsilon_interval, estimate_epsilon
+from jaxtrust.privacy._repeats import Census
+from jaxtrust.privacy._thresholds import best_threshold
 
 tied_scores = st.lists(st.integers(-5, 5) | st.floats(-5, 5), min_size=2, max_size=60)
 
 
 def examiner(num_members, size):
     is_member = np.arange(size) < num_members
-    return Examiner(is_member, deal_folds(np.random.default_rng(0), is_member, 2), 1e-5)
+    return Examiner.of(
+        is_member, Census(np.ones(size, bool), np.arange(size)), 1e-5, np.random.default_rng(0)
+    )
 
 
 def attack(members, non_members, name="loss", **options):
@@ -117,6 +120,22 @@ def test_epsilon_matches_the_reference_values():
     assert epsilon_interval(900, 1000, 10, 1000, 1e-5)[0] == pytest.approx(3.87196, abs=1e-5)
     perfect = attack(np.ones(1000), np.zeros(1000))
     assert perfect.epsilon_interval == (pytest.approx(5.60058, abs=1e-5), np.inf)
+
+
+def test_epsilon_is_steady_when_both_tails_tell():
+    rng = np.random.default_rng(0)
+    draws = [rng.normal([[2.5], [0]], size=(2, 1000)) for _ in range(20)]
+    found = [attack(*each).epsilon for each in draws]
+    assert 3 < min(found) < max(found) < 5
+    shuffled = (attack(*rng.permuted(draws[0], axis=1)).epsilon for _ in range(3))
+    assert set(shuffled) == {found[0]}
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 9])
+def test_epsilon_keeps_its_error_rate_where_every_threshold_is_tight(decimals):
+    """Beyond 0 and 1, Laplace noise has a ratio of exactly e. At 5%, 26 of 300 is a 0.5% chance."""
+    scores = np.random.default_rng(0).laplace([[1], [0]], size=(300, 2, 500)).round(decimals)
+    assert sum(estimate_epsilon(*each, 0.0)[0] > 1 for each in scores) < 26
 
 
 @pytest.mark.parametrize("truth", [0.0, 1.0])

@@ -12,7 +12,8 @@ from jaxtrust.privacy._attributes._judging import judge
 from jaxtrust.privacy._attributes._result import AttributeResult
 from jaxtrust.privacy._attributes._secret import Secret, read_secret
 from jaxtrust.privacy._learned import check_learner, seeded_copy
-from jaxtrust.privacy._records import Case, count_shared, keys_of
+from jaxtrust.privacy._records import Case
+from jaxtrust.privacy._repeats import MUCH_OVERLAP
 from jaxtrust.privacy._shift import find_difference
 from jaxtrust.privacy._signals import Answers
 
@@ -72,13 +73,14 @@ def attribute_inference(
     if not names:
         raise InputError("`attacks` names none. Leave it out for all of them.")
     learner = seeded_copy(_learner(learner), seed)
-    case = Case.checked(model, members, non_members, None, layers=False)
+    given = Case.as_given(model, members, non_members, None, layers=False)
+    census = given.census()
+    case = given.take(census.counted)
     secret, rng = (
         read_secret(case.records, case.is_member, column, num_bins),
         np.random.default_rng(seed),
     )
-    shared = count_shared(keys_of(case.records.x, case.records.y), case.is_member)
-    notes = [*case.notes, *_caveats.on_overlap(shared, case.is_member)]
+    notes = [*case.notes, *census.notes(given.is_member)]
     notes += _caveats.on_size(case.is_member)
     differences = _caveats.on_distribution(*find_difference(case.records, case.is_member, rng))
     rows = np.flatnonzero(secret.codes >= 0)
@@ -93,7 +95,7 @@ def attribute_inference(
     return AttributeResult(
         provenance=provenance(
             model_hash=case.model.fingerprint(),
-            data_hash=case.digest(),
+            data_hash=given.digest(),
             settings={
                 "columns": secret.columns,
                 "attacks": names,
@@ -105,13 +107,15 @@ def attribute_inference(
         notes=(*notes, *differences),
         column=secret.name,
         values=secret.names,
-        rows=rows,
+        rows=np.flatnonzero(census.counted)[rows],
         truths=evidence.codes,
         num_members=num_members,
         baseline=judge("baseline", guesses["baseline"], *truth),
         attacks={name: judge(name, guesses[name], *truth) for name in names},
         best=judge(best, guesses["best"], *truth),
         groups_differ=bool(differences),
+        groups_overlap=census.num_in_both - census.num_set_aside
+        >= MUCH_OVERLAP * len(given.groups["non_members"]),
     )
 
 

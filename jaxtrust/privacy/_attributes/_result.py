@@ -16,6 +16,8 @@ from jaxtrust.privacy._attributes._judging import AttributeAttack
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_OVERLAP = " But many of the non-members are members too, which hides a leak."
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AttributeResult(Result):
@@ -32,6 +34,7 @@ class AttributeResult(Result):
         best: For each fifth of the records, the attack that did best on another fifth; but not
             `"matching"`, unless it ran alone.
         groups_differ: Whether the members and non-members seem to differ in kind.
+        groups_overlap: Whether many of the non-members that were judged are members too.
     """
 
     kind = "attribute"
@@ -54,6 +57,7 @@ class AttributeResult(Result):
     attacks: dict[str, AttributeAttack]
     best: AttributeAttack
     groups_differ: bool
+    groups_overlap: bool = False
 
     @property
     def beats_baseline(self) -> bool:
@@ -68,9 +72,13 @@ class AttributeResult(Result):
         return None if matching is None else matching.excess_p_value <= ALPHA
 
     @property
-    def leak_found(self) -> bool:
-        """Whether it helps any attack on members, and more than on others, at a 5% error rate."""
-        return any(each.p_value <= ALPHA for each in self.attacks.values())
+    def leak_found(self) -> bool | None:
+        """Whether it helps any attack on members, and more than on others, at a 5% error rate.
+
+        None means that it does not, but that the groups overlap, which would hide a leak.
+        """
+        is_found = any(each.p_value <= ALPHA for each in self.attacks.values())
+        return None if self.groups_overlap and not is_found else is_found
 
     @property
     def attack_accuracy(self) -> float:
@@ -141,7 +149,7 @@ class AttributeResult(Result):
     def _sentences(self) -> list[str]:
         best, (lower, upper) = self.best, self.best.excess_interval
         lines = [
-            self._verdict(),
+            self._verdict() + _OVERLAP * (self.leak_found is None),
             f"Telling {quote_all(self.values)} apart on {self.num_members:,} members, the best "
             f"attack has a balanced accuracy of {best.accuracy:.1%}. Without the model, the other "
             f"columns and the label give {self.baseline_accuracy:.1%}; guessing gets "
