@@ -1,4 +1,4 @@
-"""The classic test against NumPy's bare draws, and the audit against DP-Sniper where installed."""
+"""The audit against PyTorch's draws and against DP-Sniper, and the classic test against NumPy."""
 
 import functools
 import importlib
@@ -8,15 +8,20 @@ import time
 from collections.abc import Callable
 
 from benchmarks._case import Case, SelfTimed
+from benchmarks._recipes import peer_device
 
 _NUM_DATASETS, _SUBSETS, _DRAWS = 500, 8, 20_000
 # The draws with which the audit is expected to reach DP-Sniper's bound.
 _TO_MATCH = {"Laplace": 20_000_000, "NoisyMax3": 400_000_000}
+_SCALAR_DRAWS = {"cpu": 40_000_000, "cuda": 10_000_000_000}
+_PEER_CHUNKS = {"cpu": 2**18, "cuda": 2**26}
+_PEER_BINS = 768
 
 
 def cases() -> list[Case]:
     """Lists the comparisons."""
     return [
+        Case("dp: draws a second, a scalar audit", "PyTorch, drawing and binning", _scalar, _torch),
         Case("dp: classic test, 80 million draws", "NumPy, drawing only", _classic, _numpy),
         *(
             Case(
@@ -27,6 +32,46 @@ def cases() -> list[Case]:
             for name in _TO_MATCH
         ),
     ]
+
+
+def _with_rate(draw_fn: Callable[[], int]) -> Callable[[], str]:
+    def run() -> str:
+        start = time.perf_counter()
+        count = draw_fn()
+        return f"{count:,} draws, {count / (time.perf_counter() - start):.2g} a second"
+
+    return run
+
+
+def _scalar() -> Callable[[], str]:
+    """A whole audit of a Laplace sum, with its search."""
+    import jax
+
+    from jaxtrust import dp
+
+    def noisy_sum(key: jax.Array, records: jax.Array) -> jax.Array:
+        return records.sum() + jax.random.laplace(key)
+
+    size = _SCALAR_DRAWS[peer_device()]
+    return _with_rate(lambda: dp.audit(noisy_sum, epsilon=1.0, num_samples=size).num_samples)
+
+
+def _torch() -> Callable[[], str]:
+    """As many Laplace draws, into equal bins, which need no search."""
+    import torch
+
+    device = peer_device()
+    size, chunk = _SCALAR_DRAWS[device], _PEER_CHUNKS[device]
+    laplace = torch.distributions.Laplace(torch.tensor(1.0, device=device), 1.0)
+
+    def draw() -> int:
+        counts = torch.zeros(_PEER_BINS, dtype=torch.int64, device=device)
+        for start in range(0, size, chunk):
+            draws = laplace.sample((min(chunk, size - start),))
+            counts += torch.histc(draws, _PEER_BINS, -20, 20).long()
+        return int(counts.sum())  # which waits for the device
+
+    return _with_rate(draw)
 
 
 def _classic(num_datasets: int = _NUM_DATASETS, draws: int = _DRAWS) -> Callable[[], str]:

@@ -6,12 +6,12 @@ newly learnt score needs no new compilation. All of it is in float64, as on the 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxtrust.dp._draws import FORM
 from jaxtrust.dp._events import Statistic
@@ -24,6 +24,7 @@ _ABSENT_ROW, _FORM_ROW = 0, 1
 _MAGNITUDE = 2**63 - 1
 _FRACTION_BITS = 52
 
+Values = TypeVar("Values", np.ndarray, Array)
 Table = Float[Array, "rows draws"]
 Terms = Float[Array, "statistics terms draws"]
 
@@ -49,7 +50,7 @@ class Layer(NamedTuple):
 Layers = dict[str, Layer]
 
 
-def ordinal(values: Float[Array, " *shape"]) -> Int[Array, " *shape"]:
+def ordinal(values: Values) -> Values:
     """Numbers the doubles in order, with one zero and NaN last.
 
     Integers compare alike on every device, whatever it does with subnormal numbers.
