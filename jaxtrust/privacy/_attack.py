@@ -133,9 +133,10 @@ class MembershipAttack:
     def _counted(self) -> Mask:
         return np.ones(len(self.scores), bool) if self.counted is None else self.counted
 
-    def _by_group(self, values: np.ndarray) -> list[np.ndarray]:
+    def _by_group(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Gives the values of the members that count, and of the non-members that do."""
-        return np.split(values[self._counted], [self._counted[: self.num_members].sum()])
+        kept, size = values[self._counted], self._counted[: self.num_members].sum()
+        return kept[:size], kept[size:]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,7 +43,7 @@ def take_model(model: Any, groups: Sequence[Any], *, layers: bool) -> tuple[Clas
             return _hosted(getattr(model, name), groups), [note]
     try:
         traced = models.as_classifier(model, example_fn)
-    except InputError:
+    except ValueError:  # JAX cannot trace it, or the records hold text
         return _hosted(model, groups), []
     try:
         return models.as_model(model, example_fn) if layers else traced, []

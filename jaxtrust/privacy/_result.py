@@ -159,9 +159,9 @@ class MembershipResult(Result):
     @property
     def train_test_gap_interval(self) -> tuple[float, float]:
         """Its 95% interval, which is no narrower for records that repeat."""
-        groups = np.split(self.correct, [self.num_members])
-        sizes = map(len, self.best._by_group(self.correct))
-        return _roc.difference_interval(*groups, *sizes)
+        members, non_members = np.split(self.correct, [self.num_members])
+        size, other_size = map(len, self.best._by_group(self.correct))
+        return _roc.difference_interval(members, non_members, (size, other_size))
 
     @property
     def train_test_ratio(self) -> float | None:

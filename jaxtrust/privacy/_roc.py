@@ -127,7 +127,9 @@ def _deal(rng: np.random.Generator, total: int, few: int) -> Int[np.ndarray, "sh
     return np.stack([rng.choice(total, few, replace=False) for _ in range(_NUM_SHUFFLES)])
 
 
-def difference_interval(first: np.ndarray, second: np.ndarray, *sizes: int) -> tuple[float, float]:
+def difference_interval(
+    first: np.ndarray, second: np.ndarray, sizes: tuple[int, int] | None = None
+) -> tuple[float, float]:
     """Gives a 95% interval of the difference between two shares, from masks, as Newcombe does.
 
     `sizes` are the numbers of independent records behind the masks, if fewer than their entries.
