@@ -26,7 +26,7 @@ test-slow: $(VENV)/.dev
 test-newest:
 	$(NEWEST_PYTHON) -m venv $(VENV)-newest
 	$(VENV)-newest/bin/python -m pip install -q --no-compile --upgrade --upgrade-strategy eager \
-		-e . catboost lightgbm $(filter xgboost%,$(BUILDS)) hypothesis pytest pytest-xdist skl2onnx
+		-e ".[art]" catboost lightgbm $(filter xgboost%,$(BUILDS)) hypothesis pytest pytest-xdist skl2onnx
 	$(VENV)-newest/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow" @tests/newest.txt
 
 check: $(VENV)/.dev

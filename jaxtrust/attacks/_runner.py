@@ -155,11 +155,10 @@ class Runner:
         if not (loop := self._loop()):
             return
         start_fn = self._start_fn(_compiled(_lanes.start, "example", "num_classes").eval_shape)
-        on_device = jax.sharding.SingleDeviceSharding(self.device)
 
         def abstract(leaf: Any, *leading: int) -> jax.ShapeDtypeStruct:
             shape = (*leading, *leaf.shape[len(leading) :])
-            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=on_device)
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self._queue.cursor.sharding)
 
         for size in sizes:
             runs = jax.tree.map(lambda leaf, size=size: abstract(leaf, size), self._queue.runs)

@@ -127,6 +127,7 @@ class Setting:
             ),
             notes=notes + outcome.warn_if_masked(),
             ball=ball,
+            rows=subject.data.rows,
             labels=subject.data.y,
             predictions=subject.predictions,
             classes=subject.data.classes,

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxtrust.bounds._arrays import namespace
 from jaxtrust.bounds._stages import splittable
-from jaxtrust.models import Network, Node, ancestors, keeps_order
+from jaxtrust.models import IDENTITIES, Network, Node, ancestors, keeps_order
 
 _LEAST_SPARSE_SIZE = 2**16
 _MOST_SPARSE_SHARE = 1 / 16
@@ -165,7 +165,7 @@ class _Fold:
 
     def take(self, node: Node, stored: list[Any]) -> bool:
         """Folds in one more node, if it is of a kind that can be."""
-        if keeps_order(node) or node.op == "dropout":
+        if keeps_order(node) or node.op in IDENTITIES:
             return True
         first, *rest = stored
         if node.op == "dense" and first is None and rest[0].shape == (len(self._bias), node.size):

@@ -13,9 +13,9 @@ from jaxtrust.bounds._arrays import namespace
 from jaxtrust.bounds._relaxations import Box, Operands, Relaxed
 from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._rules import rule_for
-from jaxtrust.models import OPS, Network, Node, ancestors
+from jaxtrust.models import IDENTITIES, OPS, Network, Node, ancestors
 
-_ENTRYWISE = {"add", "batch_norm", "div", "dropout", "mul", "neg", "reshape", "sub", "transpose"}
+_ENTRYWISE = {"add", "batch_norm", "div", *IDENTITIES, "mul", "neg", "reshape", "sub", "transpose"}
 # Building a plane, mixing two, and folding an offset into one.
 _PLANE_ROUNDINGS = 8
 

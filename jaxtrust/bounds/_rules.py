@@ -28,11 +28,11 @@ from jaxtrust.bounds._relaxations import (
 )
 from jaxtrust.bounds._substitution import cell_operands, substituted
 from jaxtrust.core import UnsupportedError
-from jaxtrust.models import OPS, Graph, Node, ancestors
+from jaxtrust.models import IDENTITIES, OPS, Graph, Node, ancestors
 
 RULES: dict[str, Affine | Relaxed] = {
     **dict.fromkeys(
-        ("concat", "dropout", "pad", "reshape", "slice", "transpose"), Affine(moves_only=True)
+        ("concat", *IDENTITIES, "pad", "reshape", "slice", "transpose"), Affine(moves_only=True)
     ),
     **dict.fromkeys(("add", "broadcast", "mean", "sum", "sum_pool"), Affine()),
     **dict.fromkeys(("conv", "dense", "div"), Affine(factors=(1,))),

@@ -23,9 +23,9 @@ from jaxtrust.bounds._rounding import Rounding
 from jaxtrust.bounds._sketch import Hinges, Linear, Sketch
 from jaxtrust.bounds._stages import nonlinear_nodes, splittable
 from jaxtrust.core import precision_scope
-from jaxtrust.models import Graph, Network, Node
+from jaxtrust.models import IDENTITIES, Graph, Network, Node
 
-_VIEWS = ("dropout", "reshape", "transpose")
+_VIEWS = (*IDENTITIES, "reshape", "transpose")
 _MOST_HINGES = 1024
 _LIVE_TENSORS = 3
 """About how many tensors of the largest size have their forms in memory at once."""

@@ -46,6 +46,7 @@ from jaxtrust.models._judge import Judge as Judge
 from jaxtrust.models._judge import judged as judged
 from jaxtrust.models._narrow_rows import narrow_error as narrow_error
 from jaxtrust.models._network import Network
+from jaxtrust.models._ops import IDENTITIES as IDENTITIES
 from jaxtrust.models._ops import OPS as OPS
 from jaxtrust.models._originals import Answer as Answer
 from jaxtrust.models._originals import Original as Original
@@ -62,6 +63,7 @@ from jaxtrust.models._request import Converter, Request
 from jaxtrust.models._request import ExampleNeededError as ExampleNeededError
 from jaxtrust.models._request import TableNeededError as TableNeededError
 from jaxtrust.models._request import as_example as as_example
+from jaxtrust.models._request import custom_gradient_note as custom_gradient_note
 from jaxtrust.models._request import held_inputs_note as held_inputs_note
 from jaxtrust.models._request import is_instance as is_instance
 from jaxtrust.models._request import lazy as lazy

@@ -29,6 +29,7 @@ class Value(NamedTuple):
     dtype: np.dtype
 
 
+@internal("node")
 class GraphBuilder:
     """Collects the ops that one example goes through.
 
@@ -90,6 +91,10 @@ class GraphBuilder:
         inner = [self.transpose(value, undo) if value.shape else value for value in values]
         moved = {key: _MOVES.get(key, _unmoved)(item, order) for key, item in settings.items()}
         return self.transpose(self._infer(name, inner, moved), order)
+
+    def node(self, position: int) -> Node:
+        """Gives the node that has been added at `position`."""
+        return self._nodes[position]
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         """Adds a reshape, merged with ops before it that only change the shape."""

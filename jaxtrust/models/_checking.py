@@ -50,6 +50,8 @@ def check_conversion(
     if not np.isfinite(expected).any():
         raise InputError(f"The {source} model gives NaN on the example. Give one that it can take.")
     sizes = np.abs(np.where(np.isfinite(expected), expected, 0)).max(axis=1)
+    # An output near 0 is a difference of terms as large as other rows', and is rounded as those.
+    sizes = np.maximum(sizes, np.sort(sizes)[-2:].min())
     errors, allowed = (
         row_distances(found, expected),
         _TOLERANCE[x.itemsize if is_float else 4] * sizes,

@@ -21,6 +21,7 @@ from jaxtrust.core import (
     shrinks_batches,
 )
 from jaxtrust.core.data import Label, Schema
+from jaxtrust.models._heads import check_one_score_per_class
 
 
 @internal("batch_size", "host_scores", "learns_classes", "schema", "scores")
@@ -143,6 +144,7 @@ class Function(Classifier):
                 f"The model gives {out.dtype} values. Return its logits, or for labels alone use "
                 "`jaxtrust.attacks.hop_skip_jump`."
             )
+        check_one_score_per_class(shape[1:])
         return cls(Snapshot.of(fn, batch, differentiated=True), one, int(np.prod(shape[1:])))
 
     @property

@@ -69,6 +69,15 @@ class Graph:
         return tuple(flags)
 
     @functools.cached_property
+    def stops_all_gradients(self) -> bool:
+        """Whether every path from the input to the logits passes through a `stop_gradient`."""
+        flows: list[bool] = []
+        for node in self.nodes:
+            passes = node.op != "stop_gradient" and any(flows[index] for index in node.inputs)
+            flows.append(node.op == "input" or passes)
+        return not flows[self.logits]
+
+    @functools.cached_property
     def weight_nodes(self) -> tuple[Node, ...]:
         """The node of each weight, in the order of their slots."""
         return tuple(node for node in self.nodes if node.op == "weight")

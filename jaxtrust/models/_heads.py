@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxtrust.core import UnsupportedError
 from jaxtrust.models._graph import Graph, Node
+from jaxtrust.models._ops import IDENTITIES
 
 _LAYERS = {"black_box", "conv", "dense", "input", "matmul", "weight"}
 _PASS_ONE_VALUE = {"broadcast", "gather", "max", "mean", "slice", "sum"}
@@ -29,8 +30,22 @@ def find_logits(nodes: Sequence[Node]) -> int:
     return final.inputs[0] if final.op == "sigmoid" and final.size == 1 else last
 
 
+def check_one_score_per_class(shape: tuple[int, ...]) -> None:
+    """Refuses an example's output if it has this shape and is a sequence or a map of scores."""
+    if sum(size > 1 for size in shape) > 1:
+        raise UnsupportedError(
+            f"The model's output for one example has shape {shape}, as if it scored each token or "
+            "pixel, and this needs one score for each class. Give a model that returns one "
+            "position's scores, such as `logits[:, -1]`, or that flattens them if each is a class."
+        )
+
+
 def check_has_labels(graph: Graph) -> None:
-    """Refuses a single output that is no logit: compared with 0, it would give one label always."""
+    """Refuses outputs that are not one score a class.
+
+    A single output must be a logit: compared with 0, another would give one label always.
+    """
+    check_one_score_per_class(graph.nodes[graph.logits].shape)
     if graph.nodes[-1].size != 1 or graph.logits != len(graph.nodes) - 1:
         return
     final = _maker(graph.nodes, graph.logits)
@@ -55,6 +70,6 @@ def _maker(nodes: Sequence[Node], position: int) -> Node:
     """Gives the node that computes the values at `position`, looking past any that pass them on."""
     node = nodes[position]
     passes_one = node.op in _PASS_ONE_VALUE and node.size == nodes[node.inputs[0]].size == 1
-    if keeps_order(node) or node.op == "dropout" or passes_one:
+    if keeps_order(node) or node.op in IDENTITIES or passes_one:
         return _maker(nodes, node.inputs[0])
     return node

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jaxtrust.core import InputError, UnsupportedError, batch_size_for
 from jaxtrust.core.data import Label, quote, to_numpy
 from jaxtrust.models._classifier import Classifier
+from jaxtrust.models._heads import check_one_score_per_class
 
 Reading = Literal["scores", "logit", "chance", "labels"]
 
@@ -116,4 +117,5 @@ def _call(fn: Callable[[np.ndarray], Any], batch: np.ndarray) -> np.ndarray:
             f"The model must give a row for each input, but gave the shape {outputs.shape} for "
             f"{len(batch)} inputs."
         )
+    check_one_score_per_class(outputs.shape[1:])
     return outputs.reshape(len(batch), -1)

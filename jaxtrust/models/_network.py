@@ -186,9 +186,14 @@ class Network(Classifier):
         return self._run(x, self.graph.logits, step).ravel(), tuple(weights)
 
     def _logits(self, x: Array) -> Array:
-        run_fn = functools.partial(
-            self._run, last=self.graph.logits, step_fn=_evaluate_for_gradients
-        )
+        def step(_: int, node: Node, inputs: list[Array]) -> Array:
+            op = OPS[node.op]
+            # A frozen backbone is no defence, so attacks see through it.
+            if node.op == "stop_gradient" and not self.graph.stops_all_gradients:
+                return jax.lax.stop_gradient(inputs[0])
+            return (op.for_gradients or op.evaluate)(*inputs, **node.attrs)
+
+        run_fn = functools.partial(self._run, last=self.graph.logits, step_fn=step)
         return jax.vmap(run_fn)(x).reshape(len(x), -1)
 
     def _bytes_per_example(self) -> int:
@@ -247,11 +252,6 @@ def _canonical(dtype: np.dtype) -> np.dtype:
 
 def _evaluate(_: int, node: Node, inputs: list[Array]) -> Array:
     return OPS[node.op].evaluate(*inputs, **node.attrs)
-
-
-def _evaluate_for_gradients(_: int, node: Node, inputs: list[Array]) -> Array:
-    op = OPS[node.op]
-    return (op.for_gradients or op.evaluate)(*inputs, **node.attrs)
 
 
 @functools.partial(jax.jit, static_argnames=("last", "flatten"))

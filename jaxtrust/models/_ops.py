@@ -36,7 +36,7 @@ class Op(NamedTuple):
         evaluate: `(*inputs, **settings) -> output`.
         elementwise: Whether each entry depends only on the inputs' entries at the same place.
             The inputs then all have the output's rank.
-        for_gradients: The same function in a form that is faster in reverse mode.
+        for_gradients: The same function, with the same gradient, in a form that is faster.
         train: `(training, *inputs, **settings) -> (output, updates)`, where train mode differs.
     """
 
@@ -160,6 +160,9 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "where": jnp.where,
 }
 
+IDENTITIES = ("dropout", "stop_gradient")
+"""The ops that change no value in evaluation mode."""
+
 OPS: dict[str, Op] = {
     **{name: Op(fn, elementwise=True) for name, fn in _ELEMENTWISE.items()},
     "batch_norm": Op(_batch_norm, train=_train_batch_norm),
@@ -179,6 +182,12 @@ OPS: dict[str, Op] = {
     "reshape": Op(lambda x, *, shape: x.reshape(shape)),
     "slice": Op(_slice),
     "softmax": Op(jax.nn.softmax),
+    # Bounds differentiate `evaluate` and `for_gradients`, so `Network.scores` does the stopping.
+    "stop_gradient": Op(
+        lambda x: x,
+        elementwise=True,
+        train=lambda _, x: (lax.stop_gradient(x), {}),
+    ),
     "substitute": Op(substitute),
     "sum": _reduction(jnp.sum),
     "sum_pool": Op(sum_pool),

@@ -11,12 +11,13 @@ from jaxtrust.core.data import image_layout, to_numpy
 from jaxtrust.models._builder import GraphBuilder
 from jaxtrust.models._graph import Graph
 from jaxtrust.models._network import Network
+from jaxtrust.models._ops import IDENTITIES
 from jaxtrust.models._originals import original_of, remember_original
 
 Step = tuple[str, np.ndarray]
 """An op, and its second operand."""
 
-_PASS_ON = ("cast", "dropout", "reshape", "slice", "transpose")
+_PASS_ON = ("cast", *IDENTITIES, "reshape", "slice", "transpose")
 _BYTE_DIVISORS = (50, 260)
 """From the standard deviation of a photograph's 8-bit pixels to their whole range."""
 

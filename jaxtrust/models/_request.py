@@ -130,6 +130,16 @@ def held_inputs_note(names: Sequence[str]) -> tuple[str, ...]:
     return (note,) if names else ()
 
 
+def custom_gradient_note(name: str, is_straight_through: bool) -> str:
+    """Gives what results must say of a function that has a gradient rule of its own."""
+    if is_straight_through:
+        return f"Attacks and retrained copies pass gradients straight through `{name}`."
+    return (
+        f"`{name}` has a gradient rule of its own, which is lost. Attacks and retrained copies use "
+        "the gradient of what it computes, and may be weaker for it."
+    )
+
+
 def is_instance(obj: Any, module: str, name: str) -> bool:
     """Does as `isinstance` without importing: an object's framework has been imported already."""
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))

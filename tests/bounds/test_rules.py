@@ -37,6 +37,7 @@ CASES = {
     "div": lambda b, x, y: b.op("div", x, [-0.5, 3.0]),
     "div computed": lambda b, x, y: b.op("div", x, b.op("sub", b.op("tanh", y), [2.0, -1.5])),
     "dropout": lambda b, x, y: b.op("dropout", x, rate=0.5),
+    "stop_gradient": lambda b, x, y: b.op("stop_gradient", x),
     "gather": lambda b, x, y: b.op("gather", x, np.array([3, -3, 3, 0]), axis=1),
     "gelu": lambda b, x, y: b.op("gelu", x, approximate=False),
     "leaky_relu": lambda b, x, y: b.op("leaky_relu", x, slope=0.1),

@@ -157,16 +157,10 @@ def _layer_drop(m, x):
     return x if m.training and torch.rand(()) < 0.2 else m.body(x)
 
 
-def _frozen_backbone(m, x):
-    with torch.no_grad():
-        return m.body(x)
-
-
 LOST = {
     "Train mode does more in forward": _stochastic_depth,
     "Train mode cannot be traced": _layer_drop,
     "has other outputs": lambda m, x: (m.body(x), x) if m.training else m.body(x),
-    "stops gradients in 'body.0'": _frozen_backbone,
     "keep the trained result of atan": lambda m, x: m.body(x) * m.body[0].bias.atan(),
 }
 

@@ -161,4 +161,6 @@ def _build(
         )
     if output_shape is None or np.prod(y.shape) != np.prod(output_shape):
         raise UnsupportedError("The model must give an array with a row for each input.")
-    return emit.builder.build(emit.value(emit.reshape(y, output_shape)), notes=notes)
+    return emit.builder.build(
+        emit.value(emit.reshape(y, output_shape)), notes=(*notes, *emit.notes)
+    )

@@ -82,11 +82,13 @@ class Emitter:
     Attributes:
         builder: Of the network.
         pending: The marked operands of a batch norm whose output is still to come.
+        notes: What results must say about the conversion, as keys.
     """
 
     def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.pending: dict[str, Tensor] = {}
+        self.notes: dict[str, None] = {}
         self._origins: dict[int, Origin] = {}
         self._after_nan: set[int] = set()
 

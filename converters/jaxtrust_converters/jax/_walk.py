@@ -1,5 +1,6 @@
 """Follows a jaxpr equation by equation. This is the one module that knows how one is laid out."""
 
+import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxtrust.models import custom_gradient_note
 from jaxtrust_converters.jax._emitter import Emitter, NoRuleError, Stored, Tensor, is_plain
 from jaxtrust_converters.jax._rules import FOLDED_BY_RULE, MOVES, RULES, move_entries
 
@@ -15,6 +17,7 @@ _CALLS = {
     *("jit", "remat", "remat2"),
 }
 _EXACT = {"broadcast_in_dim", "concatenate", "reshape", "slice", "squeeze", "transpose"}
+_IN_A_LIBRARY = re.compile(r"[/\\](jax|flax|keras|jaxtrust)[/\\](_?src|models|nnx|linen)[/\\]")
 _RANDOM = "random numbers (call the model in inference mode)"
 
 
@@ -73,7 +76,8 @@ def rounds_to_single(traced: Any, places: Container[int]) -> bool:
 def _apply(emit: Emitter, equation: Any, inputs: list[Any]) -> Sequence[Tensor | Gaps]:
     name, count = equation.primitive.name, len(equation.outvars)
     if name in _CALLS:
-        return walk(emit, equation.params.get("call_jaxpr") or equation.params["jaxpr"], inputs)
+        outputs = walk(emit, equation.params.get("call_jaxpr") or equation.params["jaxpr"], inputs)
+        return _with_own_gradient(emit, equation, inputs, outputs)
     gaps = frozenset().union(*(each.names for each in inputs if isinstance(each, Gaps)))
     if name.startswith(("random_", "threefry", "rng_")) or _RANDOM in gaps:
         return [Gaps(gaps | {_RANDOM})] * count
@@ -84,6 +88,49 @@ def _apply(emit: Emitter, equation: Any, inputs: list[Any]) -> Sequence[Tensor |
     except NoRuleError as error:
         return [Gaps(frozenset({str(error)}))] * count
     return outputs if isinstance(outputs, list) else [outputs]
+
+
+def _with_own_gradient(
+    emit: Emitter, equation: Any, inputs: list[Any], outputs: list[Any]
+) -> list[Tensor | Gaps]:
+    """Keeps a user's straight-through gradient rule, and notes any other as lost."""
+    if not equation.primitive.name.startswith("custom_"):
+        return outputs
+    info = equation.params["call_jaxpr"].jaxpr.debug_info
+    is_converted = not any(isinstance(each, Gaps) for each in (*inputs, *outputs))
+    if (
+        _IN_A_LIBRARY.search(info.func_filename or "")
+        or not is_converted
+        or all(map(is_plain, inputs))
+    ):
+        return outputs
+    place = _straight_through_input(equation)
+    emit.notes[custom_gradient_note(info.func_name, place is not None)] = None
+    if place is None:
+        return outputs
+    zeros = emit.op("sub", inputs[place], emit.op("stop_gradient", inputs[place]))
+    return [emit.op("add", emit.op("stop_gradient", outputs[0]), zeros)]
+
+
+def _straight_through_input(equation: Any) -> int | None:
+    """Finds an input that gets the output's gradient unchanged, by trying small positive values."""
+    if len(equation.outvars) != 1 or equation.outvars[0].aval.dtype.kind != "f":
+        return None
+    rng = np.random.default_rng(0)
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    *arguments, slope = (np.asarray(rng.uniform(0.1, 0.9, a.shape), a.dtype) for a in avals)
+    variables = [core.Var(aval) for aval in avals[:-1]]
+    inner = equation.params["call_jaxpr"].jaxpr
+    alone = core.Jaxpr(
+        [],
+        variables,
+        equation.outvars,
+        [equation.replace(invars=variables)],
+        debug_info=inner.debug_info,
+    )
+    _, pull_back = jax.vjp(lambda *each: jax.core.eval_jaxpr(alone, [], *each)[0], *arguments)
+    is_handed_on = [np.array_equal(gradient, slope) for gradient in pull_back(slope)]
+    return is_handed_on.index(True) if any(is_handed_on) else None
 
 
 def _convert(emit: Emitter, equation: Any, inputs: list[Any]) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxtrust.core import InputError, UnsupportedError, digest
 from jaxtrust.models import (
+    IDENTITIES,
     Answer,
     Graph,
     Network,
@@ -111,7 +112,7 @@ def _inference_key(network: Network) -> str:
     nodes = network.graph.nodes
     keys: list[str] = []
     for node in nodes:
-        if node.op in ("dropout", "reshape"):
+        if node.op in (*IDENTITIES, "reshape"):
             keys.append(keys[node.inputs[0]])
         elif node.op == "weight":
             keys.append(digest(network.weights[node.attrs["slot"]]))

@@ -9,7 +9,14 @@ import onnx
 import tensorflow as tf
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Network, Request, as_example, check_conversion, held_inputs_note
+from jaxtrust.models import (
+    Network,
+    Request,
+    as_example,
+    check_conversion,
+    custom_gradient_note,
+    held_inputs_note,
+)
 from jaxtrust_converters.onnx._convert import convert as convert_onnx
 from jaxtrust_converters.tensorflow._calls import Call, find_call, output_names
 from jaxtrust_converters.tensorflow._examples import batch_for, input_dtype
@@ -17,6 +24,7 @@ from jaxtrust_converters.tensorflow._importing import import_quietly, silenced
 from jaxtrust_converters.tensorflow._messages import reason
 from jaxtrust_converters.tensorflow._safety import check_graph
 
+_GRADIENT_RULES = {"StopGradient": "tf.stop_gradient", "IdentityN": "tf.custom_gradient"}
 _OPSET = 18
 _FARTHER = 4
 _FOLDED = (
@@ -42,7 +50,7 @@ def convert(obj: Any, request: Request) -> Network:
                 raise _misfit(x, error) from error
 
     shape = x.shape[1:] if is_whole else (fixed or 1, *x.shape[1:])
-    model = _export(fn, tf.TensorSpec(shape, x.dtype, "input"), x)
+    model, lost = _export(fn, tf.TensorSpec(shape, x.dtype, "input"), x)
     try:
         network = convert_onnx(model, Request(example=x))
     except UnsupportedError as error:
@@ -52,7 +60,7 @@ def convert(obj: Any, request: Request) -> Network:
     check_conversion(network, source_fn, x, source="TensorFlow")
     _check_other_signs(network, source_fn, x)
     held = held_inputs_note([name for at, name in enumerate(call.names) if at != chosen])
-    return dataclasses.replace(network, notes=(*network.notes, *held, _FOLDED))
+    return dataclasses.replace(network, notes=(*network.notes, *held, *lost, _FOLDED))
 
 
 def _check_other_signs(network: Network, source_fn: Callable[..., Any], x: np.ndarray) -> None:
@@ -112,7 +120,10 @@ def _run(fn: Callable[[Any], Any], x: np.ndarray, rows: int | None, *, is_whole:
     return outputs[0] if rows == len(x) else np.concatenate(outputs)[: len(x)]
 
 
-def _export(fn: Callable[[Any], Any], spec: Any, x: np.ndarray) -> onnx.ModelProto:
+def _export(
+    fn: Callable[[Any], Any], spec: Any, x: np.ndarray
+) -> tuple[onnx.ModelProto, list[str]]:
+    """Gives the function as ONNX, and notes on the gradient rules that this cannot hold."""
     tf2onnx = import_quietly("tf2onnx")
     function = tf.function(fn, autograph=False)
     with silenced():
@@ -131,7 +142,9 @@ def _export(fn: Callable[[Any], Any], spec: Any, x: np.ndarray) -> onnx.ModelPro
                 "convert the Keras model or its .keras file."
             ) from error
     _spell_out_erfc(model.graph)
-    return model
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    kinds = {_GRADIENT_RULES[node.op] for node in nodes if node.op in _GRADIENT_RULES}
+    return model, [custom_gradient_note(kind, False) for kind in sorted(kinds)]
 
 
 def _spell_out_erfc(graph: onnx.GraphProto) -> None:

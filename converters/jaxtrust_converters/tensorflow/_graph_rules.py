@@ -174,9 +174,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Rule] = {
         name: getattr(jax.nn, name.lower())
         for name in ("Elu", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Softplus")
     },
-    **dict.fromkeys(
-        ("CheckNumerics", "EnsureShape", "Identity", "ReadVariableOp", "StopGradient"), lambda x: x
-    ),
+    **dict.fromkeys(("CheckNumerics", "EnsureShape", "Identity", "ReadVariableOp"), lambda x: x),
     "AddN": lambda *parts: functools.reduce(jnp.add, parts),
     "AddV2": jnp.add,
     "BroadcastTo": lambda x, shape: jnp.broadcast_to(x, _ints(shape)),
@@ -188,6 +186,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Rule] = {
     "ExpandDims": lambda x, axis: jnp.expand_dims(x, _int(axis)),
     "Fill": lambda shape, x: jnp.broadcast_to(x, _ints(shape)),
     "GreaterEqual": jnp.greater_equal,
+    "StopGradient": lambda x: lax.stop_gradient(x),
     "IdentityN": lambda *inputs: list(inputs),
     "LessEqual": jnp.less_equal,
     "LogicalAnd": jnp.logical_and,

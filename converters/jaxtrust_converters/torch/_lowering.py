@@ -18,7 +18,7 @@ from jaxtrust.core import InputError, UnsupportedError
 from jaxtrust.core.data import to_numpy
 from jaxtrust.models import GraphBuilder, Network
 from jaxtrust_converters.torch._emitter import Call, Emitter
-from jaxtrust_converters.torch._messages import Gap, module_name, plain, refusal, some
+from jaxtrust_converters.torch._messages import Gap, plain, refusal, some
 from jaxtrust_converters.torch._program import Program, Ref, Step, input_ref, replace_each
 from jaxtrust_converters.torch._rules import RULES, SHAPE_ONLY, UNUSED, is_known, is_passive
 from jaxtrust_converters.torch._running import Runner
@@ -63,13 +63,18 @@ class _View(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class _Slot:
-    """One result: PyTorch's, and its lowered `value` as of one `version` of its memory."""
+    """One result: PyTorch's, and its lowered `value` as of one `version` of its memory.
+
+    Attributes:
+        is_detached: Whether gradients stop at it.
+    """
 
     real: Any
     memory: _Memory
     view: _View | None = None
     value: Tensor | _Missing | None = None
     version: int = 0
+    is_detached: bool = False
 
     @property
     def is_constant(self) -> bool:
@@ -94,7 +99,6 @@ class _Walk:
         self.emit = Emitter(GraphBuilder(x.shape[1:], x.numpy().dtype))
         self.rows = Rows(0, len(x)) if len(x) > 1 else None
         self.folded: dict[str, None] = {}
-        self.detached: dict[str, None] = {}
         self.slots: dict[int | str, list[_Slot]] = {}
         for name, (tensor, init, _) in program.stored.items():
             memory = _Memory(learns=init is not None, is_stored=True)
@@ -131,11 +135,6 @@ class _Walk:
                 f"Retrained copies keep the trained result of {some(list(self.folded))}, which "
                 "jaxtrust cannot train through."
             )
-        if self.detached:
-            yield (
-                f"The model stops gradients in {some(list(self.detached))}. Attacks and retrained "
-                "copies use the whole gradient."
-            )
 
     def _slot(self, ref: Ref) -> _Slot:
         found = self.slots[ref.source]
@@ -150,8 +149,6 @@ class _Walk:
             varies=any(slot.memory.varies for slot in reads) or _is_random(step),
             learns=any(slot.memory.learns for slot in reads),
         )
-        if memory.learns and (step.no_grad or step.kind == "detach"):
-            self.detached[module_name(step.where)] = None
         if step.written:
             return self._write(step, arguments, memory)
         results = self.runner.call(step, _reals(arguments))
@@ -159,6 +156,7 @@ class _Walk:
         if memory.varies or memory.learns:
             for slot, value in zip(slots, self._lower(step, arguments, results), strict=True):
                 slot.hold(value if memory.varies else self._settle(step, slot, value))
+                slot.is_detached = step.no_grad or step.kind == "detach"
         return slots
 
     def _needed(self, step: Step, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -194,6 +192,7 @@ class _Walk:
         target.memory.varies |= sources.varies
         target.memory.learns |= sources.learns
         target.memory.version += 1
+        target.is_detached &= step.no_grad
         for slot, value in updates:
             slot.hold(value if slot.memory.varies else self._settle(step, slot, value))
         return [target]
@@ -228,10 +227,18 @@ class _Walk:
             slot.hold(self._lower(step, arguments, results)[place])
         return slot.value
 
+    def _read_for_gradients(self, slot: _Slot) -> Any:
+        value = self._read(slot)
+        if not (slot.is_detached and isinstance(value, Tensor) and value.dtype.kind == "f"):
+            return value
+        stopped = self.emit.op("stop_gradient", value)
+        return stopped if slot.memory.varies else dataclasses.replace(stopped, array=value.array)
+
     def _lower(
         self, step: Step, arguments: dict[str, Any], results: list[Any]
     ) -> list[Tensor | _Missing]:
-        values = replace_each(self._needed(step, arguments), _Slot, self._read)
+        read_fn = self._read if step.no_grad else self._read_for_gradients
+        values = replace_each(self._needed(step, arguments), _Slot, read_fn)
         gaps = _gaps(values)
         if step.kind not in RULES and not (gaps and is_passive(step)):
             gaps += (Gap(step.name, step.where),)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from jaxtrust.core import InputError, UnsupportedError
-from jaxtrust.models import Network, Request
+from jaxtrust.models import Network, Request, custom_gradient_note
 from jaxtrust_converters._attention_mask import ATTENTION_MASK, padding_note, padding_token
 from jaxtrust_converters.torch._batches import OPEN_BATCH, Batches, as_tensor, describe
 from jaxtrust_converters.torch._borrowing import borrowed, isolated, silenced
 from jaxtrust_converters.torch._checking import ask_within, check, check_precision, with_notes
+from jaxtrust_converters.torch._custom_gradients import custom_functions, spelled_out
 from jaxtrust_converters.torch._exported import check_has_entries, read_exported
 from jaxtrust_converters.torch._initialisers import Layer
 from jaxtrust_converters.torch._lowering import lower
@@ -67,9 +68,13 @@ def convert_module(model: nn.Module, request: Request) -> Network:
     caller, batches = _read_inputs(model, request)
     with borrowed(model, training=False):
         batches, output = _try_out(caller, batches, request)
-        evaluating = _export(caller, batches)
+        functions = _custom_functions(caller, batches, output)
+        with spelled_out(functions):
+            evaluating = _export(caller, batches)
     check_evaluates(evaluating.giving(output))
-    program, notes = _with_train_mode(caller, batches, evaluating, output)
+    with spelled_out(functions):
+        program, notes = _with_train_mode(caller, batches, evaluating, output)
+    notes += (custom_gradient_note(kind.__name__, is_kept) for kind, is_kept in functions.items())
     inputs = dict(zip(program.inputs, batches.of_size().values(), strict=True))
     network = lower(program, inputs, list(inputs)[list(batches.examples).index(batches.chosen)])
     with borrowed(model, training=False):
@@ -167,6 +172,19 @@ def _try_out(caller: _Caller, batches: Batches, request: Request) -> tuple[Batch
             f"shape {shape}. It must give a row for each: check the example's shape."
         )
     return batches, name
+
+
+def _custom_functions(caller: _Caller, batches: Batches, output: str) -> dict[type, bool]:
+    def output_fn() -> torch.Tensor:
+        inputs = batches.of_size()
+        if inputs[batches.chosen].is_floating_point():
+            inputs[batches.chosen] = inputs[batches.chosen].requires_grad_().clone()
+        return caller.outputs(inputs)[output]
+
+    try:
+        return custom_functions(output_fn)
+    except (InputError, RuntimeError):  # PyTorch has no gradient of this model either
+        return {}
 
 
 def _check_traceable(caller: _Caller, batches: Batches, output: str) -> None:

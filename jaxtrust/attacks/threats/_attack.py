@@ -66,6 +66,7 @@ def attack(
         strength=strength,
         clip=canvas.clip,
         classes=subject.data.classes,
+        rows=subject.data.rows,
         labels=subject.data.y,
         predictions=subject.predictions,
         adversarial=found.points,

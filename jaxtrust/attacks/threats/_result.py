@@ -14,6 +14,7 @@ class ThreatResult(Attacked):
         strength: In its own units.
         clip: The model's values for black and white.
         classes: The label that each class index stands for, if known.
+        rows: Each image's position in its file, from 0, if `--limit` took a sample of that.
         labels: The index of each image's true class.
         predictions: The model's class for each image as given.
         adversarial: The images in the model's layout, changed only where the attack succeeded.

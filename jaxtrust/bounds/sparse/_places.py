@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxtrust.models import Node
+from jaxtrust.models import IDENTITIES, Node
 
 
 def operands(node: Node, places: np.ndarray) -> Int[np.ndarray, "*shape operands"]:
@@ -48,7 +48,7 @@ def _padded(places: np.ndarray, padding: Any, spacing: Any, fill: int) -> np.nda
 MOVES: dict[str, Callable[..., np.ndarray]] = {
     "broadcast": lambda x, *, shape: np.broadcast_to(x, shape),
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "dropout": lambda x, **_: x,
+    **dict.fromkeys(IDENTITIES, lambda x, **_: x),
     "pad": lambda x, fill, *, padding: _padded(x, padding, (), fill.item()),
     "reshape": lambda x, *, shape: x.reshape(shape),
     "slice": lambda x, *, starts, limits, strides: x[tuple(map(slice, starts, limits, strides))],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrust_converters.jax._emitter import Emitter, NoRuleError, Stored, Tensor
+from jaxtrust_converters.jax._emitter import Emitter, NoRuleError, Stored, Tensor, is_plain
 
 Shape = tuple[int, ...]
 
@@ -109,14 +109,32 @@ def _take(
     return emit.op("where", emit.op("less", aligned, count), taken, Stored(np.array(fill, x.dtype)))
 
 
+def _stop_gradient(emit: Emitter, x: Tensor, **_: Any) -> Tensor:
+    """The shift in a softmax cancels whatever its gradient, and must stay easy to recognise."""
+    if is_plain(x) or x.dtype.kind != "f" or _is_largest_entry(emit, x):
+        return x
+    return emit.op("stop_gradient", x)
+
+
+def _is_largest_entry(emit: Emitter, x: Tensor) -> bool:
+    node_at = emit.builder.node
+    waiting = [emit.value(x).position]
+    while waiting:
+        node = node_at(waiting.pop())
+        if node.op == "max":
+            return node_at(node.inputs[0]).op != "abs"  # which is a quantiser's scale
+        if node.op in ("broadcast", "maximum", "reshape", "where"):
+            waiting += (at for at in node.inputs if node_at(at).size <= node.size)
+    return False
+
+
 VIEWS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ("copy", "copy_p", "sharding_constraint", "stop_gradient"), lambda emit, x, **_: x
-    ),
+    **dict.fromkeys(("copy", "copy_p", "sharding_constraint"), lambda emit, x, **_: x),
     **dict.fromkeys(("device_put", "optimization_barrier"), lambda emit, *each, **_: list(each)),
     "broadcast_in_dim": _broadcast,
     "reshape": _reordering_reshape,
     "squeeze": _reshape,
+    "stop_gradient": _stop_gradient,
     "transpose": lambda emit, x, *, permutation, **_: emit.transpose(x, permutation),
 }
 
