@@ -1,11 +1,11 @@
 """Settings and fixtures shared by the tests and the docstring examples."""
 
+import contextlib
 import importlib
 import os
 import signal
 from pathlib import Path
 
-import hypothesis
 import jax
 import matplotlib
 import pytest
@@ -14,17 +14,22 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # TensorFlow is a reference here, and its oneDNN kernels crash on some odd windows.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+# Several test processes share one card.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=25,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # the tests in `tests/on_device.txt` do without it
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=25,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):

@@ -1,4 +1,4 @@
-"""`python -m benchmarks [WORD ...]`."""
+"""`python -m benchmarks [--quick] [--out FILE] [WORD ...]`."""
 
 import sys
 

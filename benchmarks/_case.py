@@ -9,10 +9,11 @@ DATA = Path(os.environ.get("JAXTRUST_DATA", Path(__file__).resolve().parents[2] 
 
 
 class SelfTimed(NamedTuple):
-    """The answer of a side that keeps its own clock. It is run once."""
+    """The answer of a side with its own clock. It is run once, and may time a warm call too."""
 
     answer: str
     seconds: float
+    warm_seconds: float | None = None
 
 
 Setup = Callable[[], Callable[[], str | SelfTimed]]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks._case import DATA
+from benchmarks._recipes import peer_device
 
 
 def model_path(name: str) -> str:
@@ -23,7 +24,7 @@ def leading_images(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
 def torch_model(name: str) -> Any:
     """Gives a sample model in PyTorch, checked against onnxruntime. It uses no jaxtrust code.
 
-    It is a `Sequential` of two parts: any normalisation, and the rest.
+    It is a `Sequential` of two parts: any normalisation, and the rest. It is on JAX's device.
     """
     import onnx
     import onnxruntime
@@ -54,7 +55,7 @@ def torch_model(name: str) -> Any:
     x = leading_images(name, 4)[0]
     (expected,) = onnxruntime.InferenceSession(model_path(name)).run(None, {"image": x})
     np.testing.assert_allclose(model(torch.from_numpy(x)), expected, atol=1e-3)
-    return model.eval()
+    return model.eval().to(peer_device())
 
 
 def _constants(proto: Any, x: np.ndarray) -> dict[str, np.ndarray]:

@@ -53,6 +53,11 @@ def peer_device() -> str:
     return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
+def art_device() -> str:
+    """Gives ART's name for it."""
+    return "cpu" if peer_device() == "cpu" else "gpu"
+
+
 def _location() -> tuple[np.ndarray, np.ndarray]:
     with np.load(DATA / "tabular" / "location30.npz") as saved:
         rows = saved["order"][:4000]

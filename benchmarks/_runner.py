@@ -1,67 +1,109 @@
-"""Runs the cases of every `bench_*.py` module: `python -m benchmarks [WORD ...]`.
+"""Runs the cases of every `bench_*.py` module, and writes each result as it ends.
 
-Each side runs in a process of its own, on the same cores and without a compile cache, so that its
+Each side runs in a process of its own, on the same device and without a compile cache, so that its
 first call includes compilation and its peak memory is its own.
 """
 
+import argparse
 import importlib
-import multiprocessing
+import json
+import math
 import os
 import pkgutil
 import platform
 import resource
+import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from rich.console import Console
-from rich.table import Table
-
 from benchmarks._case import DATA, Case, SelfTimed
 
+QUICK = (
+    "evaluate, sized for the device, cifar10_pgd_cnn",
+    "autoattack, sized for the device, cifar10_pgd_cnn",
+    "train 1024 shadows",
+    "dp: draws a second",
+    "evaluate, sized for the device, cifar10_pgd_resnet4b",
+    "shadows, recipe ResNet-20",
+    "Input gradients, ResNet-18 at 64 px, in a loop",
+    "membership on recipe L",
+    "CROWN bounds, mnist_pgd_cnn",
+    "forests: MNIST, 25 trees, against veritas",
+    "Verify ACAS Xu, one easy instance",
+)
+"""A case or two of each engine, those that gain most from an accelerator first."""
+
+_QUICK_SECONDS = 460
+_QUICK_SECONDS_PER_SIDE = 100
 _MOST_WARM_RUNS = 3
-_ENOUGH_SECONDS = 10.0
-_COLUMNS = ("Case", "Side", "First call", "Warm", "Compiling", "Peak memory", "Answer")
+_ENOUGH_SECONDS = 3.0
 
 
 class Timing(NamedTuple):
-    """One side of one case."""
+    """One side of one case. One that did not run has only the reason, as its `answer`."""
 
-    first: float
-    warm: float
-    peak_bytes: int
     answer: str
+    first: float | None = None
+    warm: float | None = None
+    peak_bytes: int | None = None
 
 
-def main(words: list[str]) -> None:
-    """Prints a table of the cases whose names hold any of `words`, or of all."""
+def main(arguments: list[str]) -> None:
+    """Runs the command line of `python -m benchmarks`."""
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run the cases whose names hold any of these")
+    parser.add_argument("--quick", action="store_true", help="every engine, in under 8 minutes")
+    parser.add_argument("--out", type=Path, default="build/benchmarks.jsonl", help="added to")
+    parser.add_argument("--side", choices=("ours", "theirs"), help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
     if not DATA.is_dir():
         sys.exit(f"The reference data is not at {DATA}. Set JAXTRUST_DATA to its folder.")
     os.environ.update(JAXTRUST_PROGRESS="0", JAX_ENABLE_COMPILATION_CACHE="false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    table = Table(*_COLUMNS, caption=_hardware())
+    if options.side:
+        print(f"\n{json.dumps(_measure(*options.words, options.side))}")
+    else:
+        words = options.words or (QUICK if options.quick else [""])
+        _compare(select(words), options.out, is_quick=options.quick)
+
+
+def select(words: list[str] | tuple[str, ...]) -> list[Case]:
+    """Gives the cases whose names hold any of `words`, in the order of those."""
+    cases = _cases()
+    names = (name for word in words for name in cases if word.lower() in name.lower())
+    chosen = [cases[name] for name in dict.fromkeys(names)]
+    if not chosen:
+        sys.exit(f"No case matches {' '.join(words)}. The cases are: {'; '.join(cases)}.")
+    return chosen
+
+
+def _compare(cases: list[Case], out: Path, *, is_quick: bool) -> None:
+    deadline = time.monotonic() + (_QUICK_SECONDS if is_quick else math.inf)
+    hardware = _hardware()
+    print(f"{hardware}. Ratios above 1 favour jaxtrust.", flush=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    def run(case: Case, side: str) -> Timing:
+        seconds = min(_QUICK_SECONDS_PER_SIDE, deadline - time.monotonic()) if is_quick else None
+        return _in_new_process(case.name, side, seconds)
+
     peers: dict[str, Timing] = {}  # one that serves several cases runs once
-    for name, case in _cases().items():
-        if words and not any(word.lower() in name.lower() for word in words):
-            continue
-        print(f"Running {name}", file=sys.stderr, flush=True)
-        ours = _in_new_process(name, "ours")
-        table.add_row(name, "jaxtrust", *_cells(ours, compiles=True))
-        try:
-            key = repr(case.theirs)
-            theirs = peers[key] = peers.get(key) or _in_new_process(name, "theirs")
-        except ModuleNotFoundError as error:
-            table.add_row("", case.peer, *[""] * 4, f"not run: {error}", end_section=True)
-            continue
-        table.add_row("", case.peer, *_cells(theirs, compiles=False))
-        print(f"  {ours.first:.2f} s against {theirs.first:.2f} s", file=sys.stderr, flush=True)
-        ratios = [f"{peer / own:.2f}x" for peer, own in zip(theirs[:3], ours[:3], strict=True)]
-        table.add_row("", "peer / jaxtrust", *ratios[:2], "", ratios[2], end_section=True)
-    if not table.rows:
-        sys.exit(f"No case matches {' '.join(words)}. The cases are: {'; '.join(_cases())}.")
-    Console(width=170, markup=False).print(table)
+    for case in cases:
+        print(case.name, flush=True)
+        ours = run(case, "ours")
+        print(_line("jaxtrust", ours), flush=True)
+        theirs = peers[repr(case.theirs)] = peers.get(repr(case.theirs)) or run(case, "theirs")
+        print(_line(case.peer, theirs), flush=True)
+        if ours.first and ours.warm and theirs.first and theirs.warm:
+            ratios = theirs.first / ours.first, theirs.warm / ours.warm
+            print("  ratio: {:.2f} first, {:.2f} warm".format(*ratios), flush=True)
+        record = {"case": case.name, "hardware": hardware, "peer": case.peer}
+        with out.open("a") as file:
+            print(
+                json.dumps(record | {"ours": ours._asdict(), "theirs": theirs._asdict()}), file=file
+            )
 
 
 def _cases() -> dict[str, Case]:
@@ -70,9 +112,20 @@ def _cases() -> dict[str, Case]:
     return {case.name: case for module in modules for case in module.cases()}
 
 
-def _in_new_process(name: str, side: str) -> Timing:
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, name, side).result()
+def _in_new_process(name: str, side: str, seconds: float | None) -> Timing:
+    if seconds is not None and seconds <= 0:
+        return Timing("not run: no time was left")
+    command = [sys.executable, "-m", "benchmarks", "--side", side, name]
+    try:
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return Timing(f"stopped after {seconds:.0f} s")
+    if ended.returncode:
+        last_line = ended.stderr.strip().rpartition("\n")[2]
+        if not last_line.startswith(("ModuleNotFoundError", "FileNotFoundError")):
+            print(ended.stderr, file=sys.stderr)
+        return Timing(f"not run: {last_line}")
+    return Timing(*json.loads(ended.stdout.splitlines()[-1]))
 
 
 def _measure(name: str, side: str) -> Timing:
@@ -82,20 +135,23 @@ def _measure(name: str, side: str) -> Timing:
         start = time.perf_counter()
         answer = job()
         if isinstance(answer, SelfTimed):
-            answer, seconds = answer.answer, [answer.seconds] * 2
+            seconds = [answer.seconds, answer.warm_seconds or answer.seconds]
+            answer = answer.answer
             break
         seconds.append(time.perf_counter() - start)
     whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
     peak = max(resource.getrusage(who).ru_maxrss for who in whose)
-    return Timing(
-        seconds[0], min(seconds[1:]), peak * (1 if sys.platform == "darwin" else 1024), answer
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Timing(answer, seconds[0], min(seconds[1:]), peak * unit)
+
+
+def _line(side: str, timing: Timing) -> str:
+    if timing.peak_bytes is None:
+        return f"  {side}: {timing.answer}"
+    costs = (
+        f"{timing.first:.2f} s first, {timing.warm:.3f} s warm, {timing.peak_bytes / 2**20:.0f} MiB"
     )
-
-
-def _cells(timing: Timing, *, compiles: bool) -> list[str]:
-    compiling = f"{max(0, timing.first - timing.warm):.2f} s" if compiles else ""
-    times = [f"{timing.first:.2f} s", f"{timing.warm:.3f} s", compiling]
-    return [*times, f"{timing.peak_bytes / 2**20:.0f} MiB", timing.answer]
+    return f"  {side}: {costs}; {timing.answer}"
 
 
 def _hardware() -> str:
@@ -104,7 +160,7 @@ def _hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     names = [line.partition(":")[2].strip() for line in info.splitlines() if "model name" in line]
     return (
-        f"Device: {jax.local_device_count()} x {jax.local_devices()[0].device_kind}; "
-        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}; "
-        f"JAX {jax.__version__}. Ratios above 1 favour jaxtrust."
+        f"{jax.local_device_count()} x {jax.local_devices()[0].device_kind}, "
+        f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}, "
+        f"JAX {jax.__version__}"
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from benchmarks._case import Case
 from benchmarks._images import leading_images, torch_model
+from benchmarks._recipes import art_device
 
 _MODEL, _COUNT = "mnist_pgd_cnn", 500
 
@@ -17,7 +18,12 @@ def _script(module: str) -> Callable[[], str]:
     attack_type = importlib.import_module(module).AutoProjectedGradientDescent
     x, y = leading_images(_MODEL, _COUNT)
     classifier = PyTorchClassifier(
-        torch_model(_MODEL), torch.nn.CrossEntropyLoss(), x.shape[1:], 10, clip_values=(0, 1)
+        torch_model(_MODEL),
+        torch.nn.CrossEntropyLoss(),
+        x.shape[1:],
+        10,
+        clip_values=(0, 1),
+        device_type=art_device(),
     )
 
     def job() -> str:

@@ -3,8 +3,11 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
 from benchmarks._case import Case
 from benchmarks._images import leading_images, model_path, torch_model
+from benchmarks._recipes import peer_device
 
 # Images for each model, so that a side takes a few seconds.
 _GRADIENT_CASES = {
@@ -14,7 +17,8 @@ _GRADIENT_CASES = {
     "cifar10_standard_resnet20": 16,
 }
 _STEPS = 101
-_TORCH_BATCHES = (8, 16, 32, 64, 128, 256)
+_IMAGES_ON_A_GPU = 1000
+_TORCH_BATCHES = (8, 16, 32, 64, 128, 256, 500, 1000)
 
 
 def cases() -> list[Case]:
@@ -30,11 +34,15 @@ def cases() -> list[Case]:
     ]
 
 
+def _images(name: str, count: int) -> tuple[np.ndarray, np.ndarray]:
+    return leading_images(name, count if peer_device() == "cpu" else _IMAGES_ON_A_GPU)
+
+
 def _our_gradients(name: str, count: int) -> Callable[[], str]:
     """Times the whole of `apgd`, at a radius so small that no run ends early."""
     import jaxtrust as jt
 
-    model, (x, _) = jt.load(model_path(name)), leading_images(name, count)
+    model, (x, _) = jt.load(model_path(name)), _images(name, count)
     y = model.predict(x)
 
     def job() -> str:
@@ -50,21 +58,25 @@ def _torch_gradients(name: str, count: int) -> Callable[[], str]:
 
     import torch
 
-    model, (x, y) = torch_model(name), map(torch.from_numpy, leading_images(name, count))
+    torch.backends.cudnn.benchmark = True
+    model = torch_model(name)
+    x, y = (torch.tensor(each, device=peer_device()) for each in _images(name, count))
 
     def sweep(size: int) -> None:
         for batch, labels in zip(x.split(size), y.split(size), strict=True):
             inputs = batch.detach().requires_grad_()
             torch.autograd.grad(torch.nn.functional.cross_entropy(model(inputs), labels), inputs)
+        if x.is_cuda:
+            torch.cuda.synchronize()
 
     best = min(
-        (size for size in _TORCH_BATCHES if size <= count),
+        (size for size in _TORCH_BATCHES if size <= len(x)),
         key=lambda size: min(timeit.repeat(lambda: sweep(size), number=1, repeat=5)),
     )
 
     def job() -> str:
         for _ in range(_STEPS):
             sweep(best)
-        return f"{_STEPS * count:,} gradients, {best} at a time"
+        return f"{_STEPS * len(x):,} gradients, {best} at a time"
 
     return job

@@ -1,12 +1,15 @@
 """CROWN bounds on every label margin of 100 images, against auto_LiRPA where it is installed."""
 
 import functools
+import math
+import timeit
 from collections.abc import Callable
 
 import numpy as np
 
 from benchmarks._case import Case
 from benchmarks._images import leading_images, model_path, torch_model
+from benchmarks._recipes import peer_device
 
 _COUNT = 100
 _CASES = [
@@ -14,7 +17,7 @@ _CASES = [
     ("cifar10_pgd_cnn", 2 / 255, 1),
     ("cifar10_pgd_resnet4b", 2 / 255, 1),
 ]
-"""The model, the radius, and the peer's fastest batch size among those tried."""
+"""The model, the radius, and the peer's fastest batch size on a CPU, among those tried."""
 
 
 def cases() -> list[Case]:
@@ -49,19 +52,29 @@ def _theirs(name: str, eps: float, batch_size: int) -> Callable[[], str]:
     import torch
 
     # Its users normalise the box themselves, and its patches fail on a subtraction in a ResNet.
-    (normalise, model), x = torch_model(name), torch.from_numpy(leading_images(name, _COUNT)[0])
-    bounded, identity = auto_LiRPA.BoundedModule(model, x[:batch_size]), torch.eye(10)
+    normalise, model = torch_model(name)
+    x = torch.tensor(leading_images(name, _COUNT)[0], device=peer_device())
+    bounded = auto_LiRPA.BoundedModule(model, x[:batch_size], device=x.device)
+    identity = torch.eye(10, device=x.device)
 
     def margins(batch: torch.Tensor) -> torch.Tensor:
         labels = model(normalise(batch)).argmax(1, keepdim=True)
-        rows = identity[labels] - identity[(labels + torch.arange(1, 10)) % 10]
+        rows = identity[labels] - identity[(labels + torch.arange(1, 10, device=x.device)) % 10]
         lower, upper = (normalise((batch + step).clamp(0, 1)) for step in (-eps, eps))
         box = auto_LiRPA.PerturbationLpNorm(x_L=lower, x_U=upper)
         inputs = (auto_LiRPA.BoundedTensor(normalise(batch), box),)
         return bounded.compute_bounds(inputs, C=rows, method="CROWN", bound_upper=False)[0].amin(1)
 
-    def job() -> str:
+    def bound_all(size: int) -> str:
         with torch.no_grad():
-            return _words(torch.cat([margins(batch) for batch in x.split(batch_size)]).numpy())
+            return _words(torch.cat([margins(batch) for batch in x.split(size)]).cpu().numpy())
 
-    return job
+    def seconds(size: int) -> float:
+        try:
+            return min(timeit.repeat(lambda: bound_all(size), number=1, repeat=2))
+        except torch.OutOfMemoryError:
+            return math.inf
+
+    return functools.partial(
+        bound_all, min((10, 25, 100), key=seconds) if x.is_cuda else batch_size
+    )

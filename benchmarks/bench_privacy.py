@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks._case import DATA, Case, SelfTimed
-from benchmarks._recipes import RECIPES
+from benchmarks._recipes import RECIPES, art_device
 
 _L = RECIPES["L"]
 _LABEL_ONLY_RECORDS = 250
@@ -60,7 +60,14 @@ def estimator_of(module: Any) -> Any:
         def predict(self, x: np.ndarray, *arguments: Any, **options: Any) -> np.ndarray:
             return super().predict(x.astype(np.float32, copy=False), *arguments, **options)
 
-    return InFloat32(module, torch.nn.CrossEntropyLoss(), (446,), 30, clip_values=(0, 1))
+    return InFloat32(
+        module,
+        torch.nn.CrossEntropyLoss(),
+        (446,),
+        30,
+        clip_values=(0, 1),
+        device_type=art_device(),
+    )
 
 
 def groups_of(x: np.ndarray, y: np.ndarray, count: int = _L.train_size) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Whole evaluations on 100 images against pyautoattack. Each side is timed on its first call."""
+"""Whole evaluations against pyautoattack, on 100 images unless a case's name says otherwise."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks._case import Case, SelfTimed
 from benchmarks._images import leading_images, model_path, torch_model
+from benchmarks._recipes import peer_device
 
 Job = Callable[[], SelfTimed]
 
@@ -34,6 +35,8 @@ _COMPARISONS = (
     ("cheap APGD-DLR", "standard suite", _SMALL_CNNS),
     ("evaluate", "APGD-CE and APGD-T", _RESNETS + _L1),
 )
+_SIZED = {_SMALL_CNNS[1]: 32, _RESNETS[0]: 8}
+"""The images that keep the peer under a minute on a CPU. A GPU gets 1,000."""
 _CURVE = ("cifar10_pgd_cnn", np.arange(1, 21) / 200)
 
 
@@ -49,8 +52,19 @@ def cases() -> list[Case]:
         for ours, peer, problems in _COMPARISONS
         for name, norm, eps in problems
     ]
+    sized = [
+        Case(
+            f"{ours}, sized for the device, {problem[0]}",
+            "pyautoattack's standard suite",
+            functools.partial(_sized, _ours, ours, problem, num_seeds=2),
+            functools.partial(_sized, _theirs, None, problem),
+        )
+        for problem in _SIZED
+        for ours in ("evaluate", "autoattack")
+    ]
     return [
         *suites,
+        *sized,
         Case("A Linf curve of 20 strengths", "bisection by pyautoattack", _our_curve, _their_curve),
         Case(
             "evaluate on 1,000 images",
@@ -59,6 +73,11 @@ def cases() -> list[Case]:
             functools.partial(_ours, "evaluate", *_SMALL_CNNS[1], num_seeds=1),
         ),
     ]
+
+
+def _sized(side_fn: Callable[..., Job], which: Any, problem: Any, **options: Any) -> Job:
+    count = _SIZED[problem] if peer_device() == "cpu" else 1000
+    return side_fn(which, *problem, count=count, **options)
 
 
 def _timed(fn: Callable[[], Any]) -> tuple[Any, float]:
@@ -81,9 +100,11 @@ def _ours(
     def job() -> SelfTimed:
         run_fn = functools.partial(attack_fn, model, x, y, norm=norm, eps=eps)
         first, seconds = _timed(run_fn)
-        seeds = range(1, 1 if attack == "autoattack" else num_seeds)
-        counts = [int(each.robust.sum()) for each in (first, *(run_fn(seed=s) for s in seeds))]
-        return SelfTimed(f"robust: {counts}; {first.num_gradients:,} gradients", seconds)
+        seeds = range(1, min(2, num_seeds) if attack == "autoattack" else num_seeds)
+        later = [_timed(functools.partial(run_fn, seed=seed)) for seed in seeds]
+        counts = [int(each.robust.sum()) for each in (first, *(result for result, _ in later))]
+        answer = f"robust of {count}: {counts}; {first.num_gradients:,} gradients"
+        return SelfTimed(answer, seconds, min((warm for _, warm in later), default=None))
 
     return job
 
@@ -92,18 +113,21 @@ def _survivors(model: Any, x: Any, y: Any, norm: str, eps: float, stages: Any) -
     import torch
     from pyautoattack import AutoAttack
 
-    attack = AutoAttack(model, norm=norm, eps=eps, version="standard", seed=0, device="cpu")
+    attack = AutoAttack(model, norm=norm, eps=eps, version="standard", seed=0, device=peer_device())
     attack.attacks_to_run = list(stages or attack.attacks_to_run)
-    _, labels = attack.run_standard_evaluation(*map(torch.from_numpy, (x, y)), batch_size=_POINTS)
-    return labels.numpy() == y
+    tensors = (torch.tensor(each, device=peer_device()) for each in (x, y))
+    _, labels = attack.run_standard_evaluation(*tensors, batch_size=len(x))
+    return labels.cpu().numpy() == y
 
 
-def _theirs(stages: tuple[str, ...] | None, name: str, norm: str, eps: float) -> Job:
-    model, (x, y) = torch_model(name), leading_images(name, _POINTS)
+def _theirs(
+    stages: tuple[str, ...] | None, name: str, norm: str, eps: float, *, count: int = _POINTS
+) -> Job:
+    model, (x, y) = torch_model(name), leading_images(name, count)
 
     def job() -> SelfTimed:
         robust, seconds = _timed(lambda: _survivors(model, x, y, norm, eps, stages))
-        return SelfTimed(f"robust: {robust.sum()}", seconds)
+        return SelfTimed(f"robust of {count}: {robust.sum()}", seconds)
 
     return job
 
