@@ -148,8 +148,10 @@ def _run(
         judge = _methods.fit_judge(method, taught, *shadows, options.seed)
         source, found = "shadows", _methods.apply_judge(judge, values, answers.y)
     else:
-        truth = examiner.is_member, examiner.halves, options.seed, examiner.census.counted
-        source, found = "target", _methods.cross_fit(method, values, answers, *truth)
+        halves = np.where(examiner.census.counted, examiner.halves, -1)
+        truth = examiner.is_member, halves
+        judges = _methods.fit_halves(method, values, answers, *truth, options.seed)
+        source, found = "target", _methods.apply_judges(judges, examiner.halves, values, answers.y)
     is_fixed = method.threshold is not None and method.learn_fn is None
     return examiner.measure(
         name,

@@ -9,19 +9,20 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize
 
-from jaxtrust.core import InputError, check_seed, warn
+from jaxtrust.core import InputError, check_seed
 from jaxtrust.core.data import Dataset, as_dataset, to_numpy
 from jaxtrust.privacy import _methods, _outputs
 from jaxtrust.privacy._evaluation import check_fit_on
 from jaxtrust.privacy._label_only import LabelOnly, Prober
 from jaxtrust.privacy._methods import METHODS, Method, View
-from jaxtrust.privacy._records import Case, Unlabelled, check_finite, find_keys, keys_of
+from jaxtrust.privacy._records import Case, Keys, Unlabelled, check_finite, find_keys, keys_of
+from jaxtrust.privacy._repeats import identify_records, ids_of
 from jaxtrust.privacy._roc import Scores, share_below
 from jaxtrust.privacy._shadows import Shadows, check_fits, known_of, pool_of, references_for
-from jaxtrust.privacy._signals import Answers, Known, Labels, Mask
+from jaxtrust.privacy._signals import Answers, Known, Mask
 from jaxtrust.privacy._thresholds import deal_folds
 
-_ChanceFn = Callable[[View], Scores]
+_ChanceFn = Callable[[View, Keys], Scores]
 
 _MOST_BINS_A_SIDE = 8
 _FEWEST_IN_A_BIN = 25
@@ -42,9 +43,9 @@ class _Sources(NamedTuple):
 class FittedAttack:
     """A membership attack that answers for any records. Get one from `fit_attack`.
 
-    Judge it on other records than it was fitted on. Without labels, the model's own stand in, and
-    the attack is fitted again in that way. For a record that the shadows were not dealt, `"lira"`
-    and `"rmia"` take their offline form.
+    A record that an attack model was fitted on is answered by one fitted on the half without it.
+    Without labels, the model's own stand in, and the attack is fitted again in that way. For a
+    record that the shadows were not dealt, `"lira"` and `"rmia"` take their offline form.
 
     Attributes:
         name: Which attack it is.
@@ -76,13 +77,13 @@ class FittedAttack:
         data, (model, *_, target, _, _) = self._read(x, y, labelled), self._sources
         answers = Answers(model.host_scores(data.x), data.y, target.answers.probabilities)
         check_finite(answers, len(answers), "x")
-        self._warn_of_learnt_rows(data.x)
+        keys = _keys(data.x if self._sources.x is not None else answers.outputs)
         answers = answers if labelled else answers.unlabelled()
         view, is_own = _view(self._sources, METHODS[self.name], data.x, answers)
         chances = np.empty(len(answers))
         for name, rows in ((self.name, is_own), (f"{self.name}_offline", ~is_own)):
             if rows.any():
-                chances[rows] = self._fit_fn(name, labelled)(view)[rows]
+                chances[rows] = self._fit_fn(name, labelled)(view, keys)[rows]
         return chances
 
     def predict(self, x: Any, y: Any = None) -> Bool[np.ndarray, " records"]:
@@ -91,23 +92,6 @@ class FittedAttack:
 
     def __repr__(self) -> str:
         return f"FittedAttack({self.name!r}, fitted_on={self.fitted_on!r})"
-
-    def _warn_of_learnt_rows(self, x: np.ndarray) -> None:
-        """An attack model recalls its own records, even where the target gives nothing away."""
-        if self.fitted_on != "target" or METHODS[self.name].learn_fn is None:
-            return
-        known = self._sources.x
-        if known is None:
-            known, x = self._sources.target.answers.outputs, self._sources.model.host_scores(x)
-        ours, theirs = (keys_of(each, np.zeros(len(each), int)) for each in (x, known))
-        # Saved outputs that repeat, as a forest's do, are no sign of the same record.
-        if self._sources.x is None and len(np.unique(theirs, axis=0)) < 0.99 * len(theirs):
-            return
-        if count := int((find_keys(ours, theirs) >= 0).sum()):
-            warn(
-                f"The attack was fitted on {count:,} of these {len(x):,} records, so its answers "
-                "for them say nothing about the model. Ask about other records."
-            )
 
     def _read(self, x: Any, y: Any, labelled: bool) -> Dataset:
         model = self._sources.model
@@ -174,7 +158,8 @@ def fit_attack(
         method = METHODS[name]._replace(by_class=METHODS[name].by_class and per_class)
         answers, is_member = teacher or sources.target
         view, _ = _view(sources, method, sources.x, answers if labelled else answers.unlabelled())
-        return _fit(method, view, is_member, seed)
+        learnt = _learnt_keys(sources) if method.learn_fn and teacher is None else None
+        return _fit(method, view, is_member, learnt, seed)
 
     if METHODS[name].needs == "outputs":
         fit_fn(name, True)
@@ -210,12 +195,31 @@ def _view(sources: _Sources, method: Method, x: Any, answers: Answers) -> tuple[
     return view, is_own if method.needs == "online" else every
 
 
-def _fit(method: Method, view: View, is_member: Mask, seed: int) -> _ChanceFn:
-    """Fits on all records, and takes chances from how well each half does on the other."""
+def _keys(rows: np.ndarray) -> Keys:
+    """Knows records whatever label they are asked about with."""
+    return keys_of(rows, np.zeros(len(rows), int))
+
+
+def _learnt_keys(sources: _Sources) -> Keys | None:
+    """Gives the keys of the target's known records, unless they are ties of different records."""
+    answers, is_member = sources.target
+    keys = _keys(answers.outputs if sources.x is None else sources.x)
+    return keys if identify_records(ids_of(keys), is_member) else None
+
+
+def _fit(method: Method, view: View, is_member: Mask, learnt: Keys | None, seed: int) -> _ChanceFn:
+    """Fits on all records, and takes chances from how well each half does on the other.
+
+    An attack model recalls the records that it has `learnt`, even where the target gives nothing
+    away. Those are left to the other half's.
+    """
     values, answers = method.read_fn(view), view.answers
     judge = _methods.fit_judge(method, values, answers, is_member, seed)
     halves = deal_folds(np.random.default_rng(seed), is_member, 2)
-    scores, thresholds = _methods.cross_fit(method, values, answers, is_member, halves, seed)
+    if learnt is not None:
+        halves = halves[find_keys(learnt, learnt)]
+    judges = [*_methods.fit_halves(method, values, answers, is_member, halves, seed), judge]
+    scores, thresholds = _methods.apply_judges(judges, halves, values, answers.y)
 
     def margins(found: Scores, limits: Scores) -> tuple[Scores, Mask]:
         """Ranks put the margins of all classes on one scale."""
@@ -223,9 +227,11 @@ def _fit(method: Method, view: View, is_member: Mask, seed: int) -> _ChanceFn:
 
     curves = _calibrate(*margins(scores, thresholds), is_member)
 
-    def chance_fn(new: View) -> Scores:
-        y: Labels = new.answers.y
-        margin, called = margins(*_methods.apply_judge(judge, method.read_fn(new), y))
+    def chance_fn(new: View, keys: Keys) -> Scores:
+        places = np.full(len(keys), -1) if learnt is None else find_keys(keys, learnt)
+        chosen = np.where(places >= 0, halves[places], len(judges) - 1)
+        found = _methods.apply_judges(judges, chosen, method.read_fn(new), new.answers.y)
+        margin, called = margins(*found)
         below, above = (np.interp(margin, *curve) for curve in curves)
         return np.where(called, np.maximum(above, 0.5), np.minimum(below, _JUST_BELOW_HALF))
 

@@ -1,6 +1,6 @@
 """The table of membership attacks, and how each is fitted to records whose membership is known."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,24 +121,22 @@ def apply_judge(judge: Judge, values: np.ndarray, y: Labels) -> tuple[Scores, Sc
     return judge.score_fn(values), judge.thresholds[y]
 
 
-def cross_fit(
-    method: Method,
-    values: np.ndarray,
-    answers: Answers,
-    known: Mask,
-    halves: Folds,
-    seed: int,
-    counted: Mask | bool = True,
-) -> tuple[Scores, Scores]:
-    """Does as `apply_judge` on each half of the records, with a judge fitted on the other.
+def fit_halves(
+    method: Method, values: np.ndarray, answers: Answers, known: Mask, halves: Folds, seed: int
+) -> list[Judge]:
+    """Gives a judge for each half of the records, fitted on the other. Some may be in neither."""
+    others = halves == 1, halves == 0
+    return [fit_judge(method, values[own], answers.take(own), known[own], seed) for own in others]
 
-    Only the records that are `counted` are fitted on.
-    """
+
+def apply_judges(
+    judges: Sequence[Judge], chosen: Folds, values: np.ndarray, y: Labels
+) -> tuple[Scores, Scores]:
+    """Does as `apply_judge`, with the judge that is chosen for each record."""
     found = np.empty((2, len(values)))
-    for own in (halves == 0, halves == 1):
-        rows = ~own & counted
-        judge = fit_judge(method, values[rows], answers.take(rows), known[rows], seed)
-        found[:, own] = apply_judge(judge, values[own], answers.y[own])
+    for at in np.unique(chosen):
+        own = chosen == at
+        found[:, own] = apply_judge(judges[at], values[own], y[own])
     return found[0], found[1]
 
 

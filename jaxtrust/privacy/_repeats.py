@@ -24,6 +24,8 @@ _FEWEST_TO_JUDGE = 20
 _SURE_COLLISIONS = 10
 _STANDARD_ERRORS = 3
 _SATURATED = 1e-5
+# Outputs that repeat within a group may also tie across the groups, so this few are no overlap.
+_CHANCE_TIES = 0.05
 _FEWEST_VALUES_FOR_A_DIVISOR = 6
 
 
@@ -112,7 +114,7 @@ def census_of_outputs(ids: Ids, answers: Answers, is_member: Mask) -> Census:
     gaps = np.minimum(abs(answers.outputs), abs(answers.outputs - 1))
     is_fine = (gaps > _SATURATED).any(axis=1)
     counted, originals = np.zeros(size, bool), np.arange(size)
-    if not _identify_records(ids[is_fine], is_member[is_fine]):
+    if not identify_records(ids[is_fine], is_member[is_fine]):
         for own in (is_member, ~is_member):
             counted[own] = _thinned(ids[own], 1 / _common_divisor(ids[own]))
         return Census(counted, originals)
@@ -125,6 +127,8 @@ def census_of_outputs(ids: Ids, answers: Answers, is_member: Mask) -> Census:
             sample = alike if (alike & is_fine).sum() >= _FEWEST_TO_JUDGE else own
             share = counted[sample & is_fine].mean()
             counted[alike & ~is_fine] = _thinned(ids[alike & ~is_fine], share)
+    if found.num_in_both <= _CHANCE_TIES * (~is_member).sum():
+        return Census(counted, originals)
     return found._replace(counted=counted, originals=originals)
 
 
@@ -206,7 +210,7 @@ def _num_twins(ids: Ids, is_member: Mask) -> int:
     return size if changes >= _FEWEST_TO_JUDGE and np.array_equal(ours[:size], theirs[:size]) else 0
 
 
-def _identify_records(ids: Ids, is_member: Mask) -> bool:
+def identify_records(ids: Ids, is_member: Mask) -> bool:
     """Whether equal outputs are copies: ties would occur in both groups, and across them."""
     groups = ids[is_member], ids[~is_member]
     if min(len(np.unique(each)) for each in groups) < _FEWEST_TO_JUDGE:

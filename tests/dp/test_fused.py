@@ -174,6 +174,14 @@ def test_a_default_audit_stays_on_the_device(costs):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
+def test_what_comes_down_for_ten_outputs_is_the_head_of_the_pilot_and_the_counts(costs):
+    result = jt.dp.audit(ten_sums, epsilon=1, pairs=[RECORDS], num_samples=400_000)
+    assert sum(costs["drawn"]) <= 1.1 * result.num_samples
+    assert sum(costs["fetched"]) <= 2 * 6000 * 10 * 4 + 700_000
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unoptimised")
 def test_both_forms_find_the_same_witness_in_a_mixed_output(monkeypatch):
     def run(form):
         monkeypatch.setenv("JAXTRUST_KERNELS", form)

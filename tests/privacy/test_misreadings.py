@@ -62,12 +62,17 @@ def test_the_same_coarse_outputs_twice_put_the_verdict_in_doubt():
     assert judged(same[0], same[0]).num_in_both == 0
 
 
-def test_an_attack_model_warns_when_asked_about_its_own_records():
-    attack = fit_attack(
-        attack="learned_rf", members=(P[:40], Y[:40]), non_members=(P[40:80], Y[40:80])
-    )
-    with pytest.warns(jt.JaxtrustWarning, match="fitted on 10 of these 130 records"):
-        attack.predict(P[70:])
+@pytest.mark.parametrize("times", [1, 3])
+def test_an_attack_model_does_not_recall_the_records_that_it_was_fitted_on(times):
+    """Both groups are drawn alike, so 0.62 is over three standard errors above guessing."""
+    p, y = P.repeat(times, axis=0), Y.repeat(times)
+    is_member = np.arange(len(y)) < len(y) // 2
+    groups = {
+        "members": (p[is_member], y[is_member]),
+        "non_members": (p[~is_member], y[~is_member]),
+    }
+    attack = fit_attack(attack="learned_rf", **groups)
+    assert np.mean(attack.predict(p, y) == is_member) < 0.62
 
 
 @pytest.mark.parametrize("size", [128, 2000])
