@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxtrust as jt
-from jaxtrust.dp import _compiled, _fused, _histograms, _tables, _tracks
+from jaxtrust.dp import _compiled, _fused, _histograms, _programs, _tables, _tracks
 from jaxtrust.dp._compiled import CompiledSampler
 from jaxtrust.dp._draws import FORM, Draws
 from jaxtrust.dp._events import Event, Statistic
@@ -133,7 +133,13 @@ def test_no_plan_draws_a_tenth_too_many():
 
 
 @pytest.fixture
-def costs(monkeypatch):
+def quick_keys(monkeypatch):
+    """Gives the same bits by the generator that a CPU compiles quickly."""
+    monkeypatch.setattr(_programs, "on_accelerator", lambda: False)
+
+
+@pytest.fixture
+def costs(monkeypatch, quick_keys):
     """Counts an audit's draws, dispatches and bytes fetched, and keeps its counting steps."""
     seen = {"drawn": [], "fetched": [], "steps": []}
     real_draw, real_count, real_get = _compiled._draw, _fused._count, jax.device_get
@@ -173,7 +179,6 @@ def test_a_default_audit_stays_on_the_device(costs):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimised")
 def test_what_comes_down_for_ten_outputs_is_the_head_of_the_pilot_and_the_counts(costs):
     result = jt.dp.audit(ten_sums, epsilon=1, pairs=[RECORDS], num_samples=400_000)
     assert sum(costs["drawn"]) <= 1.1 * result.num_samples
@@ -181,7 +186,7 @@ def test_what_comes_down_for_ten_outputs_is_the_head_of_the_pilot_and_the_counts
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.usefixtures("quick_keys")
 def test_both_forms_find_the_same_witness_in_a_mixed_output(monkeypatch):
     def run(form):
         monkeypatch.setenv("JAXTRUST_KERNELS", form)

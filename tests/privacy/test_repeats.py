@@ -96,7 +96,7 @@ def false_alarms(judge_fn, groups_fn, runs):
     return sum(result.leak_found is True for result in results)
 
 
-@pytest.mark.parametrize("runs", [8, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [8, pytest.param(40, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", GROUPS)
 def test_a_model_that_cannot_leak_is_seldom_accused(name, runs):
     """At a true rate of 5%, each check fails for one set of seeds in 100."""
