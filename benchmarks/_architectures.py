@@ -82,10 +82,7 @@ def _feed_forward(width: int) -> list[nn.Module]:
 
 
 def _conv(before: int, after: int, window: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    conv = nn.Conv2d(before, after, window, stride, window // 2, groups=groups, bias=False)
-    # PyTorch's default lets deep gradients fall to subnormal numbers, which are slow on a CPU.
-    nn.init.kaiming_normal_(conv.weight)
-    return conv
+    return nn.Conv2d(before, after, window, stride, window // 2, groups=groups, bias=False)
 
 
 def _normed(

@@ -72,7 +72,13 @@ def _module(architecture: str, side: int) -> Any:
     from benchmarks._architectures import ARCHITECTURES
 
     torch.manual_seed(0)
-    return ARCHITECTURES[architecture](side).eval().requires_grad_(False)
+    module = ARCHITECTURES[architecture](side).eval().requires_grad_(False)
+    # Without a trained batch norm to rescale them, PyTorch's default weights let deep gradients
+    # fall to subnormal numbers, which are slow on a CPU.
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Conv2d) and layer.bias is None:
+            torch.nn.init.kaiming_normal_(layer.weight)
+    return module
 
 
 @functools.lru_cache(maxsize=1)
