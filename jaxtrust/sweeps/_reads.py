@@ -5,6 +5,7 @@ import functools
 import os
 import site
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,18 @@ _CODE = (".py", ".pyc", ".nbc", ".nbi")
 _SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/usr/lib", "/usr/share")
 _opened: list[dict[Path, str | None]] = []
 """For the job in hand, each file's `stamp` when it was first read, or None if it was written."""
+_latest: dict[Path, str | None] = {}
+"""The same, for the last job of this process that read any."""
+_cached: dict[Path, str | None] = {}
+"""The same, for what any job read inside a function with a `functools` cache."""
 
 
 @contextlib.contextmanager
 def reads_noted(hashes: dict[str, str], apart_from: Path) -> Iterator[None]:
     """Fills `hashes` with that of each file that Python code reads, and never writes, in the scope.
 
-    A file that changed meanwhile gets a hash that nothing has.
+    A file that changed meanwhile gets a hash that nothing has. A job may find in memory what an
+    earlier one loaded, so it also counts cached files; and if it reads none, the latest job's.
     """
     _listen()
     opened: dict[Path, str | None] = {}
@@ -32,7 +38,10 @@ def reads_noted(hashes: dict[str, str], apart_from: Path) -> Iterator[None]:
         yield
     finally:
         _opened.clear()
-    for path, before in opened.items():
+    if any(opened.values()):
+        _latest.clear()
+        _latest.update(opened)
+    for path, before in (_cached | _latest | opened).items():
         if before and path.is_file() and not path.is_relative_to(apart_from):
             hashes[str(path)] = _hash_of(path, before) if stamp(path) == before else ""
 
@@ -48,6 +57,12 @@ def have_changed(hashes: Mapping[str, str], hasher: Hasher) -> bool:
 @functools.cache
 def _hash_of(path: Path, stamped: str) -> str:
     return Hasher().hashes([path])[0]
+
+
+def _is_in_cached_function() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    functions = (frame.f_globals.get(frame.f_code.co_name) for frame in frames)
+    return any(hasattr(function, "cache_info") for function in functions)
 
 
 @functools.cache
@@ -67,5 +82,7 @@ def _listen() -> None:
             _opened[0][path] = None
         elif path not in _opened[0] and os.path.isfile(path):  # noqa: PTH113
             _opened[0][path] = stamp(path)
+            if _is_in_cached_function():
+                _cached[path] = _opened[0][path]
 
     sys.addaudithook(note)

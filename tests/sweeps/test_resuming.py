@@ -1,6 +1,7 @@
 """Which jobs run again: after a change to a file, and after Slurm's time limit."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from jaxtrust.sweeps._calls import jobs_of_function
 from jaxtrust.sweeps._folder import Folder
 from jaxtrust.sweeps._job import Limits
 from jaxtrust.sweeps._processes import Run
+from jaxtrust.sweeps._reads import reads_noted
 from jaxtrust.sweeps._slurm import SlurmOptions
 
 
@@ -59,3 +61,21 @@ def test_only_a_job_that_had_all_the_time_and_saved_nothing_fails(
         (tmp_path / "files" / jobs[0].id / "state").write_text("half")
     assert dataclasses.replace(task, started=task.started - 60 * minutes).checkpoint()
     assert [folder.is_settled(job) for job in jobs] == [fails, False]
+
+
+@functools.cache
+def cached_text(name):
+    return Path(name).read_text()
+
+
+def test_a_job_depends_on_files_that_an_earlier_job_left_in_memory(tmp_path):
+    shared, own = tmp_path / "shared.txt", tmp_path / "own.txt"
+    shared.write_text("shared")
+    own.write_text("own")
+    jobs = [lambda: cached_text(shared), lambda: cached_text(shared) + own.read_text(), str]
+    reads = [{} for _ in jobs]
+    for job, read in zip(jobs, reads, strict=True):
+        with reads_noted(read, tmp_path / "out"):
+            job()
+    assert all(str(shared) in read for read in reads)
+    assert [str(own) in read for read in reads[1:]] == [True, True]
