@@ -104,6 +104,12 @@ def write_multirobust_state(folder):
     shutil.copy("run_state.json", folder)
 
 
+def write_instances_state(folder):
+    verify(instances="list.csv", out="answers.csv")
+    for name in ("answers.csv", "answers.csv.state"):
+        shutil.copy(name, folder)
+
+
 def write_sweep(folder):
     larger().save(folder / "larger.jt")
     np.savez(folder / "points.npz", x=POINTS[0], y=POINTS[1])
@@ -173,6 +179,7 @@ RESULTS = {
 }
 FOLDERS = {
     "forest": write_forest,
+    "instances-state": write_instances_state,
     "model": write_model,
     "multirobust-state": write_multirobust_state,
     "shadows": write_shadows,

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 import jaxtrust as jt
 from jaxtrust._stored import CLASSES
 from jaxtrust.robustness._checkpoint import Checkpoint
+from jaxtrust.verify._ledger import Ledger
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -91,6 +92,12 @@ def test_the_state_of_a_benchmark_opens():
     (progress,) = Checkpoint(SAMPLES / "multirobust-state/run_state.json").entries
     assert (progress.name, progress.strengths) == ("Brightness", (0.1, 0.2, 0.3, 0.4))
     assert progress.num_survived.tolist() == [3, 1]
+
+
+def test_the_state_of_a_list_of_instances_opens(tmp_path):
+    folder = shutil.copytree(SAMPLES / "instances-state", tmp_path / "state")
+    key = json.loads((folder / "answers.csv.state").read_text().splitlines()[1])[0]
+    assert Ledger(folder / "answers.csv").earlier(key).word == "sat"
 
 
 def test_a_sweep_opens_and_does_no_job_again(tmp_path):
