@@ -13,7 +13,12 @@ if TYPE_CHECKING:
 _ABSOLUTE_PATH = re.compile(
     r"""(?<![^\s(\["'`=])(?:~?/[^\s/"'`]+/|[A-Za-z]:\\)[^\s"'`]*[^\s"'`.,:;)]"""
 )
-_CATEGORIES = re.compile(r"gave all zeros to .*?, which have no column")
+_CELLS = {
+    r"gave all zeros to .*?, which have no": "gave all zeros to the categories that have no",
+    r"labelled .*?, which the model has no": "with a label that the model has no",
+    r"fails on these rows \(.*\), so": "fails on these rows, so",
+}
+"""Each wording that may quote a record's cells, and what stands in its place."""
 
 
 def redacted(result: "AuditResult", sources: Mapping[str, object]) -> "AuditResult":
@@ -31,7 +36,8 @@ def redacted(result: "AuditResult", sources: Mapping[str, object]) -> "AuditResu
             is_word = len(Path(path).parts) < 2 and not Path(path).suffix
             before = r"(?<=\bIn )" if is_word else r"(?<![\w./])"
             text = re.sub(rf"{before}{re.escape(path)}(/[^\s:,]+)?(?!\w)", paths[path], text)
-        text = _CATEGORIES.sub("gave all zeros to the categories that have no column", text)
+        for pattern, words in _CELLS.items():
+            text = re.sub(pattern, words, text, flags=re.DOTALL)
         return _ABSOLUTE_PATH.sub("a file", text)
 
     share, settings = result.class_share, dict(result.provenance.settings)

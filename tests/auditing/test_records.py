@@ -60,6 +60,7 @@ def table(tmp_path_factory):
     y = rng.integers(2, size=len(x))
     steps = make_column_transformer((OneHotEncoder(), [SENSITIVE, "town"]), remainder="passthrough")
     source = make_pipeline(steps, DecisionTreeClassifier(random_state=0)).fit(x[:COUNT], y[:COUNT])
+    y = np.append(y[:-1].astype(str), "MARKER-label")
     paths = {name: folder / f"MARKER-{name}.csv" for name in ("train", "test")}
     for path, rows in zip(paths.values(), (slice(COUNT), slice(COUNT, None)), strict=True):
         x.assign(outcome=y)[rows].to_csv(path, index=False)
