@@ -24,6 +24,7 @@ from jaxtrust.models import (
     Hosted,
     Judge,
     Network,
+    are_probabilities,
     check_attackable,
     own_range,
     stays_in_unit_range,
@@ -79,7 +80,7 @@ class Subject:
     @property
     def gives_probabilities(self) -> bool:
         """Whether the scores are probabilities, because a softmax could not be split off."""
-        return not _is_split(self.model) and _are_probabilities(self.scores)
+        return not _is_split(self.model) and are_probabilities(self.scores)
 
     def take(self, rows: Any) -> "Subject":
         """Gives the same with some of the examples."""
@@ -141,10 +142,6 @@ def _is_split(model: Classifier) -> bool:
     return isinstance(model, Forest)
 
 
-def _are_probabilities(scores: np.ndarray) -> bool:
-    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
-
-
 def _warn_if_probabilities(model: Classifier, x: np.ndarray, scores: np.ndarray) -> tuple[str, ...]:
     if isinstance(model, Function) and model.gives_chance:
         reading = "and is read as one, whose label changes at 0.5"
@@ -160,7 +157,7 @@ def _warn_if_probabilities(model: Classifier, x: np.ndarray, scores: np.ndarray)
                 f"The model's one output may be a probability, but {effect} verdict is void. {_FIX}"
             ),
         )
-    if is_telling and _are_probabilities(scores):
+    if is_telling and are_probabilities(scores):
         effect = "whose gradients vanish where it is confident, so attacks may overstate robustness"
         return (warn(f"The model's outputs look like probabilities, {effect}. {_FIX}"),)
     return ()

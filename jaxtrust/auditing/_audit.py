@@ -11,7 +11,7 @@ from jaxtrust.auditing import _inference
 from jaxtrust.auditing._bracket import count_by_class
 from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._inputs import example_of, on_preprocessing, place_fn_of, take_data
-from jaxtrust.auditing._plan import Gap, choose_rows
+from jaxtrust.auditing._plan import Gap
 from jaxtrust.auditing._privacy import attack_membership, sample_groups
 from jaxtrust.auditing._redaction import redacted
 from jaxtrust.auditing._result import AuditResult
@@ -29,7 +29,7 @@ from jaxtrust.core import (
     progress,
     provenance,
 )
-from jaxtrust.core.data import Dataset, check_same_columns
+from jaxtrust.core.data import Dataset, check_same_columns, choose_rows
 from jaxtrust.models import Forest, Network, as_model
 from jaxtrust.train import Recipe, as_recipe, recipe_settings
 

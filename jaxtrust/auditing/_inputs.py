@@ -33,8 +33,6 @@ def take_data(data: Any, model: Network | Forest, split: Literal["train", "test"
     """Gives data in memory, or that split of a file or folder, in the model's terms."""
     if isinstance(data, str | PathLike):
         return read_dataset(data, model, split=split)
-    if isinstance(model, Forest) and split == "test":
-        model.check_precision(data)
     return as_dataset(data, None, model, name=split)
 
 

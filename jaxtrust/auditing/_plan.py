@@ -116,15 +116,6 @@ def sample_rows(train: Dataset, test: Dataset, count: int, seed: int) -> list[np
     return [np.sort(rng.permutation(len(data))[:count]) for data in (train, test)]
 
 
-def choose_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Gives the leading rows, which papers compare on, unless they would misrepresent the rest."""
-    shares = np.bincount(labels) / len(labels)
-    changes_if_shuffled = (len(labels) - 1) * (1 - shares @ shares)
-    if np.count_nonzero(np.diff(labels)) >= changes_if_shuffled / 2:
-        return np.arange(min(count, len(labels)))
-    return np.sort(np.random.default_rng(seed).permutation(len(labels))[:count])
-
-
 def too_slow(command: str) -> str:
     """Words the reason for leaving out what `jaxtrust command` does."""
     return f"That would not fit the time budget. Raise --budget, or run `jaxtrust {command}`."

@@ -15,6 +15,7 @@ from jaxtrust.models import Forest, Judge
 
 Rows = Float[np.ndarray, "rows columns"]
 
+_VANISHING = 1e-25
 _DOUBTFUL = (
     "On {:,} examples the answer rests on scores so close that the source's own rounding decides "
     "between them. They count as undecided."
@@ -148,6 +149,9 @@ def _replayed(judge: Judge, regions: forests.Regions, points: Rows) -> Rows:
             "A counterexample lies outside the allowed changes, or does not change the label. "
             "This is a bug in jaxtrust: please report it."
         )
+    # Whether a sparse matrix keeps a vanishing number apart from 0 is an accident of underflow.
+    plain = np.where((np.abs(points) < _VANISHING) & (points != regions.x), 0.0, points)
+    points = np.where(_are_counterexamples(forest, regions, plain)[:, None], plain, points)
     if not (form.rounds and form.is_of_integers):
         return form.rounded(points) if form.rounds else points
     whole = np.where(points > regions.x, np.ceil(points), np.floor(points))

@@ -32,6 +32,7 @@ from jaxtrust.models._heads import keeps_order as keeps_order
 from jaxtrust.models._hosted import Hosted as Hosted
 from jaxtrust.models._initialisers import Init as Init
 from jaxtrust.models._initialisers import fan_in_uniform as fan_in_uniform
+from jaxtrust.models._intake import are_probabilities as are_probabilities
 from jaxtrust.models._intake import as_classifier as as_classifier
 from jaxtrust.models._intake import as_model as as_model
 from jaxtrust.models._intake import as_network as as_network

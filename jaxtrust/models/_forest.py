@@ -55,8 +55,8 @@ class Conventions:
 
 
 @internal(
-    *("check_form", "check_has_labels", "check_precision", "conventions", "for_form", "form"),
-    *("is_clear", "link", "link_scale", "scaled", "sums", "trees"),
+    *("check_form", "check_has_labels", "conventions", "for_form", "form"),
+    *("ignores_names", "is_clear", "link", "link_scale", "scaled", "sums", "trees"),
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forest(Classifier):
@@ -166,6 +166,11 @@ class Forest(Classifier):
         logits[rows, labels[rows]] = above(logits[rows].max(axis=1))
         return logits
 
+    @property
+    def ignores_names(self) -> bool:
+        """Whether the source takes a DataFrame's columns in order, whatever they are called."""
+        return self.conventions is not None and self.conventions.pairs_in_order
+
     def check_has_labels(self) -> None:
         """Refuses a regression."""
         if self.link == "value":
@@ -209,12 +214,6 @@ class Forest(Classifier):
                 'model that it was converted from; or dense rows, cast with `astype("float64")`, '
                 "here and wherever the model predicts."
             )
-
-    def check_precision(self, x: Any) -> None:
-        """Refuses rows, alone or with labels, whose dtypes the forest cannot follow."""
-        rows = x[0] if isinstance(x, tuple) and x else x
-        if hasattr(rows, "shape"):
-            self.for_form(self._form_of(rows))
 
     def __repr__(self) -> str:
         sizes = f"{self.num_trees:,} trees, {self.num_leaves:,} leaves"

@@ -80,13 +80,26 @@ def _as_function(fn: Callable[..., Any], example: np.ndarray) -> Classifier:
         network = _converted(fn, example.astype(function.dtype))
         if network is not None and network.scales_bytes:
             function = dataclasses.replace(function, clip=(0.0, 255.0))
-    if function.num_outputs > 1 or not stays_in_unit_range(function, example):
+    if not _gives_chances(function, example):
         return function
     network = _converted(fn, example.astype(function.dtype))
     if network is not None and network.graph.logits < len(network.graph.nodes) - 1:
         return network
+    if function.num_outputs > 1:
+        return function
     as_logit = Function.traced(lambda x: _logit(fn(x)), example)
     return dataclasses.replace(as_logit, clip=function.clip, gives_chance=True)
+
+
+def _gives_chances(function: Function, example: np.ndarray) -> bool:
+    if function.num_outputs == 1:
+        return stays_in_unit_range(function, example)
+    return are_probabilities(function.host_scores(example.astype(function.dtype)))
+
+
+def are_probabilities(scores: np.ndarray) -> bool:
+    """Whether each row could come from a softmax."""
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=1e-4))
 
 
 def _converted(fn: Callable[..., Any], example: np.ndarray) -> Network | None:

@@ -198,7 +198,9 @@ def judged(model: Classifier, *groups: Dataset) -> Judge:
     """Compares a model with its source on each data set, and gives the judge of the first."""
     judge = Judge.of(model, groups[0].form)
     for data in groups:
-        dataclasses.replace(judge, form=data.form).compare(data)
+        is_read_otherwise = isinstance(model, Forest) and data.form != judge.form
+        own = Judge.of(model, data.form) if is_read_otherwise else judge
+        dataclasses.replace(own, form=data.form).compare(data)
     return judge
 
 

@@ -49,7 +49,7 @@ def read_output_files(paths: dict[str, Path], **options: Any) -> dict[str, Datas
 
 
 def read_output_arrays(
-    path: Path, names: str, shadow_names: str | None, limit: int | None
+    path: Path, names: str, shadow_names: str | None, limit: int | None, seed: int
 ) -> dict[str, Any]:
     """Reads all groups from one `.npz`, given the names of outputs, labels and membership."""
     arrays, groups = read_arrays(path), {}
@@ -78,7 +78,7 @@ def read_output_arrays(
             rows = np.flatnonzero(mask)
             if limit and len(rows) > limit:
                 classes = np.unique(y[rows], axis=0, return_inverse=True)[1].ravel()
-                rows = rows[choose_rows(classes, limit, seed=0)]
+                rows = rows[choose_rows(classes, limit, seed)]
             groups[prefix + name] = outputs[rows], y[rows]
     return groups
 

@@ -15,7 +15,7 @@ from jaxtrust.core.data import (
     check_same_columns,
     warn_if_near_chance,
 )
-from jaxtrust.models import Classifier, judged
+from jaxtrust.models import Classifier, Forest, judged
 from jaxtrust.privacy._callables import take_model
 from jaxtrust.privacy._repeats import Census, census_of_records, firsts, ids_of
 from jaxtrust.privacy._signals import Answers, Mask, are_labels, gives_probabilities
@@ -63,10 +63,15 @@ class Case:
         given = {"members": members, "non_members": non_members, "population": population}
         groups = read_groups(classifier, given, optional=("population",))
         judge = judged(classifier, *groups.values())
-        classifier, notes = judge.model, [*notes, *judge.notes]
         records = joined(groups["members"], groups["non_members"])
+        if isinstance(classifier, Forest):  # whose answers follow each group's own form
+            sides = groups["members"], groups["non_members"]
+            outputs = np.vstack([classifier.for_form(e.form).host_scores(e.x) for e in sides])
+        else:
+            outputs = judge.model.host_scores(records.x)
+        classifier, notes = judge.model, [*notes, *judge.notes]
         notes += [*classifier.notes, *(note for group in groups.values() for note in group.notes)]
-        outputs, size = classifier.host_scores(records.x), len(groups["members"])
+        size = len(groups["members"])
         answers = Answers(outputs, records.y, gives_probabilities(classifier, outputs))
         check_finite(answers, size)
         # On members alone: a model that only memorised is at chance on the rest, which is a leak.
@@ -139,7 +144,19 @@ def joined(first: Dataset, second: Dataset) -> Dataset:
     x, y = np.concatenate([first.x, second.x]), np.concatenate([first.y, second.y])
     classes = first.classes or second.classes
     unjoined: Any = {"unrounded": None, "frame": None, "rows": None}
-    return dataclasses.replace(first, x=x, y=y, classes=classes, **unjoined)
+    unknown = ~np.concatenate([first.is_known, second.is_known])
+    return dataclasses.replace(first, x=x, y=y, classes=classes, unknown=unknown, **unjoined)
+
+
+def learnable_rows(pool: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Gives each shadow's `rows`, with its other records in place of those of an unknown class.
+
+    No copy of the model can learn such a record, whichever side of a shadow's split it is on.
+    """
+    rows = rows.copy()
+    for line, is_known in zip(rows, pool.is_known[rows], strict=True):
+        line[~is_known] = np.resize(line[is_known], (~is_known).sum())
+    return rows
 
 
 def check_finite(answers: Answers, num_members: int, names: str = "members non_members") -> None:

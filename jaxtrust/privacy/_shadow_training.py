@@ -12,7 +12,7 @@ from jaxtrust.core.data import Dataset
 from jaxtrust.models import Classifier, Network, black_box_of
 from jaxtrust.privacy._dealing import deal_rows, find_diverged, size_notes
 from jaxtrust.privacy._order import Order, settle_training
-from jaxtrust.privacy._records import Case, find_keys, joined, keys_of
+from jaxtrust.privacy._records import Case, find_keys, joined, keys_of, learnable_rows
 from jaxtrust.privacy._references import References
 from jaxtrust.privacy._shadows import FEWEST_SHADOWS, Origin, Shadows, architecture_of
 from jaxtrust.privacy._signals import Answers
@@ -89,6 +89,7 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
     if spare and rows.max() < len(records):
         notes.append("`population` was not needed: the two groups fill the shadows' training sets.")
     pool = joined(records, spare) if spare and rows.max() >= len(records) else records
+    dealt, rows = rows, learnable_rows(pool, rows)
     num_whole = max(_FEWEST_WHOLE_OUTPUTS, _ROWS_OF_WHOLE_OUTPUTS // len(records))
 
     def measure(index: int, outputs: np.ndarray, weights: Any = ()) -> _Measured:
@@ -134,7 +135,7 @@ def build_shadows(case: Case, order: Order, seed: int) -> tuple[Shadows | None, 
         recipe=settings,
         notes=tuple(notes),
     )
-    return _gather(case, measured, pool, rows, origin)
+    return _gather(case, measured, pool, dealt, origin)
 
 
 def _refits(model: Classifier, recipe: Recipe | None) -> bool:

@@ -1,5 +1,6 @@
 """`evaluate_bin`: the whole benchmark on one model."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
@@ -19,7 +20,7 @@ from jaxtrust.core import (
     set_aside_as,
     superseding,
 )
-from jaxtrust.core.data import as_dataset, example_batch, peek_examples, read_dataset
+from jaxtrust.core.data import as_dataset, choose_rows, example_batch, peek_examples, read_dataset
 from jaxtrust.models import as_classifier, load, with_example_from
 from jaxtrust.robustness._checkpoint import Checkpoint
 from jaxtrust.robustness._config import Line, Lp, read_config
@@ -74,7 +75,7 @@ def evaluate_bin(
         lpips_network: The feature network of `LPIPSAttack`, as `attacks.threats.LPIPS` takes it.
         ata: The accuracies that scores are relative to, or their file. The default is the published
             table, which holds for CIFAR-10 only. A table without "NoAttack" adds to that one.
-        limit: The number of leading images to use.
+        limit: The number of images to use: the first, or a sample if they are grouped by class.
         clip: The model's values for black and white. Strengths are for a range of 0 to 1.
         image_shape: For a model that takes flattened images, the shape that they had.
         data_dir: The benchmark's name for `data`.
@@ -105,7 +106,8 @@ def evaluate_bin(
     own_ata = None if ata is None else as_ata(ata)
     prefix = None if out_file is None else checked_prefix(out_file, [model, data, config, ata])
     with superseding([*accuracy_files(prefix), result_file(prefix)] if prefix else []):
-        subject = _subject(model, data, None if limit is None else check_count("limit", limit))
+        limit = None if limit is None else check_count("limit", limit)
+        subject = _subject(model, data, limit, seed)
         canvas = Canvas.checked(subject, clip, image_shape)
         table, ata_notes = _applicable_ata(own_ata, subject, canvas, lines)
         done, run_notes = Run(subject, canvas, prefix, seed, batch_size).complete(lines)
@@ -164,7 +166,7 @@ def _with_network(lines: list[Line], network: Any) -> list[Line]:
     return [line._replace(attack=attack) if line.attack == default else line for line in lines]
 
 
-def _subject(model: Any, data: Any, limit: int | None) -> Subject:
+def _subject(model: Any, data: Any, limit: int | None, seed: int) -> Subject:
     is_file = isinstance(data, str | PathLike)
     peek_fn = functools.partial(peek_examples, labelled=True)
     example_fn = (lambda: peek_fn(Path(data))) if is_file else (lambda: example_batch(data))
@@ -172,9 +174,16 @@ def _subject(model: Any, data: Any, limit: int | None) -> Subject:
         model = with_example_from(lambda example: load(model, example=example), example_fn)
     classifier = as_classifier(model, example_fn)
     if is_file:
-        return Subject.checked(classifier, read_dataset(data, classifier, limit=limit), None)
+        examples = read_dataset(data, classifier, limit=limit, seed=seed)
+        return Subject.checked(classifier, examples, None)
     examples = as_dataset(data, None, classifier, name="data")
-    return Subject.checked(classifier, examples.take(slice(limit)), None)
+    if limit and limit < len(examples):
+        rows = choose_rows(examples.y, limit, seed)
+        examples = examples.take(rows)
+        if rows[-1] >= limit:
+            note = f"The images are grouped by class, so these are a random sample (seed {seed})."
+            examples = dataclasses.replace(examples, notes=(*examples.notes, note))
+    return Subject.checked(classifier, examples, None)
 
 
 def _applicable_ata(

@@ -240,7 +240,10 @@ class PrivacyOutputs(_MembershipTask):
     header: Header = None
     decimal: Decimal = None
     classes: Annotated[str | None, Option("The label of each output, in order.", "A,B,...")] = None
-    limit: Annotated[int | None, Option("Use only the first N rows of each group.", "N")] = None
+    limit: Annotated[
+        int | None,
+        Option("Use N rows of each group: a sample, if sorted by class.", "N"),
+    ] = None
     max_size: MaxSize = None
 
     def _run(self) -> "Result":
@@ -250,14 +253,16 @@ class PrivacyOutputs(_MembershipTask):
         paths = {name: path for name in names if (path := getattr(self, name))}
         classes = parse_classes(self.classes)
         if self.file and self.arrays and not paths:
-            groups = read_output_arrays(self.file, self.arrays, self.shadow_arrays, self.limit)
+            groups = read_output_arrays(
+                self.file, self.arrays, self.shadow_arrays, self.limit, self.seed
+            )
         elif (
             self.members
             and self.non_members
             and not (self.file or self.arrays or self.shadow_arrays)
         ):
             options = {n: getattr(self, n) for n in ("label_column", "header", "decimal", "limit")}
-            groups = read_output_files(paths, classes=classes, **options)
+            groups = read_output_files(paths, classes=classes, seed=self.seed, **options)
         else:
             raise jt.InputError("Give either --members and --non-members, or --file and --arrays.")
         options = {"outputs_are": self.outputs_are, "classes": classes, **self._shared()}

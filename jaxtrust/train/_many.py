@@ -27,6 +27,11 @@ def fit(model: Any, x: Any, y: Any = None, *, recipe: Recipe, seed: int = 0) -> 
     """
     network, recipe, seed = as_network(model), as_recipe(recipe), check_seed(seed)
     data = as_dataset(x, y, network, name="the training data")
+    if not data.is_known.all():
+        raise InputError(
+            f"The model has no class for the label of training record {data.is_known.argmin()} "
+            "(counting from 0), so it cannot learn it. Remove the records with that label."
+        )
     if recipe.train_size not in (None, len(data)):
         raise InputError(
             f"The recipe's `train_size` is {recipe.train_size:,}, but there are {len(data):,} "

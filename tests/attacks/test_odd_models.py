@@ -63,7 +63,7 @@ def test_evaluate_sees_through_masked_gradients_and_says_so(function):
     ("function", "message"),
     [
         (lambda x: 5 * x + jnp.sqrt(0 * x), "or NaN"),
-        (lambda x: jax.nn.softmax(x), "look like probabilities"),
+        (lambda x: x / x.sum(axis=1, keepdims=True), "look like probabilities"),
         (lambda x: 5 * x - x.mean(axis=0, keepdims=True), "rest of the batch"),
     ],
 )

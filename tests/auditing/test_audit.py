@@ -14,7 +14,7 @@ import jaxtrust as jt
 from jaxtrust.auditing import _networks, _privacy, counted_from
 from jaxtrust.auditing._budget import Budget
 from jaxtrust.auditing._findings import judge_robustness
-from jaxtrust.auditing._plan import SHADOWS, choose_rows
+from jaxtrust.auditing._plan import SHADOWS
 from jaxtrust.certification._proofs import Proofs
 from jaxtrust.core import Workers
 from jaxtrust.models import GraphBuilder
@@ -249,13 +249,6 @@ def test_accuracy_is_sampled_if_all_of_it_would_not_fit():
 )
 def test_only_proofs_earn_a_good_verdict(counts, level):
     assert judge_robustness(*counts)[0] == level
-
-
-def test_data_sorted_by_class_is_sampled_at_random():
-    labels = np.repeat(np.arange(5), 100)
-    assert set(labels[choose_rows(labels, 50, seed=0)]) == set(range(5))
-    shuffled = np.random.default_rng(0).permutation(labels)
-    assert choose_rows(shuffled, 50, seed=0).tolist() == list(range(50))
 
 
 @pytest.mark.slow

@@ -152,6 +152,72 @@ def test_numbers_in_any_form(name, container, dtype, route, tmp_path):
         assert (np.ravel(source.predict(points)) != own[broken]).all()
 
 
+def counts(seed=0):
+    """Gives small signed numbers, whose label turns on which are 0."""
+    x = np.random.default_rng(seed).integers(-2, 3, (300, 3)) * 1.0
+    return x, ((x[:, 0] < 0) ^ (x[:, 1] == 0)).astype(int)
+
+
+@pytest.mark.parametrize("name", ["lightgbm", "scaled xgboost"])
+def test_a_sparse_cell_that_moves_to_zero_flips_the_source(name):
+    x, y = counts()
+    source = LIBRARIES[name]().fit(sparse.csr_matrix(x), y)
+    result = jt.certify(source, sparse.csc_matrix(x), y, eps=1)
+    broken = result.status == jt.Status.UNSAFE
+    labels = source.predict(sparse.csr_matrix(result.counterexamples[broken]))
+    assert (labels != result.predictions[broken]).all()
+
+
+def test_stored_zeros_behind_a_scaler_are_not_absent():
+    x, y = counts()
+    rows = sparse.csr_matrix(x + 1)
+    rows.data -= 1
+    source = LIBRARIES["scaled xgboost"]().fit(rows, y)
+    assert (source.predict(rows) != source.predict(sparse.csr_matrix(rows.toarray()))).any()
+    result = jt.certify(source, rows, y, eps=1)
+    np.testing.assert_array_equal(result.predictions, source.predict(rows))
+    assert result.num_safe > 0
+    for step in itertools.product((-1, 0, 1), repeat=3):
+        moved = rows.copy()
+        moved.data += np.take(step, rows.indices)
+        assert (source.predict(moved) == result.predictions)[result.status == "safe"].all()
+    imputed = make_pipeline(SimpleImputer(), xgb()).fit(rows, y)
+    with pytest.raises(jt.InputError, match="eliminate_zeros"):
+        jt.certify(imputed, rows, y, eps=1)
+
+
+@pytest.mark.parametrize(
+    ("source_fn", "dtype"), [(xgb, bool), (lambda: cat(cat_features=["c"], learning_rate=1), int)]
+)
+def test_counterexamples_keep_dtypes_that_the_source_takes(source_fn, dtype):
+    x, y = counts()
+    frame = pd.DataFrame(x, columns=[*"abc"]).astype({"c": dtype})
+    source = source_fn().fit(frame, y)
+    result = jt.certify(source, frame, y, eps={"a": 1})
+    broken = result.status == jt.Status.UNSAFE
+    assert 0 < broken.mean() < 1
+    assert (source.predict(result.counterexamples[broken]) != result.predictions[broken]).all()
+
+
+def test_columns_that_lightgbm_would_misread_are_noted():
+    x, y = counts()
+    frame = pd.DataFrame(x, columns=[*"abc"])
+    model = jt.convert(lgb().fit(frame, y))
+    for order, is_noted in {"abc": False, "bac": True}.items():
+        result = jt.certify(model, frame[[*order]], y, eps=0)
+        assert ("order of training" in result.summary()) == is_noted
+
+
+@pytest.mark.filterwarnings("ignore:The members and non-members differ")
+def test_each_group_of_records_is_read_in_its_own_precision():
+    x, y = np.arange(18, 70, dtype="f4").repeat(8)[:, None], np.arange(52).repeat(8) // 3 % 2
+    x = np.column_stack([x, np.arange(len(x), dtype="f4")[::-1] % 8])
+    source = make_pipeline(pre.MinMaxScaler(), xgb().set_params(n_estimators=40)).fit(x, y)
+    others = (x + np.array([[0, 0.5]]), y)
+    result = jt.privacy.membership(source, members=(x, y), non_members=others, attacks="loss")
+    assert result.test_accuracy == source.score(*others) < source.score(x, y)
+
+
 def test_an_npz_file_keeps_its_precision(tmp_path):
     x, y = np.arange(18, 70, dtype="f4").repeat(8)[:, None], np.arange(52).repeat(8) // 3 % 2
     source = make_pipeline(pre.MinMaxScaler(), xgb().set_params(n_estimators=20)).fit(x, y)

@@ -208,6 +208,22 @@ def test_a_label_that_the_model_never_met_counts_as_wrong():
             jt.certify(source, X, labels, eps=0)
 
 
+def test_nothing_trains_on_a_label_that_the_model_never_met(monkeypatch):
+    source = LogisticRegression().fit(X, Y)
+    labels, recipe = np.append(Y[:-20], [7] * 20), jt.train.Recipe(epochs=1)
+    with pytest.raises(jt.InputError, match="no class for the label of training record 180"):
+        jt.train.fit(source, X, labels, recipe=recipe)
+
+    def stop(model, x, y, rows, **options):
+        raise LookupError(x[rows, 0])
+
+    monkeypatch.setattr("jaxtrust.privacy._shadow_training.train_many", stop)
+    groups = {"members": (X[:100], labels[:100]), "non_members": (X[100:], labels[100:])}
+    with pytest.raises(LookupError) as stopped:
+        jt.privacy.train_shadows(source, **groups, shadows=4, recipe=recipe)
+    assert set(stopped.value.args[0].flat) == set(X[:-20, 0].tolist())
+
+
 def test_saved_results_keep_only_what_the_model_reads(tmp_path):
     people = [f"person{at}@example.com" for at in range(len(X))]
     frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "id": 7654321.5}, index=people).astype(float)
@@ -229,6 +245,7 @@ PIXELS = RNG.integers(0, 256, (20, 8, 8), np.uint8)
 FUNCTIONS = {
     "sigmoid": (lambda x: jax.nn.sigmoid(30 * (x[:, 1] - x[:, 0])), X),
     "sigmoid written out": (lambda x: 1 / (1 + jnp.exp(x[:, :1] - x[:, 1:])), X),
+    "softmax": (lambda x: jax.nn.softmax(300 * x), X),
     "dict": (lambda x: {"hidden": -x, "logits": x}, X),
     "scales pixels": (lambda x: (x / 255 - 0.5).reshape(len(x), -1) @ W, PIXELS),
     "flat pictures": (lambda x: (x - 0.5) @ W, PIXELS),

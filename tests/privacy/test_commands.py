@@ -66,6 +66,22 @@ def test_saved_outputs_are_read_from_tables_or_named_arrays(target, audited, tmp
         TASKS["privacy-outputs"](file=tmp_path / "all.npz", arrays="z,seen,y").run()
 
 
+def test_the_sample_of_sorted_outputs_follows_the_seed(tmp_path):
+    z, y = np.random.default_rng(0).normal(size=(400, 2)), np.arange(400) // 200
+    z[np.arange(400), y] += 3
+    np.savez(tmp_path / "all.npz", z=z, y=y, seen=np.arange(400) % 2)
+    paths = {name: tmp_path / f"{name}.npz" for name in ("members", "non_members")}
+    for start, path in enumerate(paths.values()):
+        np.savez(path, x=z[start::2], y=y[start::2])
+    for options in (paths, {"file": tmp_path / "all.npz", "arrays": "z,y,seen"}):
+        tasks = (
+            TASKS["privacy-outputs"](**options, limit=50, attacks="loss", seed=seed)
+            for seed in (0, 1)
+        )
+        first, second = (each.run() for each in tasks)
+        assert set(first.log_odds) != set(second.log_odds)
+
+
 @pytest.mark.parametrize(
     ("name", "more"), [("Adam", {}), ("AdamW", {}), ("SGD", {"momentum": 0.9})]
 )

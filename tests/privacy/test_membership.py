@@ -189,7 +189,7 @@ def test_a_bare_function_and_a_loader_without_shadows(run, result, target, group
 
 
 def test_a_function_of_probabilities_is_recognised(run, result, target):
-    found = run(lambda x: jax.nn.softmax(target(x)), **PLAIN)
+    found = run(lambda x: jax.nn.softmax(target(x)).clip(0, 1), **PLAIN)
     assert noted(found, "look like probabilities")
     np.testing.assert_allclose(
         found.attacks["loss"].scores, result.attacks["loss"].scores, atol=1e-3

@@ -43,12 +43,14 @@ class Front:
 
         def transform_fn(x: np.ndarray) -> Any:
             table = self._transformed(form.cast(self._table(form.rounded(x))))
+            if form.absent_is_missing:
+                return form.dense(table).astype(np.float64)
             return table.tocsr() if sparse.issparse(table) else np.asarray(table, np.float64)
 
-        trees, conventions = self.inner.trees, self.inner.conventions or Conventions()
+        trees = self.inner.trees
         nodes = disassemble(trees)
         is_sparse = sparse.issparse(transform_fn(ordinary_row(self.schema)))
-        if is_sparse and conventions.absent_is_missing:
+        if is_sparse and self._conventions.absent_is_missing:
             nodes = nodes.with_missing(below(0.0), 0.0)
         nodes = pull_back(nodes, self.features, self.schema, transform_fn, form)
         return assemble(nodes, num_features=len(self.uses), base=trees.base, rule=trees.rule)
@@ -56,21 +58,47 @@ class Front:
     def reading(self, forest: Forest, form: Form) -> Forest:
         """Gives `forest`, which is for dense rows of float64, for rows in `form`."""
         try:
+            if form.stores_zeros and self._tells_zero_from_absent(form):
+                return self._with_absent_missing(forest, form)
             if form.is_narrow or form.container == "sparse":
                 form = self._as_computed(form)
                 return dataclasses.replace(forest, trees=self.trees(form), form=form)
-            if form.is_of_integers and (self.inner.conventions or Conventions()).rounds_integers:
+            if form.is_of_integers and self._conventions.rounds_integers:
                 table = self._transformed(form.cast(self._table(ordinary_row(self.schema))))
                 are_kept = isinstance(table, np.ndarray) and table.dtype.kind in "iu"
                 return dataclasses.replace(
                     forest, conventions=Conventions(rounds_integers=are_kept)
                 )
+        except InputError:
+            raise
         except (TypeError, ValueError, NotImplementedError) as error:
             raise InputError(
                 f"The pipeline fails on rows in this form ({describe_error(error)}). Give them as "
                 "in training, or dense and in float64."
             ) from error
         return forest
+
+    def _tells_zero_from_absent(self, form: Form) -> bool:
+        table = self._transformed(form.cast(self._table(ordinary_row(self.schema))))
+        return sparse.issparse(table) and self._conventions.absent_is_missing
+
+    def _with_absent_missing(self, forest: Forest, form: Form) -> Forest:
+        """Reads absent cells as NaN, which leaves 0 for the cells that are stored as that."""
+        if any(each.table for each in self.features):
+            raise InputError(
+                "The sparse matrix stores zeros, which the model tells from absent cells, and "
+                "behind an imputer jaxtrust cannot. Call `eliminate_zeros()` on it, here and "
+                "wherever the model predicts."
+            )
+        columns = (dataclasses.replace(each, takes_missing=True) for each in self.schema.columns)
+        schema = dataclasses.replace(self.schema, columns=tuple(columns))
+        form = dataclasses.replace(form, absent_is_missing=True)
+        trees = dataclasses.replace(self, schema=schema).trees(form)
+        return dataclasses.replace(forest, trees=trees, schema=schema, form=form)
+
+    @property
+    def _conventions(self) -> Conventions:
+        return self.inner.conventions or Conventions()
 
     def _as_computed(self, form: Form) -> Form:
         """Makes float32 the dtype of each column of small integers that the steps cast to it."""

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from jaxtrust.core._errors import InputError
 from jaxtrust.core._provenance import digest
 from jaxtrust.core.data._forms import NARROW_FLOATS, Form
-from jaxtrust.core.data._frames import find_columns, with_changes
+from jaxtrust.core.data._frames import find_columns, only_rows, with_changes
 from jaxtrust.core.data._schema import Label, Schema
 
 
@@ -60,6 +60,8 @@ class Dataset:
         place_fn: Words a row's line or picture file, if it was read from one. `take` drops it.
         form: The container and dtypes that a table came in.
         rows: Each example's position in its file, if they are a sample of that.
+        unknown: Marks the examples whose label the model has no class for, if there are any. Their
+            `y` is a class that makes them wrong, and so is nothing to train on.
     """
 
     x: Shaped[np.ndarray, " rows *shape"]
@@ -73,6 +75,7 @@ class Dataset:
     place_fn: Callable[[int], str] | None = None
     form: Form = dataclasses.field(default_factory=Form)
     rows: Int[np.ndarray, " rows"] | None = None
+    unknown: Bool[np.ndarray, " rows"] | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -91,7 +94,13 @@ class Dataset:
             frame=frame,
             place_fn=None,
             rows=None if self.rows is None else self.rows[rows],
+            unknown=None if self.unknown is None else self.unknown[rows],
         )
+
+    @property
+    def is_known(self) -> Bool[np.ndarray, " rows"]:
+        """Marks the examples whose `y` is their true label."""
+        return np.ones(len(self), bool) if self.unknown is None else ~self.unknown
 
     def as_given(self, moved: np.ndarray, *, only: np.ndarray | None = None) -> Any:
         """Gives changed examples as a DataFrame if these were one, and NaN in rows not `only`."""
@@ -106,7 +115,7 @@ class Dataset:
         for at, place in find_columns(list(changed.columns), self.schema, "The table").items():
             if at in narrow:
                 changed.isetitem(place, changed.iloc[:, place].astype(narrow[at]))
-        return changed if keep.all() else changed.where(keep[:, None].repeat(changed.shape[1], 1))
+        return changed if keep.all() else only_rows(changed, self.schema, keep)
 
     def digest(self) -> str:
         """Gives the SHA-256 of `x` and `y`."""

@@ -69,8 +69,11 @@ def fit(
     clauses = {"--scale": scaled, "--layout": moved, "--classes": labels.remark}
     notes = _note(raw, clauses, from_file=from_file)
     names = None if moved and moved.startswith("moved") else raw.feature_names
+    is_unknown = labels.indices[kept] == UNKNOWN
     y = _with_unknown_wrong(labels.indices[kept], x, model)
     data = Dataset(x, y, labels.classes, names, notes, unrounded, form=form, rows=rows)
+    if is_unknown.any():
+        data = dataclasses.replace(data, unknown=is_unknown)
     if raw.row_fn is not Raw.row_fn:
         data = dataclasses.replace(data, place_fn=raw.row_fn)
     if schema is None:

@@ -25,6 +25,7 @@ class Form:
             have one, and none means float64.
         categories: By position, those of each column that has pandas' type for categories.
         absent_is_missing: Whether the model takes a sparse matrix's absent cells for NaN, not 0.
+        stores_zeros: Whether a sparse matrix holds cells that are 0 and yet not absent.
         rounds: Whether the model's answers depend on how `dtypes` round.
     """
 
@@ -32,6 +33,7 @@ class Form:
     dtypes: tuple[str, ...] = ()
     categories: tuple[tuple[int, tuple[Any, ...]], ...] = ()
     absent_is_missing: bool = False
+    stores_zeros: bool = False
     rounds: bool = False
 
     @classmethod
@@ -39,8 +41,10 @@ class Form:
         """Gives the form of a pandas DataFrame, a sparse matrix or a NumPy array."""
         width = len(schema.columns)
         if not hasattr(table, "iloc"):
-            container: Container = "sparse" if hasattr(table, "tocoo") else "array"
-            return cls(container, (_dtype_name(table.dtype),) * width)
+            dtypes = (_dtype_name(table.dtype),) * width
+            if hasattr(table, "tocoo"):
+                return cls("sparse", dtypes, stores_zeros=not table.tocsr().data.all())
+            return cls("array", dtypes)
         given = list(table.dtypes)
         places = find_columns(list(table.columns), schema, name)
         own = {at: given[place] for at, place in places.items()}

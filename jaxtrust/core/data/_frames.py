@@ -177,6 +177,19 @@ def with_changes(frame: "pd.DataFrame", schema: Schema, x: Rows, moved: Rows) ->
     return changed
 
 
+def only_rows(frame: "pd.DataFrame", schema: Schema, keep: np.ndarray) -> "pd.DataFrame":
+    """Gives `frame` with all cells missing outside `keep`, in dtypes that its model still takes.
+
+    Beside NaN, booleans would become objects, which XGBoost and LightGBM refuse; and categories
+    that are integers would become floats, which CatBoost does.
+    """
+    frame = frame.copy()
+    for at, place in find_columns(list(frame.columns), schema, "The table").items():
+        if frame.dtypes.iloc[place].kind in ("b" if schema.columns[at].is_quantity else "biu"):
+            frame.isetitem(place, frame.iloc[:, place].convert_dtypes())
+    return frame.where(keep[:, None].repeat(frame.shape[1], 1))
+
+
 def _recoded(cells: "pd.Series", column: Column, old: np.ndarray, new: np.ndarray) -> "pd.Series":
     categories = dict(zip(column.numbers().tolist(), column.categories or (), strict=True))
     recoded = cells.astype(object)

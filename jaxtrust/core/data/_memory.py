@@ -13,7 +13,7 @@ from jaxtrust.core.data._arrays import to_numpy
 from jaxtrust.core.data._dataset import Dataset, Model, reader_of, schema_of
 from jaxtrust.core.data._fitting import fit
 from jaxtrust.core.data._forms import Form
-from jaxtrust.core.data._frames import as_frame, encode_frame
+from jaxtrust.core.data._frames import as_frame, encode_frame, find_columns
 from jaxtrust.core.data._raw import Raw
 from jaxtrust.core.data._schema import Schema
 
@@ -101,6 +101,13 @@ def _with_table(raw: Raw, x: Any, model: Model, schema: Schema) -> Raw:
     schema, width = schema_of(reader) or schema, len(schema.columns)
     names = schema.names if schema.named else raw.feature_names
     raw = dataclasses.replace(raw, x=np.zeros((1, width)), feature_names=names, frame=frame)
+    places = find_columns(list(frame.columns), schema, raw.name)
+    if getattr(model, "ignores_names", False) and any(at != place for at, place in places.items()):
+        remark = (
+            "matched the columns by name, which LightGBM's own `predict` does not: the results "
+            "hold for it once they are in the order of training"
+        )
+        raw = dataclasses.replace(raw, remarks=(*raw.remarks, remark))
     numbers = encode_frame(frame, schema, raw.name, lambda row, at: raw.cell(row * width + at))
     return dataclasses.replace(raw, x=numbers)
 

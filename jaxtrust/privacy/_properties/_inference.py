@@ -109,6 +109,7 @@ def property_inference(
     network = _trainable(model, population)
     data = as_dataset(population, None, network, name="population")
     judged(network, data)
+    data = data if data.is_known.all() else data.take(data.is_known)  # nothing to train on
     asked = None if queries is None else as_dataset(queries, None, network, name="queries")
     mixture = read_mixture(
         data,

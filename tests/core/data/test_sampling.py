@@ -43,3 +43,15 @@ def test_a_result_says_which_rows_it_is_about(tmp_path):
     result = jt.certify(network, data, eps=10, method="interval")
     rows = jt.load_result(result.save(tmp_path / "result.json")).rows
     assert (result.status == "safe").tolist() == (np.abs(rows - 99.5) > 20).tolist()
+
+
+def test_a_benchmark_samples_images_that_are_grouped_by_class():
+    def is_bright(images):
+        return images.mean((1, 2, 3))[:, None] - 0.5
+
+    images, config = np.tile(Y[:, None, None, None] * 1.0, (1, 4, 4, 1)), {"end": 0.1, "step": 0.1}
+    result = jt.robustness.evaluate_bin(
+        is_bright, None, (images, Y), config={"Brightness": config}, limit=50
+    )
+    assert 15 < result.labels.sum() < 35
+    assert "a random sample" in result.summary()
