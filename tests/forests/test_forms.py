@@ -199,13 +199,15 @@ def test_counterexamples_keep_dtypes_that_the_source_takes(source_fn, dtype):
     assert (source.predict(result.counterexamples[broken]) != result.predictions[broken]).all()
 
 
-def test_columns_that_lightgbm_would_misread_are_noted():
+def test_columns_that_lightgbm_would_misread_are_refused():
     x, y = counts()
     frame = pd.DataFrame(x, columns=[*"abc"])
-    model = jt.convert(lgb().fit(frame, y))
-    for order, is_noted in {"abc": False, "bac": True}.items():
-        result = jt.certify(model, frame[[*order]], y, eps=0)
-        assert ("order of training" in result.summary()) == is_noted
+    source, swapped = lgb().fit(frame, y), frame[[*"bac"]]
+    assert (source.predict(swapped) != source.predict(frame)).any()
+    with pytest.raises(jt.InputError, match="Order them as in training"):
+        jt.certify(source, swapped, y, eps=0)
+    by_name = jt.certify(source, swapped.assign(label=y), y, eps=0)  # which LightGBM refuses
+    np.testing.assert_array_equal(by_name.predictions, source.predict(frame))
 
 
 @pytest.mark.filterwarnings("ignore:The members and non-members differ")

@@ -14,7 +14,7 @@ from jaxtrust.core.data._dataset import Dataset, Model, reader_of, schema_of
 from jaxtrust.core.data._fitting import fit
 from jaxtrust.core.data._forms import Form
 from jaxtrust.core.data._frames import as_frame, encode_frame, find_columns
-from jaxtrust.core.data._raw import Raw
+from jaxtrust.core.data._raw import Raw, quote_all
 from jaxtrust.core.data._schema import Schema
 
 _EXAMPLE_ROWS = 2
@@ -101,15 +101,19 @@ def _with_table(raw: Raw, x: Any, model: Model, schema: Schema) -> Raw:
     schema, width = schema_of(reader) or schema, len(schema.columns)
     names = schema.names if schema.named else raw.feature_names
     raw = dataclasses.replace(raw, x=np.zeros((1, width)), feature_names=names, frame=frame)
-    places = find_columns(list(frame.columns), schema, raw.name)
-    if getattr(model, "ignores_names", False) and any(at != place for at, place in places.items()):
-        remark = (
-            "matched the columns by name, which LightGBM's own `predict` does not: the results "
-            "hold for it once they are in the order of training"
-        )
-        raw = dataclasses.replace(raw, remarks=(*raw.remarks, remark))
+    if getattr(model, "ignores_names", False) and frame.shape[1] == width:
+        _check_order(frame, schema, raw.name)
     numbers = encode_frame(frame, schema, raw.name, lambda row, at: raw.cell(row * width + at))
     return dataclasses.replace(raw, x=numbers)
+
+
+def _check_order(frame: Any, schema: Schema, name: str) -> None:
+    if any(at != place for at, place in find_columns(list(frame.columns), schema, name).items()):
+        raise InputError(
+            f"{name} has its columns in another order than in training, and LightGBM's `predict` "
+            "takes them by position, whatever they are called. Order them as in training "
+            f"({quote_all(schema.names)}), here and wherever the model predicts."
+        )
 
 
 def _refitted(data: Dataset, model: Model, name: str) -> Dataset:
