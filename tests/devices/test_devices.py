@@ -30,7 +30,8 @@ ON_THE_HOST |= {"attacks._queue.record", "attacks._queue.dequeue"}
 NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.", "dp._fused.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
 NOT_LOWERED = {"dp._programs.probe", "core._tracing.with_gradient"}
-NOT_LOWERED |= {"models._convolution_forms.shifted_sum"}  # a part of steps on a CPU
+NOT_LOWERED |= {"models._convolution_forms.shifted_sum", "attacks._lanes.evaluate"}  # for a CPU
+NOT_LOWERED |= {"core._compiling.<lambda>"}  # which only tries an option
 NOT_LOWERED |= {"verify._graph_kernel.linear_bounds", "attacks.threats._plug_in._pull"}
 
 

@@ -72,7 +72,8 @@ class Runtime:
         options = onnxruntime.RunOptions()
         options.log_severity_level = _FATAL_ONLY
         try:
-            return self._session.run(None, {_INPUT: feed}, options)
+            # Before 1.26, an output that is the input itself does not keep `feed` alive.
+            return list(map(np.array, self._session.run(None, {_INPUT: feed}, options)))
         except Exception as error:  # its errors share no narrower base class
             raise CannotRunError(_reason(error)) from None
 
