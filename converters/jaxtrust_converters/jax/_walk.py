@@ -113,7 +113,10 @@ def _with_own_gradient(
 
 
 def _straight_through_input(equation: Any) -> int | None:
-    """Finds an input that gets the output's gradient unchanged, by trying small positive values."""
+    """Finds an input that gets the output's gradient unchanged, by trying small positive values.
+
+    A rectifier's rule does that too, so the function itself must not.
+    """
     if len(equation.outvars) != 1 or equation.outvars[0].aval.dtype.kind != "f":
         return None
     rng = np.random.default_rng(0)
@@ -128,9 +131,15 @@ def _straight_through_input(equation: Any) -> int | None:
         [equation.replace(invars=variables)],
         debug_info=inner.debug_info,
     )
-    _, pull_back = jax.vjp(lambda *each: jax.core.eval_jaxpr(alone, [], *each)[0], *arguments)
-    is_handed_on = [np.array_equal(gradient, slope) for gradient in pull_back(slope)]
-    return is_handed_on.index(True) if any(is_handed_on) else None
+
+    def handed_on(jaxpr: Any, constants: Sequence[Any]) -> set[int]:
+        _, pull_back = jax.vjp(lambda *x: jax.core.eval_jaxpr(jaxpr, constants, *x)[0], *arguments)
+        return {at for at, each in enumerate(pull_back(slope)) if np.array_equal(each, slope)}
+
+    places = handed_on(alone, [])
+    if places:
+        places -= handed_on(inner, equation.params["call_jaxpr"].consts)
+    return min(places, default=None)
 
 
 def _convert(emit: Emitter, equation: Any, inputs: list[Any]) -> Any:

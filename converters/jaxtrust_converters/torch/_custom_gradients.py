@@ -12,7 +12,8 @@ from torch.autograd.function import BackwardCFunction
 def custom_functions(output_fn: Callable[[], torch.Tensor]) -> dict[type, bool]:
     """Finds the `autograd.Function`s behind a tensor, and says of each if it is straight-through.
 
-    That is, whether its backward pass hands on its gradient unchanged, at most clipped to zero.
+    That is, whether its backward pass hands on its gradient unchanged, at most clipped to zero,
+    and its forward pass would not. A rectifier's would.
     """
     found: dict[type, bool] = {}
 
@@ -31,7 +32,7 @@ def custom_functions(output_fn: Callable[[], torch.Tensor]) -> dict[type, bool]:
                 node.register_hook(hook_for(node._forward_cls))
             leaves = [node.variable for node in nodes if hasattr(node, "variable")]
             torch.autograd.grad(output, leaves, torch.randn_like(output), allow_unused=True)
-    return found
+    return {kind: found[kind] and not _has_unit_slope(kind, output_fn) for kind in found}
 
 
 @contextlib.contextmanager
@@ -51,6 +52,24 @@ def _straight_through(forward_fn: Callable[..., torch.Tensor]) -> Callable[..., 
 
     forward.__wrapped__ = forward_fn  # type: ignore[attr-defined]
     return forward
+
+
+def _has_unit_slope(kind: Any, output_fn: Callable[[], torch.Tensor]) -> bool:
+    """Whether autograd on the code of `kind.forward` hands on any of a gradient unchanged."""
+    forward_fn, sightings = kind.forward, list[bool]()
+
+    def forward(*arguments: Any, **options: Any) -> torch.Tensor:
+        x = next(each for each in arguments if torch.is_tensor(each))
+        with torch.enable_grad(), contextlib.suppress(RuntimeError):  # it may have no gradient
+            probe = x.detach().requires_grad_()
+            y = forward_fn(*(probe.clone() if each is x else each for each in arguments), **options)
+            slope = torch.rand_like(y) + 1
+            sightings.append(bool((torch.autograd.grad(y, probe, slope)[0] == slope).any()))
+        return forward_fn(*arguments, **options)
+
+    with mock.patch.object(kind, "forward", staticmethod(forward)):
+        output_fn()
+    return any(sightings)
 
 
 def _is_handed_on(onward: torch.Tensor | None, incoming: tuple[Any, ...]) -> bool:
