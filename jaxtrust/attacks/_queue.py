@@ -58,8 +58,9 @@ def dequeue(
     """
     tickets = queue.runs.ticket
     is_waiting = (tickets >= queue.cursor) & (tickets < queue.breakers[queue.runs.row])
-    # Of equal values, `top_k` gives the earliest.
-    _, upcoming = jax.lax.top_k(is_waiting.astype(jnp.float32), len(is_free))
+    # The cursor would skip runs if a device's `top_k` broke ties in its own order, so none tie.
+    urgency = jnp.where(is_waiting, jnp.arange(len(tickets), 0, -1, dtype=jnp.float32), 0)
+    _, upcoming = jax.lax.top_k(urgency, len(is_free))
     chosen = upcoming[jnp.cumsum(is_free) - is_free]
     is_started = is_free & is_waiting[chosen]
     runs = jax.tree.map(lambda leaf: leaf[chosen], queue.runs)
