@@ -31,7 +31,7 @@ def perturb(
 ) -> Points:
     """Climbs the cross-entropy of `labels` in steps of `size` radii, or descends it if negative.
 
-    Of several runs, the one that ends furthest from the label is kept.
+    Of several runs, the one that ends furthest from the label is kept, or nearest in a descent.
     """
     subject, ball = setting.subject, setting.ball
     method = _ToTheEnd.plain(num_steps, size, random_start=num_random_starts > 0)
@@ -41,8 +41,14 @@ def perturb(
     for rows in in_batches(whole, ~blind):
         batch = BatchState(whole, rows, np.full(len(rows), ball.eps))
         batch.labels = labels[rows]
-        batch.run(method, np.tile(np.arange(len(rows)), max(1, num_random_starts)))
-        points[rows] = batch.witnesses()
-        blind[rows] = batch.is_blind & (batch.leads <= 0)
+        best = np.full(len(rows), -np.inf)
+        for _ in range(max(1, num_random_starts)):
+            batch.leads[:] = -np.inf  # so that this run's last points become the witnesses
+            batch.run(method, np.arange(len(rows)))
+            gains = -batch.leads if size < 0 else batch.leads
+            is_better = gains > best
+            points[rows[is_better]] = batch.witnesses()[is_better]
+            best[is_better] = gains[is_better]
+        blind[rows] = batch.is_blind & (best <= 0)
     warn_of_masking(blind, blind, ~blind)
     return points

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxtrust as jt
-from jaxtrust.attacks import _random, _runner, _views, threats
+from jaxtrust.attacks import _queue, _random, _runner, _views, threats
 from tests.attacks.problems import linear_distances, problem
 from tests.small_networks import relu_network
 
@@ -52,6 +52,19 @@ def bytes_moved(calls):
     down = [leaf for _, trees, _ in calls["device_get"] for leaf in jax.tree.leaves(trees)]
     sent = sum(np.asarray(leaf).nbytes for leaf in up if not isinstance(leaf, jax.Array))
     return sent + sum(leaf.nbytes for leaf in down)
+
+
+def test_no_run_is_skipped_however_top_k_breaks_ties(monkeypatch):
+    def latest_first(values, count):
+        places = jnp.argsort(values)[::-1][:count]
+        return values[places], places
+
+    monkeypatch.setattr(jax.lax, "top_k", latest_first)
+    tickets = jnp.arange(8)
+    breakers = jnp.full(8, _queue.NO_TICKET).at[1].set(0)
+    queue = _queue.Queue(_queue.Run(tickets, tickets, None, None), 0, None, breakers, None, None)
+    cursor, runs, _ = _queue.dequeue(queue, np.ones(3, bool))
+    assert (cursor, runs.ticket.tolist()) == (4, [0, 2, 3])
 
 
 def images(count=24):
@@ -137,3 +150,21 @@ def test_the_draws_are_uniform_and_unrelated():
     assert np.abs(counts - 5000).max() < 5 * np.sqrt(5000)
     for one, other in ((draws[1:], draws[:-1]), (draws[:, 1:], draws[:, :-1])):
         assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 5 / np.sqrt(one.size)
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["ascent", "descent"])
+def test_perturb_keeps_the_best_restart(sign):
+    (layer,), x, y = problem(sizes=(8, 2), count=24)
+    model = relu_network([layer])
+    setting = jt.attacks.Setting.checked(model, x, y, "linf", 0.1, None, 0)
+
+    def gains(num_random_starts):
+        points = jt.attacks.perturb(
+            setting, y, num_steps=1, size=sign * 0.01, num_random_starts=num_random_starts
+        )
+        scores, rows = points @ layer[0] + layer[1][None], np.arange(len(x))
+        return sign * (scores[rows, 1 - y] - scores[rows, y])
+
+    improvement = gains(5) - gains(1)
+    assert improvement.min() >= 0
+    assert np.median(improvement) > 0
