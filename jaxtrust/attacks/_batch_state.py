@@ -38,6 +38,7 @@ class Search(Generic[AnyThreat]):
     Attributes:
         first_number: The position of the subject's first example in the user's data.
         deadline: On the monotonic clock.
+        checks_masking: Whether failing gradients call for attacks that do without them.
     """
 
     subject: Subject
@@ -46,6 +47,7 @@ class Search(Generic[AnyThreat]):
     seed: int
     first_number: int = 0
     deadline: float = math.inf
+    checks_masking: bool = True
 
     @property
     def batch_size(self) -> int:

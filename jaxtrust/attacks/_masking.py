@@ -24,6 +24,8 @@ _FRACTION_THAT_TELLS = 0.25
 
 def find_suspects(batch: BatchState[Any]) -> Mask:
     """Marks the open examples on which the gradient runs so far tell too little."""
+    if not batch.search.checks_masking:
+        return np.zeros(len(batch.rows), bool)
     rows = np.flatnonzero(batch.is_open & (batch.tally.num_evaluations > 0))
     if not len(rows) or batch.is_late() or batch.view.num_draws > 1:
         return batch.is_blind

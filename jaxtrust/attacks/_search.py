@@ -102,6 +102,24 @@ def in_batches(whole: Search[Any], among: Mask) -> Iterator[Rows]:
 
 
 def attack_batch(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Plan) -> Outcome:
+    """Carries out `plan` with the model's own gradient, and then with the whole one if it differs.
+
+    A `stop_gradient` may stand in for a step that has no slope, or hide a frozen branch.
+    """
+    outcome = _carry_out(whole, rows, strengths, plan)
+    left = np.flatnonzero(~outcome.broken)
+    if outcome.num_gradients and len(left) and (view := whole.view.without_stops()):
+        unstopped = dataclasses.replace(whole, view=view, checks_masking=False)
+        part = _carry_out(unstopped, rows[left], strengths[left], plan)
+        # Behind a straight-through step the whole gradient is zero, which is no cause for doubt.
+        part.blind &= outcome.blind[left]
+        part.masked = outcome.masked[left]
+        part.refuted |= outcome.refuted[left] & ~part.broken
+        outcome.enter(left, part)
+    return outcome
+
+
+def _carry_out(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Plan) -> Outcome:
     """Carries out `plan`. Where TF32's rounding may have misled it, it does so again without."""
     batch = BatchState(whole, rows, strengths)
     plan(batch)
@@ -109,7 +127,7 @@ def attack_batch(whole: Search[Any], rows: Rows, strengths: Strengths, plan: Pla
     doubtful = np.flatnonzero(outcome.refuted | outcome.masked)
     if whole.view.is_coarse and len(doubtful):
         exact = dataclasses.replace(whole, view=dataclasses.replace(whole.view, is_coarse=False))
-        outcome.enter(doubtful, attack_batch(exact, rows[doubtful], strengths[doubtful], plan))
+        outcome.enter(doubtful, _carry_out(exact, rows[doubtful], strengths[doubtful], plan))
     return outcome
 
 

@@ -12,7 +12,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxtrust.core import on_accelerator
 from jaxtrust.core.data import image_layout
-from jaxtrust.models import Classifier, Hosted, as_class_scores, is_traceable, search_precision
+from jaxtrust.models import (
+    Classifier,
+    Hosted,
+    Network,
+    as_class_scores,
+    is_traceable,
+    search_precision,
+)
 
 _STATIC = {"static": True}
 _ROUNDING = 1e-4
@@ -50,6 +57,16 @@ class View:
     def host_draws(self, x: np.ndarray) -> Float[np.ndarray, "rows draws classes"]:
         """Gives the scores of any number of rows, for a model that need not be traceable."""
         return self.scaled(self._repeating(self.model.host_scores, x))
+
+    def without_stops(self) -> "View | None":
+        """Gives the view with the whole gradient, if the model's own leaves out a part."""
+        if not isinstance(self.model, Network):
+            return None
+        graph = self.model.graph
+        if graph.stops_all_gradients or graph.without_stops == graph:
+            return None
+        whole = dataclasses.replace(self.model, graph=graph.without_stops)
+        return dataclasses.replace(self, model=whole)
 
     def _repeating(self, scores_fn: Callable[[Any], Any], x: Any) -> Any:
         batch = x if self.num_draws == 1 else x.repeat(self.num_draws, axis=0)

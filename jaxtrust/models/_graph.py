@@ -78,6 +78,17 @@ class Graph:
         return not flows[self.logits]
 
     @functools.cached_property
+    def without_stops(self) -> "Graph":
+        """The same function, in which no gradient is stopped on its way to the input."""
+        nodes = (
+            node._replace(op="reshape", settings=(("shape", node.shape),))
+            if node.op == "stop_gradient" and is_computed
+            else node
+            for node, is_computed in zip(self.nodes, self.computed, strict=True)
+        )
+        return Graph(tuple(nodes), self.logits)
+
+    @functools.cached_property
     def weight_nodes(self) -> tuple[Node, ...]:
         """The node of each weight, in the order of their slots."""
         return tuple(node for node in self.nodes if node.op == "weight")

@@ -33,6 +33,17 @@ class Halved(Threshold):
         return slope / 2
 
 
+class Rectifier(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.clamp(min=0)
+
+    @staticmethod
+    def backward(context, slope):
+        return slope * (context.saved_tensors[0] > 0)
+
+
 def without_grad(x):
     with torch.no_grad():
         change = x.round() - x
@@ -55,6 +66,7 @@ class Defended(nn.Module):
         lambda x: x.tanh() + x.sign().detach() - x.tanh().detach(),
         without_grad,
         Threshold.apply,
+        lambda x: Rectifier.apply(x - 0.5),
     ],
 )
 def test_a_pytorch_models_gradient_is_kept(defence_fn):
@@ -70,6 +82,29 @@ def test_attacks_see_through_a_frozen_backbone_and_proofs_cover_it():
     np.testing.assert_array_equal(gradient_of(frozen), gradient_of(plain))
     bounds = [jt.bounds.crown(model, X - 0.2, X + 0.2) for model in (plain, frozen)]
     np.testing.assert_allclose(*bounds, atol=1e-4)
+
+
+def test_a_frozen_branch_hides_no_counterexample():
+    rng = np.random.default_rng(0)
+    frozen, tuned = rng.normal(size=(2, 400, 2)).astype(np.float32) / 10
+    x = rng.uniform(0.2, 0.8, (48, 400)).astype(np.float32)
+    model = jt.convert(
+        lambda x: jax.lax.stop_gradient((x - 0.5) @ frozen) + (x - 0.5) @ tuned, example=x
+    )
+    normal = (frozen + tuned) @ [-1, 1]
+    margins, eps = (x - 0.5) @ normal, 0.005
+    is_robust = np.abs(margins) > eps * np.abs(normal).sum()
+    result = jt.attacks.evaluate(model, x, (margins > 0).astype(int), eps=eps)
+    assert 0.2 < result.robust_accuracy == is_robust.mean() < 0.8
+
+
+def test_a_straight_through_model_is_not_called_blind_for_its_flat_whole_gradient():
+    model = jt.convert(
+        lambda x: (x + jax.lax.stop_gradient(jnp.round(255 * x) / 255 - x)) @ KERNEL, example=X
+    )
+    result = jt.attacks.evaluate(model, X, model.predict(X), eps=0.01)
+    assert result.robust_accuracy > 0
+    assert not any("gradient" in note for note in result.notes)
 
 
 def custom(backward_fn):
@@ -89,9 +124,22 @@ def floor(x):
 floor.defjvps(lambda slope, *_: slope)
 
 
+@jax.custom_jvp
+def magnitude(x):
+    return jnp.abs(x)
+
+
+magnitude.defjvps(lambda slope, _, x: slope * jnp.sign(x))
+
+
 @pytest.mark.parametrize(
     "defence_fn",
-    [lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x), custom(lambda slope: slope), floor],
+    [
+        lambda x: x + jax.lax.stop_gradient(jnp.round(x) - x),
+        custom(lambda slope: slope),
+        floor,
+        lambda x: magnitude(x - 0.5),
+    ],
 )
 def test_a_jax_functions_gradient_is_kept(defence_fn):
     def fn(x):

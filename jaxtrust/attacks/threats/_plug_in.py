@@ -40,10 +40,11 @@ def search_with_module(
     """Bisects each image's smallest breaking strength, as the benchmark does."""
     torch = import_extra("torch", "torch")
     name, failures = getattr(build_fn, "__name__", type(build_fn).__name__), list[bool]()
-    model = _as_module(torch, subject.model, canvas, failures)
 
     def attack(batch: BatchState[_OwnBound]) -> None:
         data = batch.subject.data
+        noted = failures if batch.search.checks_masking else []
+        model = _as_module(torch, batch.view.model, canvas, noted)
         for strength in np.unique(batch.strengths).tolist():
             alike = np.flatnonzero(batch.strengths == strength)
             for rows in np.split(alike, range(batch_size, len(alike), batch_size)):
@@ -55,13 +56,14 @@ def search_with_module(
                 failures.append(bool(np.isnan(scores).any()))
                 is_wrong = scores.argmax(axis=1) != data.y[rows]
                 batch.offer(rows[is_wrong], points[is_wrong])
+        batch.num_gradients += model.num_gradients
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         curve = bisect(Search(subject, _OwnBound(), View(subject.model), seed), strengths, attack)
     notes = (warn(_BLIND),) if any(failures) and curve.num_survived.any() else ()
     unchecked = "This attack keeps to its own bound, which jaxtrust cannot check."
-    return curve._replace(num_gradients=model.num_gradients, notes=(*notes, unchecked))
+    return curve._replace(notes=(*notes, unchecked))
 
 
 class _OwnBound(Threat):
