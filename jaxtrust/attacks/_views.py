@@ -14,6 +14,7 @@ from jaxtrust.core import on_accelerator
 from jaxtrust.core.data import image_layout
 from jaxtrust.models import (
     Classifier,
+    Function,
     Hosted,
     Network,
     as_class_scores,
@@ -60,6 +61,8 @@ class View:
 
     def without_stops(self) -> "View | None":
         """Gives the view with the whole gradient, if the model's own leaves out a part."""
+        if isinstance(self.model, Function) and self.model.without_stops:
+            return dataclasses.replace(self, model=self.model.without_stops)
         if not isinstance(self.model, Network):
             return None
         graph = self.model.graph

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxtrust.core import (
     shrinks_batches,
 )
 from jaxtrust.core.data import Label, Schema
+from jaxtrust.models import _stops
 from jaxtrust.models._heads import check_one_score_per_class
 
 
@@ -161,6 +163,12 @@ class Function(Classifier):
 
     def fingerprint(self) -> None:
         return None
+
+    @functools.cached_property
+    def without_stops(self) -> "Function | None":
+        """The same function with its whole gradient, or None if it stops none."""
+        fn = _stops.without_stops(self.fn, jax.ShapeDtypeStruct((2, *self.input_shape), self.dtype))
+        return dataclasses.replace(self, fn=fn) if fn else None
 
     def _logits(self, x: Array) -> Array:
         return self.fn(x).reshape(len(x), -1)

@@ -84,13 +84,17 @@ def test_attacks_see_through_a_frozen_backbone_and_proofs_cover_it():
     np.testing.assert_allclose(*bounds, atol=1e-4)
 
 
-def test_a_frozen_branch_hides_no_counterexample():
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_a_frozen_branch_hides_no_counterexample(is_converted):
     rng = np.random.default_rng(0)
     frozen, tuned = rng.normal(size=(2, 400, 2)).astype(np.float32) / 10
     x = rng.uniform(0.2, 0.8, (48, 400)).astype(np.float32)
-    model = jt.convert(
-        lambda x: jax.lax.stop_gradient((x - 0.5) @ frozen) + (x - 0.5) @ tuned, example=x
-    )
+    backbone_fn = jax.jit(lambda x: jax.lax.stop_gradient(x @ frozen))
+
+    def fn(x):
+        return backbone_fn(x - 0.5) + (x - 0.5) @ tuned
+
+    model = jt.convert(fn, example=x) if is_converted else fn
     normal = (frozen + tuned) @ [-1, 1]
     margins, eps = (x - 0.5) @ normal, 0.005
     is_robust = np.abs(margins) > eps * np.abs(normal).sum()
@@ -105,6 +109,13 @@ def test_a_straight_through_model_is_not_called_blind_for_its_flat_whole_gradien
     result = jt.attacks.evaluate(model, X, model.predict(X), eps=0.01)
     assert result.robust_accuracy > 0
     assert not any("gradient" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    "fn", [jax.nn.softmax, jax.nn.log_softmax, lambda x: x - jax.nn.logsumexp(x, 1, keepdims=True)]
+)
+def test_a_softmax_is_not_attacked_twice(fn):
+    assert jt.models.Function.traced(fn, X).without_stops is None
 
 
 def custom(backward_fn):
