@@ -22,6 +22,8 @@ _PARITY = np.uint32(0x1BD11BDA)
 Key = UInt32[Array, "2"]
 
 
+# Every audit lowers the mechanism again to see whether it changed. This saves tracing the rounds.
+@jax.jit
 def _hash(first: Array, second: Array, counter: Array) -> tuple[Array, Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al., SC 2011), of the block (0, counter)."""
     first, second, counter = jnp.broadcast_arrays(first, second, counter)
