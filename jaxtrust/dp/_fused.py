@@ -169,6 +169,17 @@ def _count_pilots(
     return jax.lax.map(count, pilots)
 
 
+def _fetch_counts(totals: Int[Array, "streams bins"]) -> Int[np.ndarray, "streams bins"]:
+    """Fetches exact counts: all in 16 bits, and then in full the few that do not fit."""
+    ceiling = np.iinfo(np.uint16).max
+    counts = jax.device_get(jnp.minimum(totals, ceiling).astype(np.uint16)).astype(np.int64)
+    saturated = np.flatnonzero(counts == ceiling)
+    if len(saturated):
+        places = np.resize(saturated, 1 << len(saturated).bit_length())  # few shapes to compile
+        counts.flat[places] = jax.device_get(jnp.take(totals, places))
+    return counts
+
+
 class FusedSampler(CompiledSampler):
     """Keeps the draws on the device, all but the first few of the pilot.
 
@@ -211,7 +222,7 @@ class FusedSampler(CompiledSampler):
         ]
         (bins,), depth = _histograms.bins_for([tracks], [rows], num_rows)
         with jax.enable_x64(True):
-            totals = jax.device_get(_count_pilots(pilots, layers, bins, depth=depth))
+            totals = _fetch_counts(_count_pilots(pilots, layers, bins, depth=depth))
         for place, total in zip(order, totals, strict=True):
             for track, row in zip(tracks, rows, strict=True):
                 track.add(place, self._below(sources[place], num_samples, track, row, bins, total))
@@ -325,7 +336,7 @@ class FusedSampler(CompiledSampler):
                     totals = _count(loop, totals, *inputs, start, np.uint32(count))
                 totals.block_until_ready()
                 self.advance(count * len(group))
-            return jax.device_get(totals)
+            return _fetch_counts(totals)
 
         spans = _spans(num_samples, len(set(workers.devices)))
         tasks = list(itertools.product(_by_program(sources), spans))

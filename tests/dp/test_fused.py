@@ -104,6 +104,15 @@ def test_counts_do_not_depend_on_steps_calls_or_spans(monkeypatch):
     assert FusedSampler(programs).count_event(sources, 16_381, event) == expected
 
 
+@pytest.mark.parametrize("num_large", [0, 1, 5, 60])
+def test_counts_of_any_size_come_down_whole(num_large):
+    rng = np.random.default_rng(num_large)
+    counts = rng.integers(2**16 - 1, size=60)
+    counts[:num_large] = np.resize([2**16, 2**16 - 1, 2**30, 2**16 + 1], num_large)
+    counts = rng.permutation(counts).reshape(3, 20)
+    np.testing.assert_array_equal(_fused._fetch_counts(jnp.asarray(counts, jnp.int32)), counts)
+
+
 def test_ten_billion_draws_have_keys_of_their_own_and_exact_counts(monkeypatch):
     """A stand-in for the device's step notes its keys, and finds every draw in the event."""
     keys, drawn, size = collections.defaultdict(list), [], 10**10 + 7
@@ -170,7 +179,7 @@ def test_a_default_audit_stays_on_the_device(costs):
     result = jt.dp.audit(noisy_sum, epsilon=1)
     assert 0.98 < result.epsilon_lower_bound <= 1
     assert result.num_samples <= sum(costs["drawn"]) <= 1.1 * result.num_samples
-    assert sum(costs["fetched"]) <= 1e6
+    assert sum(costs["fetched"]) <= 0.85e6
     assert len(costs["drawn"]) <= 25
     for trace_fn in (costs["steps"][0], costs["steps"][-1]):
         code = str(trace_fn().jaxpr)
@@ -180,9 +189,9 @@ def test_a_default_audit_stays_on_the_device(costs):
 
 @pytest.mark.slow
 def test_what_comes_down_for_ten_outputs_is_the_head_of_the_pilot_and_the_counts(costs):
-    result = jt.dp.audit(ten_sums, epsilon=1, pairs=[RECORDS], num_samples=400_000)
-    assert sum(costs["drawn"]) <= 1.1 * result.num_samples
-    assert sum(costs["fetched"]) <= 2 * 6000 * 10 * 4 + 700_000
+    result = jt.dp.audit(ten_sums, epsilon=1)
+    assert result.num_samples <= sum(costs["drawn"]) <= 1.1 * result.num_samples
+    assert sum(costs["fetched"]) <= 27 * 6000 * 10 * 4 + 2.55e6
 
 
 @pytest.mark.slow
