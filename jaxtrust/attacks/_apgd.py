@@ -45,6 +45,8 @@ class State(NamedTuple):
 class APGD(LpMethod):
     """Starts at a random point, with a step of two radii that is halved whenever it stalls."""
 
+    tests_gradients = False
+
     @property
     def loss_fn(self) -> LossFn:
         return named_loss

@@ -46,6 +46,8 @@ class APGDL1(LpMethod):
         narrows: Whether 30% of the steps are at three radii and 30% at two, as in AutoAttack.
     """
 
+    tests_gradients = False
+
     limits: tuple[Point, Point]
     narrows: bool = True
 

@@ -38,6 +38,8 @@ class FAB(LpMethod):
         limits: The range of valid inputs.
     """
 
+    tests_gradients = False
+
     limits: tuple[Point, Point]
 
     def init(self, region: Region, seed: Seed, start: Point | None) -> State:

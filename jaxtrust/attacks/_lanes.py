@@ -89,11 +89,12 @@ def start(
     problems: Any,
     starts: Float[Array, " rows *shape"] | None,
     runs: Run,
+    lanes: Lane | None,
     *,
     example: jax.ShapeDtypeStruct,
     num_classes: int,
 ) -> Lane:
-    """Gives lanes at the starts of `runs`. Those without a ticket are over already."""
+    """Starts `runs` in those of `lanes` that are over. One without a ticket is over at once."""
     zeros = jnp.zeros(example.shape, example.dtype)
     lowest = jnp.full((), -jnp.inf, example.dtype)
     nothing = Finding(
@@ -104,7 +105,9 @@ def start(
         had_gradient=jnp.zeros(example.shape, bool),
         tally=jnp.zeros(len(Tally._fields), jnp.int32),
     )
-    previous = Iterate(zeros, lowest, zeros) if method.uses_gradient else None
+    previous = (
+        Iterate(zeros, lowest, zeros) if method.uses_gradient and method.tests_gradients else None
+    )
 
     def start_one(run: Run) -> Lane:
         problem, point = jax.tree.map(lambda leaf: leaf[run.row], (problems, starts))
@@ -112,12 +115,15 @@ def start(
         state = method.init(problem, run.seed, point)
         return Lane(run, problem, Carry(state, nothing, previous, run.ticket == NO_TICKET))
 
-    return jax.vmap(start_one)(runs)
-
-
-def refill(lanes: Lane, fresh: Lane) -> Lane:
-    """Puts the fresh lanes in the places of those that are over."""
-    return jax.vmap(choose)(lanes.carry.is_over, fresh, lanes)
+    fresh = jax.vmap(start_one)(runs)
+    if lanes is None:
+        return fresh
+    # These count only beside a finite lead or loss, so they are not worth a pass to clear.
+    carry, old = fresh.carry, lanes.carry
+    carry = carry._replace(finding=carry.finding._replace(witness=old.finding.witness))
+    if old.previous is not None and carry.previous is not None:
+        carry = carry._replace(previous=old.previous._replace(loss=carry.previous.loss))
+    return jax.vmap(choose)(old.is_over, fresh._replace(carry=carry), lanes)
 
 
 def split(lanes: Lane, *, num_parts: int) -> list[Lane]:
@@ -199,21 +205,19 @@ def _update_one(
         | (is_better & (least_lead > tolerance) & (not method.keeps_last)),
     )
 
-    tally = Tally(True, False, jnp.isnan(lead) | jnp.isnan(x).any(), False, False)
+    tally = Tally(True, False, jnp.isnan(lead), False, False)
     here = Iterate(x, loss, x)
-    if gradient is not None and previous is not None:
+    if gradient is not None:
         pulled = method.pull_back(lane.problem, state, gradient)
-        steepest = jnp.abs(pulled).max()
-        latest = Iterate(x, loss, jnp.where(jnp.isfinite(gradient), gradient, 0))
-        noise = goal.gain * tolerance + rounding * jnp.abs(loss)
-        tally = Tally(
-            True,
-            steepest > 0,
-            tally.num_with_nan | ~jnp.isfinite(pulled).all(),
-            *_is_foretold(previous, latest, noise),
-        )
-        finding = finding._replace(had_gradient=finding.had_gradient | (~is_over & (gradient != 0)))
+        size = jnp.abs(pulled).sum()
+        tally = tally._replace(num_with_gradient=size > 0, num_with_nan=~jnp.isfinite(size + lead))
         here = Iterate(x, loss, jnp.where(jnp.isfinite(pulled), pulled, 0))
+    if gradient is not None and previous is not None:
+        latest = Iterate(x, loss, gradient)
+        noise = goal.gain * tolerance + rounding * jnp.abs(loss)
+        is_change, is_foretold = _is_foretold(previous, latest, noise)
+        tally = tally._replace(num_changes=is_change, num_foretold=is_foretold)
+        finding = finding._replace(had_gradient=finding.had_gradient | (~is_over & (gradient != 0)))
         previous = latest
     finding = finding._replace(tally=finding.tally + (jnp.array(tally) & ~is_over))
 

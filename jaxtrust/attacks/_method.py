@@ -39,12 +39,14 @@ class Method(abc.ABC):
     counts the steps that led to the next proposal.
 
     Attributes:
+        tests_gradients: Whether its runs gather what the check for masked gradients needs.
         keeps_last: Whether a run goes on to its last point, and gives that as its witness.
         is_slow_to_compile: Whether a CPU should compile it apart from the model, which all such
             methods then share.
     """
 
     uses_gradient: ClassVar[bool] = True
+    tests_gradients: ClassVar[bool] = True
     keeps_last: ClassVar[bool] = False
     is_slow_to_compile: ClassVar[bool] = False
 

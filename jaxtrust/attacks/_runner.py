@@ -23,6 +23,9 @@ from jaxtrust.models import Network, is_traceable
 CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_use_fusion_emitters": False}
 """These halve the time to compile. The steps run as fast, since libraries do the products."""
 
+_LIGHT_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+"""For the queue, which does too little to repay any optimising."""
+
 _RUNS_PER_EXAMPLE = 12
 _MOST_LANES = 1024
 _MOST_HOSTED_LANES = 128
@@ -52,9 +55,11 @@ class Runner:
         self._view = self._place(view) if is_traceable(model) else view
         self._problems = self._place_rows(problems)
         shape = (capacity, *model.input_shape)
-        zeros_fn: Any = jnp.zeros if on_accelerator() else np.zeros  # a CPU would compile it
+        witnesses, had_gradient = self._zeros(
+            jax.ShapeDtypeStruct(shape, model.dtype), jax.ShapeDtypeStruct(shape, bool)
+        )
         lowest = np.full((capacity, model.num_classes), -np.inf, model.dtype)
-        self.best = self._place(Best(zeros_fn(shape, model.dtype), lowest, zeros_fn(shape, bool)))  # type: ignore[arg-type]
+        self.best = Best(witnesses, self._place(lowest), had_gradient)
 
     def run(
         self,
@@ -78,16 +83,17 @@ class Runner:
         self._segment = _segment_length(method)
         self._sizes = _lane_counts(self._view, method, len(runs.row))
         sizes = [size for size in self._sizes if not self._is_too_wide(size, len(runs.row))]
-        self._compile_ahead(sizes)
-        self._drain(None, self._place(np.ones(sizes[0], bool)))
+        shapes = self._lane_shapes()
+        self._compile_ahead(shapes, sizes)
+        self._drain(self._idle_lanes(shapes, sizes[0]))
         return jax.device_get(self._queue._replace(runs=None))
 
-    def _drain(self, lanes: Lane | None, is_free: jax.Array) -> None:
+    def _drain(self, lanes: Lane) -> None:
         """Refills and advances some lanes until the queue is empty and their runs are over."""
-        size = len(is_free)
+        size = len(lanes.carry.is_over)
         earlier_load = None
         while not self._should_stop():
-            cursor, runs, latest_load = _compiled(_queue.dequeue)(self._queue, is_free)
+            cursor, runs, latest_load = _compiled(_queue.dequeue)(self._queue, lanes.carry.is_over)
             self._queue = self._queue._replace(cursor=cursor)
             # While the queue is long, the device gets its next segment before it ends this one.
             if earlier_load is not None and _read(earlier_load).num_waiting >= size:
@@ -97,13 +103,12 @@ class Runner:
             earlier_load = latest_load if on_accelerator() else None
             if not load.num_running:
                 return
-            if load.num_started or lanes is None:
-                fresh = self._start_fn(_compiled(_lanes.start, "example", "num_classes"))(runs)
-                lanes = fresh if lanes is None else _compiled(_lanes.refill)(lanes, fresh)
+            if load.num_started:
+                lanes = self._start(_compiled(_lanes.start, "example", "num_classes"), runs, lanes)
             if self._is_too_wide(size, load.num_running):
                 parts = _compiled(_lanes.split, "num_parts")(lanes, num_parts=_SHRINK_FACTOR)
                 for part in parts[: -(-load.num_running * _SHRINK_FACTOR // size)]:
-                    self._drain(part, part.carry.is_over)
+                    self._drain(part)
                 return
             carry = self._advance(lanes)
             record_fn = _compiled(_queue.record, donate=("queue", "best"))
@@ -117,13 +122,27 @@ class Runner:
         most_sets = 2 if size <= _FEW_LANES else 3
         return size > self._sizes[-1] and num_runs <= most_sets * size // _SHRINK_FACTOR
 
-    def _start_fn(self, start_fn: Callable[..., Lane]) -> Callable[[Run], Lane]:
+    def _start(self, start_fn: Callable[..., Lane], runs: Run, lanes: Lane | None) -> Lane:
         model = self._view.model
         example = jax.ShapeDtypeStruct(model.input_shape, model.dtype)
-        arguments = self._method, self._problems, self._starts
-        return functools.partial(
-            start_fn, *arguments, example=example, num_classes=model.num_classes
-        )
+        arguments = self._method, self._problems, self._starts, runs, lanes
+        return start_fn(*arguments, example=example, num_classes=model.num_classes)
+
+    def _lane_shapes(self) -> Lane:
+        """Gives the shapes of a lane for each run of the queue."""
+        start_fn = _compiled(_lanes.start, "example", "num_classes")
+        return self._start(start_fn.eval_shape, self._queue.runs, None)
+
+    def _idle_lanes(self, shapes: Lane, size: int) -> Lane:
+        leaves, structure = jax.tree.flatten(_resized(shapes, size))
+        lanes = jax.tree.unflatten(structure, self._zeros(*leaves))
+        return lanes._replace(carry=lanes.carry._replace(is_over=self._place(np.ones(size, bool))))
+
+    def _zeros(self, *shapes: jax.ShapeDtypeStruct) -> list[jax.Array]:
+        """Makes them on an accelerator, but spares a CPU that compilation."""
+        if on_accelerator():
+            return self._place(_compiled(_zeros, "shapes")(shapes=shapes))
+        return self._place([np.zeros(each.shape, each.dtype) for each in shapes])
 
     def _advance(self, lanes: Lane) -> Carry:
         """Takes a segment of steps, in the form that is fastest for this model and device."""
@@ -150,22 +169,12 @@ class Runner:
             return {"count": np.int32(self._segment)}
         return None
 
-    def _compile_ahead(self, sizes: list[int]) -> None:
+    def _compile_ahead(self, shapes: Lane, sizes: list[int]) -> None:
         """Has other cores compile the loop for each number of lanes that may be needed."""
-        if not (loop := self._loop()):
-            return
-        start_fn = self._start_fn(_compiled(_lanes.start, "example", "num_classes").eval_shape)
-
-        def abstract(leaf: Any, *leading: int) -> jax.ShapeDtypeStruct:
-            shape = (*leading, *leaf.shape[len(leading) :])
-            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self._queue.cursor.sharding)
-
-        for size in sizes:
-            runs = jax.tree.map(lambda leaf, size=size: abstract(leaf, size), self._queue.runs)
-            lanes = jax.tree.map(abstract, start_fn(runs))
-            compile_ahead(
-                _compiled(_lanes.advance, "length"), self._view, self._method, lanes, **loop
-            )
+        advance_fn = _compiled(_lanes.advance, "length")
+        for size in sizes if (loop := self._loop()) else ():
+            lanes = _resized(shapes, size, self._queue.cursor.sharding)
+            compile_ahead(advance_fn, self._view, self._method, lanes, **loop or {})
 
     def _step_in_parts(self, lanes: Lane) -> Carry:
         proposals = _compiled(_lanes.propose)(self._method, lanes)
@@ -260,9 +269,22 @@ def _segment_length(method: Method) -> int:
     total = method.num_steps + 1
     is_long = not method.uses_gradient and total > 10 * _QUERIES_PER_SEGMENT
     usual = _QUERIES_PER_SEGMENT if is_long else _STEPS_PER_SEGMENT
+    if total >= 10 * usual and not on_accelerator():  # a CPU spends its own time on refills
+        usual *= 2
     if -total % usual <= total // 10:  # on an accelerator, each length costs a compilation
         return usual
     return min(range(min(total, usual - 1), 2 * usual), key=lambda length: -total % length)
+
+
+def _resized(shapes: Lane, size: int, sharding: Any = None) -> Lane:
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype, sharding=sharding),
+        shapes,
+    )
+
+
+def _zeros(*, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
+    return [jnp.zeros(each.shape, each.dtype) for each in shapes]
 
 
 def _read(load: jax.Array) -> Load:
@@ -271,5 +293,6 @@ def _read(load: jax.Array) -> Load:
 
 @functools.cache
 def _compiled(fn: Callable[..., Any], *static: str, donate: tuple[str, ...] = ()) -> Any:
-    options = cpu_compiler_options(**CPU_OPTIONS)
+    is_light = CPU_OPTIONS and fn.__module__ == _queue.__name__
+    options = cpu_compiler_options(**CPU_OPTIONS | (_LIGHT_OPTIONS if is_light else {}))
     return jax.jit(fn, static_argnames=static, donate_argnames=donate, compiler_options=options)

@@ -214,6 +214,7 @@ def test_bounds_certify_exactly_the_points_that_the_reference_attack_leaves(shar
     assert result.ball.clip == (0, 1)
 
 
+@pytest.mark.slow
 def test_branching_closes_the_bracket_and_radii_match_the_exact_solver():
     rng = np.random.default_rng(5)
     layers, x = random_layers(rng, (4, 8, 8, 3)), np.float32(rng.normal(size=(4, 4)))

@@ -139,6 +139,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is set through /proc")
+@pytest.mark.slow
 def test_each_is_refused_in_one_line_under_a_memory_cap(folder):
     cases = {name: (model, "over the size limit") for name, model in oversized().items()}
     cases |= broken(folder) | {"valid": (external("weights.bin"), "Network((3,) -> (3,)")}

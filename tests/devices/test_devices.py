@@ -24,8 +24,8 @@ SHARDED = ("train._steps._advance", "attacks._lanes.advance", "bounds._steps.for
 SHARDED += ("dp._fused._count",)
 # Forests, and attacks on them, go to the host on a TPU.
 ON_THE_HOST = {"models._descent._sums", "forests._interval._bound_row"}
-ON_THE_HOST |= {f"attacks._lanes.{step}" for step in ("start", "refill", "propose", "update")}
-ON_THE_HOST |= {"attacks._queue.record", "attacks._queue.dequeue"}
+ON_THE_HOST |= {f"attacks._lanes.{step}" for step in ("start", "propose", "update")}
+ON_THE_HOST |= {"attacks._runner._zeros", "attacks._queue.record", "attacks._queue.dequeue"}
 # A TPU bounds attention without zonotopes, and leaves the counting of draws to the host.
 NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.", "dp._fused.")
 # Two are only traced, and two are parts of steps that are lowered, called on their own.

@@ -113,6 +113,7 @@ def test_a_torch_module_judges_in_eval_mode_until_it_changes():
     assert "has changed" in " ".join(Subject.checked(model, X, Y).notes)
 
 
+@pytest.mark.slow
 def test_the_source_follows_the_arithmetic_and_is_let_go():
     for estimator in (LogisticRegression, RandomForestClassifier):
         source = make_pipeline(StandardScaler(), estimator()).fit(X, Y)
