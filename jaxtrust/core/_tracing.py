@@ -92,7 +92,10 @@ def call_on_copies(fn: Callable[..., Any], *arguments: Any) -> Any:
 
     jaxpr, shapes = jax.make_jaxpr(lambda *each: fn(*each), return_shape=True)(*arguments)
     copies = [each if isinstance(each, jax.Array) else np.array(each) for each in jaxpr.consts]
-    outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, copies, *jax.tree.leaves(arguments))
+    # `fn` may have turned 64-bit mode on for itself, and its constants must keep their width.
+    is_wide = any(each.dtype in (np.float64, np.int64, np.uint64) for each in copies)
+    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, copies, *jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 

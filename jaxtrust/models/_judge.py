@@ -16,6 +16,7 @@ from jaxtrust.models._forest import Forest
 from jaxtrust.models._narrow_rows import narrow_error
 from jaxtrust.models._network import Network
 from jaxtrust.models._originals import Answer, Original, original_of
+from jaxtrust.models._substitution import KEY_WIDTH
 
 Batch = Float[np.ndarray, " rows *shape"]
 Scores = Float[np.ndarray, "rows classes"]
@@ -169,7 +170,9 @@ class Judge:
         """Marks rows whose last bits move the logits as much, as in a model that rounds."""
         moved, rng = np.zeros(len(x)), np.random.default_rng(0)
         for _ in range(_NUM_NUDGES if x.dtype.kind == "f" else 0):
-            nudged = x * (1 + np.finfo(x.dtype).eps * rng.integers(-4, 5, x.shape))
+            # An imputer or a flush to zero takes tiny values for 0, which only a sum leaves.
+            nudges, limits = rng.integers(-4, 5, x.shape), np.finfo(x.dtype)
+            nudged = x + nudges * (limits.eps * x + max(limits.tiny, KEY_WIDTH))
             nudged = (
                 np.where(self.model.schema.fixed(x), x, nudged) if self.model.schema else nudged
             )

@@ -44,8 +44,8 @@ class FittedAttack:
     """A membership attack that answers for any records. Get one from `fit_attack`.
 
     A record that an attack model was fitted on is answered by one fitted on the half without it.
-    Without labels, the model's own stand in, and the attack is fitted again in that way. For a
-    record that the shadows were not dealt, `"lira"` and `"rmia"` take their offline form.
+    Without labels, the model's own stand in, and the attack is fitted again in that way. Then, and
+    for a record that the shadows were not dealt, `"lira"` and `"rmia"` take their offline form.
 
     Attributes:
         name: Which attack it is.
@@ -80,6 +80,8 @@ class FittedAttack:
         keys = _keys(data.x if self._sources.x is not None else answers.outputs)
         answers = answers if labelled else answers.unlabelled()
         view, is_own = _view(self._sources, METHODS[self.name], data.x, answers)
+        # The shadows know a record with its true label, so the model's own finds only some of them.
+        is_own &= labelled or METHODS[self.name].needs != "online"
         chances = np.empty(len(answers))
         for name, rows in ((self.name, is_own), (f"{self.name}_offline", ~is_own)):
             if rows.any():

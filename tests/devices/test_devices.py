@@ -31,6 +31,7 @@ NOT_ON_A_TPU = ("bounds._attention.", "bounds._forms.", "bounds._zonotopes.", "d
 # Two are only traced, and two are parts of steps that are lowered, called on their own.
 NOT_LOWERED = {"dp._programs.probe", "core._tracing.with_gradient"}
 NOT_LOWERED |= {"models._convolution_forms.shifted_sum", "attacks._lanes.evaluate"}  # for a CPU
+NOT_LOWERED |= {"dp._keys._hash"}  # likewise
 NOT_LOWERED |= {"core._compiling.<lambda>"}  # which only tries an option
 NOT_LOWERED |= {"verify._graph_kernel.linear_bounds", "attacks.threats._plug_in._pull"}
 

@@ -123,6 +123,7 @@ def test_the_source_follows_the_arithmetic_and_is_let_go():
         if estimator is LogisticRegression:
             assert original_of(model.with_weights(list(map(np.negative, model.weights)))) is None
         del source, model
+        jax.clear_caches()  # whose keys hold the graph
         gc.collect()
         gc.collect()
         assert alive() is None
