@@ -21,7 +21,7 @@ from jaxtrust.core import compile_ahead, cpu_compiler_options, on_accelerator, p
 from jaxtrust.models import Network, is_traceable
 
 CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_use_fusion_emitters": False}
-"""These halve the time to compile. The steps run as fast, since libraries do the products."""
+"""These shorten compiling. The steps run as fast, since libraries do the products."""
 
 _LIGHT_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 """For the queue, which does too little to repay any optimising."""
@@ -171,10 +171,12 @@ class Runner:
 
     def _compile_ahead(self, shapes: Lane, sizes: list[int]) -> None:
         """Has other cores compile the loop for each number of lanes that may be needed."""
+        if not (loop := self._loop()):
+            return
         advance_fn = _compiled(_lanes.advance, "length")
-        for size in sizes if (loop := self._loop()) else ():
+        for size in sizes:
             lanes = _resized(shapes, size, self._queue.cursor.sharding)
-            compile_ahead(advance_fn, self._view, self._method, lanes, **loop or {})
+            compile_ahead(advance_fn, self._view, self._method, lanes, **loop)
 
     def _step_in_parts(self, lanes: Lane) -> Carry:
         proposals = _compiled(_lanes.propose)(self._method, lanes)
